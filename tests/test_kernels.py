@@ -124,6 +124,10 @@ other                         | triton_tem_fused_convolution_2
 other                         | triton_per_fused_add_mm_mul_39
 other                         | void at::native::elementwise_kernel<128, gemm_helper>(int)
 other                         | gemma_rmsnorm_kernel
+other                         | _bmm_chunk_fwd_kernel
+other                         | _chunk_state_bwd_dx_kernel
+other                         | chunk_gated_delta_rule_fwd_kernel_h_blockdim64
+gemm                          | _fused_up_proj_swiglu_kernel
 other unrecognised            | XXT_kernel
 attention                     | cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7
 attention fp8                 | cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_fp8_knob_7

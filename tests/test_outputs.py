@@ -24,7 +24,7 @@ from output_support import (
 )
 from support import EXAMPLES, fp4audit, recording
 
-from fp4audit.render.formats import FORMATS
+from fp4audit.render.formats import REPORT
 
 SCHEMA = json.loads((files("fp4audit.render") / "report.schema.json").read_text())
 VERDICTS = {0: "pass", 1: "fail", 3: "inconclusive"}
@@ -135,9 +135,10 @@ def test_each_sarif_result_has_a_rule_and_a_file(run, name):
         assert re.fullmatch(r"[\w%./~-]+", uri, re.ASCII)
 
 
-@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("format_name", REPORT)
 def test_standard_output_is_the_document_alone(run, tmp_path, format_name):
-    path, suffix = real("outside_autocast"), FORMATS[format_name][1][0][1:]
+    path = real("outside_autocast")
+    suffix = {"text": "txt", "junit": "xml", "markdown": "md"}.get(format_name, format_name)
 
     result = fp4audit("report", "--format", format_name, path, cwd=tmp_path, env=ON_GITHUB)
 
@@ -261,9 +262,9 @@ def test_an_ascii_stream_changes_no_exit_code(tmp_path):
     audit.run.command = MARKUP
     path, ascii_only = saved(audit, tmp_path), {"PYTHONIOENCODING": "ascii"}
 
-    results = [fp4audit("report", "--format", name, path, env=ascii_only) for name in FORMATS]
+    results = [fp4audit("report", "--format", name, path, env=ascii_only) for name in REPORT]
 
-    assert [result.code for result in results] == [0] * len(FORMATS)
+    assert [result.code for result in results] == [0] * len(REPORT)
 
 
 def test_a_step_summary_that_cannot_be_written_changes_no_exit_code(tmp_path):

@@ -64,10 +64,10 @@ class Result:
 
     def render(self, format: str = "text") -> str:
         """The report in any of the formats of `--format`."""
-        if format not in formats.FORMATS:
-            raise InputError(f"there is no format {format!r}; use {', '.join(formats.FORMATS)}")
+        if format not in formats.REPORT:
+            raise InputError(f"there is no format {format!r}; use {', '.join(formats.REPORT)}")
         out = io.StringIO()
-        formats.write(self._judged, format, out)
+        formats.write(self._judged, formats.REPORT, format, out)
         return out.getvalue()
 
     def __bool__(self) -> bool:

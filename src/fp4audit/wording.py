@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-_INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
+# A number that is a whole segment of a module path.
+INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 
 
 def count(number: int, noun: str) -> str:
@@ -54,7 +55,7 @@ def spans(numbers: Iterable[int]) -> str:
 
 def split_index(module: str) -> tuple[str, int | None, str]:
     """A module path around its first number: "layers.3.fc1" is ("layers.", 3, ".fc1")."""
-    match = _INDEX.search(module)
+    match = INDEX.search(module)
     return (
         (module[: match.start()], int(match[0]), module[match.end() :])
         if match

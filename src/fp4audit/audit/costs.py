@@ -13,6 +13,8 @@ from fp4audit.precision import is_low, nominal_speed
 FEWEST_TIMED_STEPS = 3
 # Alone on a GPU, a GEMM's time spreads by 1-2%. On a shared one, the others' turns fall into it.
 MOST_SPREAD = 0.08
+# A pass leaves no more than this of a process's GEMM work unexplained.
+MATERIAL_SHARE = 0.02
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from fp4audit.audit.model import (
     Step,
 )
 from fp4audit.audit.timeline import NS_PER_US, busy_us, kernel_totals
+from fp4audit.audit.unrecognised import unrecognised_kernels
 from fp4audit.readers.probe_record import ProcessRecord
 from fp4audit.readers.trace import Trace
 
@@ -46,6 +47,8 @@ def build_audit(
             )
         )
     audit.gaps += [Gap(gap) for trace in traces for gap in trace.gaps]
+    unseen = [module for record in trainers for module in record.unseen_modules]
+    audit.add_remarks(unrecognised_kernels(audit, unseen))
     for table in ("requests", "recipes", "gaps", "notes"):
         setattr(audit, table, distinct(getattr(audit, table)))
     return audit

@@ -132,10 +132,9 @@ def _add_times(gemm: Gemm, attributor: Attributor, row: _Row, steps: int) -> Non
 
 
 def _reference(record: ProcessRecord, gemm: Gemm, column: str) -> float | None:
-    pass_ = "fprop" if gemm.pass_ == "recompute" else gemm.pass_
     for reference in record.events["reference"]:
         shape = (reference["tokens"], reference["k"], reference["n"])
-        time = reference.get(column, {}).get(pass_)
+        time = reference.get(column, {}).get(gemm.base_pass)
         if time and gemm.groups == 1 and gemm.forward_shape == shape:
             return round(float(time), 2)
     return None

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from fp4audit.audit.kernel_names import function_name
+from fp4audit.audit.model import ROLES
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 from fp4audit.precision import BITS, MIXED, UNKNOWN
 from fp4audit.wording import nearest
 
-ROLES = ("gemm", "quantization", "attention", "communication", "optimizer", "other")
 SCALINGS = ("block", "row-wise")
 TAG_ROLES = {
     "epilogue": "gemm",

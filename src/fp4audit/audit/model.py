@@ -3,6 +3,7 @@
 Each class is a table of the audit file, and each field a column. Times are microseconds.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,11 @@ class Run:
     settings: dict[str, str] = field(default_factory=dict)
     constructed: str | None = None  # how, if this is not a recording of a real run
 
+    @property
+    def is_probed(self) -> bool:
+        """Whether it has what only the probe records: layers, steps and recipes."""
+        return self.source == "probe"
+
 
 @dataclass(slots=True)
 class Rank:
@@ -36,6 +42,11 @@ class Rank:
     busy_us: float | None = None  # with at least one kernel running
     allocator_peak_bytes: int | None = None
     nvml_peak_bytes: int | None = None
+
+    @property
+    def step_busy_us(self) -> float:
+        """In one step, or in the whole trace where it has none."""
+        return (self.busy_us or 0.0) / (self.steps or 1)
 
 
 @dataclass(slots=True)
@@ -106,6 +117,11 @@ class Gemm:
     def flops(self) -> int | None:
         """Of one call."""
         return 2 * self.m * self.k * self.n if self.m and self.k and self.n else None
+
+    @property
+    def base_pass(self) -> str:
+        """A recomputation is the work of an Fprop."""
+        return "fprop" if self.pass_ == "recompute" else self.pass_
 
     @property
     def forward_shape(self) -> tuple[int | None, int | None, int | None]:
@@ -216,3 +232,10 @@ class Audit:
     log_lines: list[LogLine] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+
+    def add_remarks(self, remarks: Iterable[Gap | Note]) -> None:
+        for remark in remarks:
+            if isinstance(remark, Gap):
+                self.gaps.append(remark)
+            else:
+                self.notes.append(remark)

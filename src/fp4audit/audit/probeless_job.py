@@ -1,21 +1,18 @@
 """Makes one job of traces, summaries and logs, so that no GEMM is counted twice."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fp4audit.audit.costs import by_rank, precision_shares
+from fp4audit.audit.costs import precision_shares
 from fp4audit.audit.from_text import CUBLASLT_LOG, SUMMARY
 from fp4audit.audit.merge import distinct, merge
 from fp4audit.audit.model import Audit, Gap, Kernel, Note
 from fp4audit.audit.sources import Part
-from fp4audit.precision import BITS, is_low, nominal_speed
-from fp4audit.wording import duration, short_kernel, some, spans
+from fp4audit.audit.unrecognised import unrecognised_kernels
+from fp4audit.precision import BITS, is_low
+from fp4audit.wording import some, spans
 
-# Kernels that no signature knows may be GEMMs in 16 bits. From this share of the work on, they
-# could fail a process all by themselves.
-_MOST_UNRECOGNISED_WORK = 0.20
 # A log weighs work by shapes and a trace often by time, so their shares differ somewhat.
 _LARGEST_DISAGREEMENT = 0.15
 
@@ -28,15 +25,9 @@ def assemble(traces: Sequence[Part], logs: Sequence[Part]) -> Audit:
     job = merge(_numbered(counted))
     job.run.command = some((part.path.name for part in (*traces, *logs)), 3)
     repeats = [part for part in traces if not any(part is other for other in counted)]
-    for remark in (
-        *_files(job, counted, repeats),
-        *_unrecognised_kernels(job),
-        *_limits_of_logs(job, traces, logs),
-    ):
-        if isinstance(remark, Gap):
-            job.gaps.append(remark)
-        else:
-            job.notes.append(remark)
+    job.add_remarks(_files(job, counted, repeats))
+    job.add_remarks(unrecognised_kernels(job))
+    job.add_remarks(_limits_of_logs(job, traces, logs))
     return job
 
 
@@ -102,35 +93,6 @@ def _files(job: Audit, counted: Sequence[Part], repeats: Sequence[Part]) -> Iter
             yield Gap(f"{part.path.name} holds no GEMM.", "Capture whole training steps there.")
         elif idle:  # a launcher or a data loader
             yield Note(f"Rank {spans(idle)} ran kernels, but no GEMM.")
-
-
-def _unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
-    kernels: dict[int, list[Kernel]] = defaultdict(list)
-    for kernel in job.kernels:
-        if kernel.role == "other" and "unrecognised" in kernel.tags and kernel.total_us:
-            kernels[kernel.rank].append(kernel)
-    if not kernels:
-        return
-    time = {rank: sum(kernel.total_us for kernel in own) for rank, own in kernels.items()}
-    work = {
-        rank: sum(gemm.total_gemm_us * nominal_speed(gemm.executed) for gemm in gemms)
-        for rank, gemms in by_rank(job.gemms).items()
-    }
-    # A process without GEMMs, such as a data loader, is weighed against the busiest one.
-    most_work = max(work.values(), default=0.0)
-    share = {rank: time[rank] / (time[rank] + work.get(rank, most_work)) for rank in kernels}
-    rank = max(share, key=share.__getitem__)
-    longest = sorted(kernels[rank], key=lambda kernel: -kernel.total_us)
-    total = sum(kernel.total_us for kernel in job.kernels if kernel.rank == rank)
-    where = f" on rank {rank}" if len(job.ranks) > 1 else ""
-    message = (
-        f"Kernels of unknown purpose take {duration(time[rank])}, {time[rank] / total:.1%} of "
-        f"kernel time{where}: {some((short_kernel(kernel.name) for kernel in longest), 2)}."
-    )
-    if share[rank] > _MOST_UNRECOGNISED_WORK and job.gemms:
-        yield Gap(message, "They may be GEMMs: add their signatures to fp4audit.toml.")
-    else:
-        yield Note(message)
 
 
 def _limits_of_logs(

@@ -34,7 +34,7 @@ def workload_of_audit(audit: Audit, settings: Settings) -> Workload:
             name += f" ({tokens}x{inputs}x{outputs})"
         calls = dict.fromkeys(PASSES, 0.0)
         for gemm in gemms:
-            calls[_pass_of(gemm)] += gemm.calls / steps.get(busiest, 1)
+            calls[gemm.base_pass] += gemm.calls / steps.get(busiest, 1)
         shapes[name] = Shape(name, tokens, inputs, outputs, calls, experts, kept_high)
         kernels += _kernels(name, gemms, steps.get(busiest, 1))
     rank = next((rank for rank in audit.ranks if rank.rank == busiest), None)
@@ -72,7 +72,7 @@ def _kernels(shape: str, gemms: list[Gemm], steps: int) -> list[JobGemm]:
     alike: dict[tuple[str, str, str | None, str | None], list[Gemm]] = defaultdict(list)
     for gemm in gemms:
         if gemm.gemm_us and gemm.calls:
-            alike[_pass_of(gemm), gemm.executed, gemm.scaling, gemm.kernel].append(gemm)
+            alike[gemm.base_pass, gemm.executed, gemm.scaling, gemm.kernel].append(gemm)
     kernels = []
     for key, rows in alike.items():
         calls = sum(gemm.calls for gemm in rows)
@@ -80,7 +80,3 @@ def _kernels(shape: str, gemms: list[Gemm], steps: int) -> list[JobGemm]:
         flops = sum(gemm.calls * (gemm.flops or 0) for gemm in rows) / calls
         kernels.append(JobGemm(shape, *key, calls / steps, round(time, 2), flops))
     return sorted(kernels, key=lambda kernel: PASSES.index(kernel.pass_))
-
-
-def _pass_of(gemm: Gemm) -> str:
-    return "fprop" if gemm.pass_ == "recompute" else gemm.pass_

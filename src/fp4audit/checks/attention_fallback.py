@@ -17,7 +17,7 @@ _LOG_KINDS = ("attention-backend", "attention-disabled")
 
 def check(audit: Audit, settings: Settings) -> Results:
     yield from _unfused(audit)
-    if audit.run.source != "probe":
+    if not audit.run.is_probed:
         yield Unjudged("needs the recipe that `check` records, to judge FP8 attention")
     if any(r.options.get("fp8_dpa") or r.options.get("fp8_mha") for r in audit.recipes):
         yield from _not_fp8(audit)
@@ -29,7 +29,7 @@ def _unfused(audit: Audit) -> Results:
     }
     is_logged = any("UnfusedDotProductAttention backend" in line.text for line in audit.log_lines)
     # With the probe, the measured steps tell; the log also covers warm-up and evaluation.
-    if unfused or (is_logged and audit.run.source != "probe"):
+    if unfused or (is_logged and not audit.run.is_probed):
         yield Finding(
             RULE,
             "attention ran unfused",

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 
-from fp4audit.audit.costs import by_rank, work_shares
+from fp4audit.audit.costs import MATERIAL_SHARE, by_rank, work_shares
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.checks.blocks import missing_ranks
 from fp4audit.checks.intent import Intent
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.wording import count, short_kernel, some, spans
 
-# Of a process's GEMM work.
-_MATERIAL_SHARE = 0.02
 _KNOWN = {*BITS, MIXED}
 
 
@@ -27,7 +25,7 @@ def missing_evidence(audit: Audit, intent: Intent) -> Iterator[Gap]:
             "No low precision was requested or seen.",
             "If some was meant, say which with --expect nvfp4, mxfp8 or fp8.",
         )
-    if audit.run.source == "probe" and not audit.gaps:
+    if audit.run.is_probed and not audit.gaps:
         with_gemms = by_rank(audit.gemms)
         if idle := [r.rank for r in audit.ranks if not r.steps or r.rank not in with_gemms]:
             yield Gap(f"No GEMM of rank {spans(idle)} was measured after warm-up.")
@@ -51,7 +49,7 @@ def _missing_ranks(audit: Audit) -> Iterator[Gap]:
         advice = (
             "Run `check` on every node with --save DIR, then judge them together: "
             "fp4audit report DIR."
-            if audit.run.source == "probe"
+            if audit.run.is_probed
             else "Profile every rank, and give `report` all of their traces."
         )
         yield Gap(
@@ -72,7 +70,7 @@ def _unknown_precision(audit: Audit, intent: Intent) -> Iterator[Gap]:
         ]
         share = sum(share for _, share in unknown)
         layers = [gemm.module for gemm, _ in unknown if gemm.module and intent.layer_of(gemm)]
-        if layers or share > _MATERIAL_SHARE:
+        if layers or share > MATERIAL_SHARE:
             names = some(layers or (short_kernel(gemm.kernel) for gemm, _ in unknown), 2)
             yield Gap(
                 f"The precision of {share:.0%} of rank {rank}'s GEMM work is unknown: {names}.",

@@ -62,9 +62,7 @@ def quoted_lines(audit: Audit, *kinds: str) -> tuple[str, ...]:
 
 
 def needs_probe(audit: Audit) -> Unjudged | None:
-    return (
-        None if audit.run.source == "probe" else Unjudged("needs the layers that `check` records")
-    )
+    return None if audit.run.is_probed else Unjudged("needs the layers that `check` records")
 
 
 def needs_timing(audit: Audit) -> Unjudged | None:

@@ -21,11 +21,7 @@ def check(audit: Audit, settings: Settings) -> Results:
         yield unjudged
         return
     untraced, steps = step_times(audit, "untraced"), timed_steps(audit)
-    busy = {
-        r.rank: (r.busy_us or 0) / r.steps
-        for r in audit.ranks
-        if r.rank in steps and r.rank in untraced
-    }
+    busy = {r.rank: r.step_busy_us for r in audit.ranks if r.rank in steps and r.rank in untraced}
     if not busy:
         yield Unjudged("needs the untraced steps that `check` times after the measured ones")
         return

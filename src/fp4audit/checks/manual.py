@@ -14,8 +14,9 @@ def description(rule: Rule) -> str:
     return inspect.getdoc(rule) or "This rule has no description."
 
 
-def summary(rule: Rule) -> str:
-    return " ".join(description(rule).partition("\n\n")[0].split())
+def summary(page: str) -> str:
+    """A description's first paragraph, on one line."""
+    return " ".join(page.partition("\n\n")[0].split())
 
 
 def settings_table(rule: Rule, settings: Settings) -> str:
@@ -30,7 +31,7 @@ def markdown_pages() -> dict[str, str]:
     defaults = Settings()
     rows = (
         f"| [`{rule.RULE}`]({rule.RULE}.md) | {defaults.of(rule.RULE)['severity']} "
-        f"| {summary(rule)} |\n"
+        f"| {summary(description(rule))} |\n"
         for rule in RULES
     )
     index = (

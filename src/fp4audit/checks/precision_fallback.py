@@ -23,25 +23,23 @@ applies to these GEMMs.
 from collections import defaultdict
 from dataclasses import replace
 
-from fp4audit.audit.costs import by_layer, by_rank, step_times, timed_steps, work_shares
+from fp4audit.audit.costs import by_layer, by_rank, timed_steps, work_shares
 from fp4audit.audit.model import Audit, Gap, Gemm
 from fp4audit.checks.causes import Cause, cause_of
+from fp4audit.checks.fallback_cost import fallback_cost
 from fp4audit.checks.finding import Finding, Results, Where, quoted_lines
 from fp4audit.checks.intent import Intent
 from fp4audit.checks.waivers import WaiverAdvice
-from fp4audit.precision import falls_short, lowest, nominal_speed
 from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.settings import Settings, Waiver
-from fp4audit.wording import count, duration, short_kernel, some, spans
+from fp4audit.wording import count, short_kernel, some, spans
 
 RULE = "precision-fallback"
-# Of a nominal speedup, about this much is left after quantization.
-_REALISED_SPEEDUP = 0.8
 
 
 def check(audit: Audit, settings: Settings) -> Results:
     intent = Intent(audit, settings)
-    if audit.run.source == "probe":
+    if audit.run.is_probed:
         yield from _by_cause(audit, settings, intent)
     yield from _by_share(audit, settings, intent)
 
@@ -68,7 +66,7 @@ def _by_cause(audit: Audit, settings: Settings, intent: Intent) -> Results:
             where,
             cause=_explain(cause, gemms, intent),
             evidence=_evidence(audit, gemms, intent),
-            cost=_cost(audit, gemms, requested, timed),
+            cost=fallback_cost(audit, gemms, requested, timed),
             fix=f"{cause.fix}; {advice.sentence(RULE, where)}",
         )
 
@@ -102,44 +100,12 @@ def _evidence(audit: Audit, gemms: list[Gemm], intent: Intent) -> tuple[str, ...
     )
 
 
-def _cost(audit: Audit, gemms: list[Gemm], requested: str, timed: dict[int, int]) -> str | None:
-    rank = gemms[0].rank
-    step = step_times(audit, "measured").get(rank)
-    steps = timed.get(rank)
-    if not (step and steps):
-        return None
-    # A layer of the same shape that did run as requested shows what this one would take.
-    peers = {
-        (gemm.pass_, gemm.m, gemm.k, gemm.n): gemm.gemm_us + (gemm.quantize_us or 0)
-        for gemm in audit.gemms
-        if gemm.rank == rank and gemm.gemm_us and not falls_short(gemm.executed, requested)
-    }
-    # `quantized_us` was timed in the job's own lowest recipe, which may not be what is requested.
-    is_timed_as_requested = (
-        lowest({recipe.precision or "" for recipe in audit.recipes}) == requested
-    )
-    lost, basis = 0.0, "measured"
-    for gemm in (gemm for gemm in gemms if gemm.rank == rank):
-        pass_ = "fprop" if gemm.pass_ == "recompute" else gemm.pass_
-        now = (gemm.gemm_us or 0) + (gemm.quantize_us or 0)
-        low = peers.get(
-            (pass_, gemm.m, gemm.k, gemm.n), gemm.quantized_us if is_timed_as_requested else None
-        )
-        if low is None:
-            speedup = nominal_speed(requested) / nominal_speed(gemm.executed) * _REALISED_SPEEDUP
-            low, basis = now / max(speedup, 1), "estimated"
-        lost += gemm.calls * (now - low) / steps
-    if lost <= 0:
-        return f"no time: {requested.upper()} would not be faster here ({basis})"
-    return f"about {duration(lost)} of a {duration(step)} step ({basis})"
-
-
 def _by_share(audit: Audit, settings: Settings, intent: Intent) -> Results:
     limits = settings.of(RULE)
     passes, fails = limits["pass_share"], limits["fail_share"]
     if settings.allow_high_precision is not None:
         passes = fails = settings.allow_high_precision / 100
-    has_layers = audit.run.source == "probe"
+    has_layers = audit.run.is_probed
     failing: list[Gemm] = []
     shares: dict[int, float] = {}
     for rank, gemms in by_rank(audit.gemms).items():

@@ -29,9 +29,7 @@ def check(audit: Audit, settings: Settings) -> Results:
         yield unjudged
         return
     limits, steps = settings.of(RULE), timed_steps(audit)
-    busy = {
-        rank.rank: (rank.busy_us or 0) / rank.steps for rank in audit.ranks if rank.rank in steps
-    }
+    busy = {rank.rank: rank.step_busy_us for rank in audit.ranks if rank.rank in steps}
     by_rank: dict[int, list[LayerCost]] = defaultdict(list)
     for cost in layer_costs(audit, steps):
         is_dominated = cost.quantize_us >= limits["max_quantize_to_gemm"] * cost.gemm_us

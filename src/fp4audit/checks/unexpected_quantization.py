@@ -25,7 +25,7 @@ def check(audit: Audit, settings: Settings) -> Results:
     intent, advice = Intent(audit, settings), WaiverAdvice(audit)
     groups: dict[tuple[str, str, bool, Waiver | None], list[Gemm]] = defaultdict(list)
     for gemm in filter(intent.is_overquantized, audit.gemms):
-        is_named = gemm.module is not None and audit.run.source == "probe"
+        is_named = gemm.module is not None and audit.run.is_probed
         waiver = settings.waiver_of(RULE, gemm.module or "", gemm.pass_) if is_named else None
         groups[gemm.executed, intent.of(gemm).precision or "", is_named, waiver].append(gemm)
     for (executed, requested, is_named, _), gemms in groups.items():

@@ -26,14 +26,17 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        failing = self.settings.failing_severities
-        if any(finding.severity in failing for finding in self.findings):
-            return "fail"
-        return "inconclusive" if self.gaps else "pass"
+        return verdict_on(self.findings, self.gaps, self.settings)
 
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+
+def verdict_on(findings: list[Finding], gaps: list[Gap], settings: Settings) -> str:
+    if any(finding.severity in settings.failing_severities for finding in findings):
+        return "fail"
+    return "inconclusive" if gaps else "pass"
 
 
 def judge(audit: Audit, settings: Settings) -> Report:

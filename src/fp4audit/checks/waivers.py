@@ -20,7 +20,7 @@ class Waivers:
 
     def __init__(self, audit: Audit, settings: Settings) -> None:
         self._waivers = settings.waivers
-        self._has_layers = audit.run.source == "probe"
+        self._has_layers = audit.run.is_probed
         self.notes: list[Finding] = []
         self.used: Used = set()
 

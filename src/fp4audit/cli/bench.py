@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fp4audit.bench.recipes import BF16, MODES, PRE_QUANTIZED, RECIPES
-from fp4audit.cli.judging import Command, config_option, preset_option, require_writable, say
-from fp4audit.cli.showing import require_outputs, show, showing_options
+from fp4audit.cli.options import Command, config_option, output_options, preset_option
+from fp4audit.cli.output import RUNS_FOLDER, require_outputs, require_writable, say, show
 from fp4audit.errors import InputError
+from fp4audit.render import formats
 
 if TYPE_CHECKING:
     from fp4audit.bench.record import Record, Workload
     from fp4audit.bench.results import Campaign
 
-_WRITERS = {"text": "bench_text:write", "json": "bench_json:write", "html": "html:write_bench"}
-_DEFAULT_FOLDER = Path("fp4audit-runs")
 _NOTHING_TIMED = 3
 _SIZES = {
     "hidden-size": "The model's width.",
@@ -89,12 +88,12 @@ def _size_options(command: Command) -> Command:
 @click.option("--gpu-hour-price", type=float, metavar="PRICE", help="In any currency.")
 @config_option
 @preset_option
-@showing_options
+@output_options(formats.BENCH)
 @click.option(
     "--save",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help=f"Where to save the samples. Default: in {_DEFAULT_FOLDER}/.",
+    help=f"Where to save the samples. Default: in {RUNS_FOLDER}/.",
 )
 def bench(
     source: Path | None,
@@ -124,7 +123,7 @@ def bench(
     from fp4audit.bench.sources import read_source
     from fp4audit.config import load_settings
 
-    require_outputs(outputs)
+    require_outputs(outputs, formats.BENCH)
     if config and config.suffix == ".json":
         raise InputError(f"--config takes fp4audit's settings; write `fp4audit bench {config}`")
     flags = {name: value for name, value in sizes.items() if value is not None}
@@ -144,7 +143,7 @@ def bench(
     if save:
         store.save(record, save)
     result = analyse(record, campaign)
-    show(result, _WRITERS, format_name, outputs)
+    show(result, formats.BENCH, format_name, outputs)
     if record.gpu and not any(shape.figures for shape in result.shapes):
         sys.exit(_NOTHING_TIMED)
 
@@ -182,7 +181,7 @@ def _measure(
         from fp4audit.bench.measure import measure
     except (ImportError, OSError, RuntimeError) as error:
         raise InputError(f"timing needs torch and Transformer Engine ({error}); {hint}") from error
-    path = save or _DEFAULT_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}{store.SUFFIX}"
+    path = save or RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}{store.SUFFIX}"
     require_writable(path)
     say(f"saving the results as {path}")
     for record in measure(workload, recipes, modes, rounds, say):

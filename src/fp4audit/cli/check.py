@@ -9,28 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fp4audit.cli.judging import Command, Judging, judging_options, require_writable, say
+from fp4audit.cli.judging import Judging, judging_options
+from fp4audit.cli.options import profiler_options
+from fp4audit.cli.output import RUNS_FOLDER, require_writable, say
 from fp4audit.errors import InputError
 from fp4audit.probe.protocol import Plan
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
-
-_DEFAULT_FOLDER = Path("fp4audit-runs")
-
-
-def profiler_options(command: Command) -> Command:
-    profiler = click.option(
-        "--profiler",
-        type=click.Choice(["auto", "nsys", "torch"]),
-        default="auto",
-        show_default=True,
-        help="auto is nsys if it is found, else torch.profiler.",
-    )
-    nsys = click.option(
-        "--nsys", "nsys_path", type=click.Path(path_type=Path), help="The nsys program."
-    )
-    return profiler(nsys(command))
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -123,7 +109,7 @@ def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> N
 
     node = f"{socket.gethostname()}-rank{audit.ranks[0].rank if audit.ranks else 0}"
     dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
-    path = judging.save_path(node) if judging.save else _DEFAULT_FOLDER / dated
+    path = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
     try:
         require_writable(path)
         store.save(audit, path)

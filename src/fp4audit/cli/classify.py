@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.judging import config_option
+from fp4audit.cli.options import config_option
 
 
 @click.command()

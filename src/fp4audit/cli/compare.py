@@ -4,15 +4,10 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.judging import config_option, preset_option
-from fp4audit.cli.showing import require_outputs, show, showing_options
+from fp4audit.cli.options import config_option, output_options, preset_option
+from fp4audit.cli.output import require_outputs, show
 from fp4audit.errors import InputError
-
-_WRITERS = {
-    "text": "compare_text:write",
-    "json": "compare_json:write",
-    "html": "html:write_comparison",
-}
+from fp4audit.render import formats
 
 
 @click.command()
@@ -26,7 +21,7 @@ _WRITERS = {
 )
 @config_option
 @preset_option
-@showing_options
+@output_options(formats.COMPARISON)
 def compare(
     base: Path,
     candidate: Path,
@@ -48,10 +43,10 @@ def compare(
 
     if max_slowdown is not None and not -100 < max_slowdown < math.inf:
         raise InputError(f"--max-slowdown {max_slowdown:g}: give a percentage above -100")
-    require_outputs(outputs)
+    require_outputs(outputs, formats.COMPARISON)
     settings = load_settings(config, preset=preset)
     classifier = Classifier(settings.kernels)
     before, after = ((str(path), load_job([path], classifier)) for path in (base, candidate))
     result = comparison.compare(before, after, settings, max_slowdown)
-    show(result, _WRITERS, format_name, outputs)
+    show(result, formats.COMPARISON, format_name, outputs)
     sys.exit(EXIT_CODES[result.verdict])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.check import profiler_options
+from fp4audit.cli.options import profiler_options
 
 _STYLES = {"ok": "green", "absent": "dim", "unproven": "bold yellow", "wrong": "bold red"}
 

@@ -4,13 +4,8 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.judging import (
-    allowance_option,
-    expect_option,
-    preset_option,
-    require_writable,
-    say,
-)
+from fp4audit.cli.options import allowance_option, expect_option, preset_option
+from fp4audit.cli.output import require_writable, say
 from fp4audit.errors import InputError
 
 _ELSEWHERE = "Nothing was written. To see a new map, pass -o FILE, or -o - for standard output."
@@ -57,7 +52,7 @@ def init(
         Table({}, ""), preset=preset, expect=expect, allow_high_precision=allow_high_precision
     )
     audit = load_job(paths, Classifier())
-    if audit.run.source != "probe":
+    if not audit.run.is_probed:
         raise InputError("a map needs the layers' names, which only `fp4audit check` records")
     report = judge(audit, settings)
     if report.gaps:

@@ -2,78 +2,32 @@
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from fp4audit.errors import InputError
+from fp4audit.cli.options import (
+    Command,
+    allowance_option,
+    config_option,
+    expect_option,
+    output_options,
+    preset_option,
+)
+from fp4audit.cli.output import require_outputs, require_writable, show
 from fp4audit.render import formats
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
     from fp4audit.settings import Settings
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-
-def _remember_format(context: click.Context, _parameter: click.Parameter, value: str) -> str:
-    """The error handler answers in JSON if JSON was asked for."""
-    context.meta["format"] = value
-    return value
-
-
-def output_options(format_names: list[str]) -> Callable[[Command], Command]:
-    format_option = click.option(
-        "--format",
-        "format_name",
-        type=click.Choice(format_names),
-        default="text",
-        is_eager=True,
-        callback=_remember_format,
-        help="The format of standard output.",
-    )
-    file_option = click.option(
-        "-o",
-        "--output",
-        "outputs",
-        type=click.Path(path_type=Path),
-        multiple=True,
-        metavar="FILE",
-        help="Also write the result here, in the format of its suffix. Repeatable.",
-    )
-    return lambda command: format_option(file_option(command))
-
-
-expect_option = click.option(
-    "--expect",
-    type=click.Choice(["nvfp4", "mxfp8", "fp8"], case_sensitive=False),
-    help="The precision that every linear layer must run in. Default: what the job asks for.",
-)
-preset_option = click.option(
-    "--preset",
-    metavar="NAME",
-    help="The settings to start from: default, strict or nvfp4-pretraining.",
-)
-config_option = click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="The settings' file. Default: the nearest fp4audit.toml, or pyproject.toml's table.",
-)
-allowance_option = click.option(
-    "--allow-high-precision",
-    type=click.FloatRange(0, 100),
-    metavar="PERCENT",
-    help="The share of GEMM work of no known layer that may run above the request.",
-)
 _OPTIONS = (
     expect_option,
     config_option,
     preset_option,
-    output_options(list(formats.FORMATS)),
+    output_options(formats.REPORT),
     click.option(
         "--fail-on",
         type=click.Choice(["error", "warning"]),
@@ -110,9 +64,7 @@ class Judging:
         """Refuse bad options now rather than after the job has run."""
         from fp4audit.config import load_settings
 
-        for path in self.outputs:
-            formats.format_of(path)
-            require_writable(path)
+        require_outputs(self.outputs, formats.REPORT)
         if self.save:
             require_writable(self.save_path("audit"))
         return load_settings(
@@ -134,25 +86,6 @@ class Judging:
         from fp4audit.render import github
 
         report = judge(audit, settings)
-        for path in self.outputs:
-            try:
-                with path.open("w", encoding="utf-8") as file:
-                    formats.write(report, formats.format_of(path), file)
-            except OSError as error:
-                raise InputError(f"{path}: cannot write the report: {error.strerror}") from error
-        formats.write(report, self.format_name, sys.stdout)
+        show(report, formats.REPORT, self.format_name, self.outputs)
         github.publish(report)
         sys.exit(report.exit_code)
-
-
-def require_writable(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot make its folder: {error.strerror}") from error
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{path}: cannot be written")
-
-
-def say(message: str) -> None:
-    click.echo(f"fp4audit: {message}", err=True)

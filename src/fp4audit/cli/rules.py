@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.judging import config_option, preset_option
+from fp4audit.cli.options import config_option, preset_option
 from fp4audit.errors import InputError
 
 
@@ -21,7 +21,8 @@ def rules(name: str | None, config: Path | None, preset: str | None) -> None:
     known = {rule.RULE: rule for rule in all_rules(settings)}
     if name is None:
         for each, rule in known.items():
-            click.echo(f"{each} ({settings.of(each)['severity']})\n    {summary(rule)}")
+            severity = settings.of(each)["severity"]
+            click.echo(f"{each} ({severity})\n    {summary(description(rule))}")
     elif name in known:
         rule = known[name]
         click.echo(f"{name}\n\n{description(rule)}\n\n{settings_table(rule, settings)}")

@@ -37,7 +37,7 @@ def compare(
         layer_changes(base, candidate),
         memory(base, candidate, same_shapes=not other_shapes),
         max_slowdown,
-        fail_on=settings.fail_on,
+        settings,
         warnings=list(_differences(base, candidate, other_shapes)),
     )
     for run in (base, candidate):

@@ -21,7 +21,7 @@ class _Layer(NamedTuple):
 
 def layer_changes(base: View, candidate: View) -> list[LayerChange]:
     # A run without steps, such as a bare trace, would make every layer seem to have gone.
-    if not all(run.audit.run.source == "probe" and run.rank.steps for run in (base, candidate)):
+    if not all(run.audit.run.is_probed and run.rank.steps for run in (base, candidate)):
         return []
     before, after = _layers(base), _layers(candidate)
     can_time = base.is_steady and candidate.is_steady

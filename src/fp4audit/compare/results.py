@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from fp4audit.audit.model import Gap
 from fp4audit.checks.finding import Finding
-from fp4audit.settings import SEVERITIES
+from fp4audit.checks.verdict import verdict_on
+from fp4audit.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Comparison:
     layers: list[LayerChange]  # changes of precision first, then by time gained or lost
     memory: Memory
     max_slowdown: float | None = None  # percent
-    fail_on: str = "error"
+    settings: Settings = field(default_factory=Settings)
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # why the runs may not be comparable
@@ -102,7 +103,4 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        failing = SEVERITIES[SEVERITIES.index(self.fail_on) :]
-        if any(finding.severity in failing for finding in self.findings):
-            return "fail"
-        return "inconclusive" if self.gaps else "pass"
+        return verdict_on(self.findings, self.gaps, self.settings)

@@ -37,7 +37,7 @@ def views(base: tuple[str, Audit], candidate: tuple[str, Audit]) -> tuple[View, 
 
 
 def _busiest(ranks: list[Rank]) -> Rank:
-    return max(ranks, key=lambda rank: (rank.busy_us or 0) / (rank.steps or 1), default=Rank(0))
+    return max(ranks, key=lambda rank: rank.step_busy_us, default=Rank(0))
 
 
 def _view(name: str, audit: Audit, rank: Rank, phase: str) -> View:

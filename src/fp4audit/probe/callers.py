@@ -5,7 +5,8 @@ Module hooks would tell the same, but they change what torch.compile compiles.
 
 import sys
 import sysconfig
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -36,13 +37,15 @@ class _Code:
     code: CodeType
     user_file: str | None
     runs_module: bool
+    starts_backward: bool
     in_te_layer: bool
     compiled: bool
 
 
 @dataclass
 class Callers:
-    modules: list[Any] = field(default_factory=list)  # innermost first
+    module: Any = None  # the innermost one that is running
+    root: Any = None  # the outermost
     source: str | None = None  # "train.py:12"
     # Both tell of the frames between the call and the innermost module.
     in_te_layer: bool = False
@@ -55,21 +58,24 @@ _known: dict[int, _Code] = {}
 
 def callers() -> Callers:
     found = Callers()
+    module_frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
-    # On a GPU the backward pass has a thread of its own; elsewhere, stop where it began.
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+    while frame is not None:
         code = _known.get(id(frame.f_code)) or _describe(frame)
-        if not found.modules:
+        # On a GPU the backward pass has a thread of its own; elsewhere, stop where it began.
+        if code.starts_backward:
+            break
+        if found.module is None:
             found.in_te_layer |= code.in_te_layer
             found.compiled |= code.compiled
         if code.runs_module:
-            # Reading locals keeps them alive until the frame ends; these hold only its inputs.
-            module = frame.f_locals.get("self")
-            if isinstance(module, torch.nn.Module) and not isinstance(module, torch.fx.GraphModule):
-                found.modules.append(module)
+            module_frames.append(frame)
+            if found.module is None:
+                found.module = _first_module([frame])
         elif found.source is None and code.user_file:
             found.source = f"{code.user_file}:{frame.f_lineno}"
         frame = frame.f_back
+    found.root = _first_module(reversed(module_frames))
     return found
 
 
@@ -81,6 +87,15 @@ def calling_package() -> str:
 
 def called_from(function_suffix: str) -> bool:
     return any(frame.f_code.co_name.endswith(function_suffix) for frame in _frames())
+
+
+def _first_module(frames: Iterable[FrameType]) -> Any:
+    for frame in frames:
+        # Reading locals keeps them alive until the frame ends; these hold only its inputs.
+        module = frame.f_locals.get("self")
+        if isinstance(module, torch.nn.Module) and not isinstance(module, torch.fx.GraphModule):
+            return module
+    return None
 
 
 def _frames() -> list[FrameType]:
@@ -102,6 +117,7 @@ def _describe(frame: FrameType) -> _Code:
         code,
         user_file=_user_file(code.co_filename, module),
         runs_module=is_te_method or code.co_name == "_wrapped_call_impl",
+        starts_backward=code.co_name == "_engine_run_backward",
         in_te_layer=in_te_layer,
         compiled=module.startswith(_COMPILER),
     )

@@ -75,13 +75,13 @@ class Gemms:
     ) -> After:
         captured = is_capturing()
         key = (call, forward, pass_, captured)
-        if key not in self._sites:
-            self._sites[key] = len(self._sites)
+        if (site := self._sites.get(key)) is None:
+            site = self._sites[key] = len(self._sites)
             m, k, n = forward.shape_of(pass_)
             self._record.write(
                 "site",
                 **call._asdict() | {"m": m, "k": k, "n": n, "pass": pass_},
-                id=self._sites[key],
+                id=site,
                 layer=forward.layer.id,
                 scope=forward.scope._asdict(),
                 source=forward.source,
@@ -89,7 +89,7 @@ class Gemms:
                 evaluating=forward.evaluating,
                 captured=captured,
             )
-        return self._enclose(label("gemm", self._sites[key], weight_casts))
+        return self._enclose(label("gemm", site, weight_casts))
 
     def cast(self, *, may_be_skipped: bool = False) -> After | None:
         """Enclose a quantization, and remember its outputs for the GEMM that takes them."""

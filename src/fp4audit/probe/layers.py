@@ -59,7 +59,7 @@ class Layers:
 
     def with_weight(self, where: Callers, weight: Any, k: int, n: int) -> Layer | None:
         """The linear layer that has this operand, of k rows and n columns, as its weight."""
-        module = where.modules[0] if where.modules else None
+        module = where.module
         if module is not None and _is_linear(module, k, n):
             return self.get(LINEAR, module, "", k, n)
         if layer := self.with_parameter(where, weight, k, n):
@@ -88,14 +88,14 @@ class Layers:
 
     def with_parameter(self, where: Callers, operand: Any, k: int, n: int) -> Layer | None:
         """The same, but only where the operand is a parameter or a view or cast of one."""
-        if not where.modules:
+        if where.module is None:
             return None
         leaf = leaf_of(operand)
         if type(leaf) not in (torch.Tensor, torch.nn.Parameter):
             return None
         address = leaf.data_ptr()
         # Tied weights have two owners; the module that is running comes first.
-        for scope in (where.modules[0], where.modules[-1]):
+        for scope in (where.module, where.root):
             if owner := self._addresses_in(scope).get(address):
                 return self._of_weight(*owner, k, n)
         return None

@@ -46,13 +46,19 @@ def place(layers: list[Layer]) -> dict[Layer, Placement]:
     owners = {layer: layer.owner() for layer in layers if layer.owner() is not None}
     children = {id(child) for module in modules for _, child in _children(module)}
     roots = [module for module in modules if id(module) not in children]
-    trees = [dict(_walk(root, [], [], set())) for root in roots]
+    trees = [{id(placed.chain[-1]): placed for placed in below(root)} for root in roots]
     trees.sort(key=len, reverse=True)
     placements = {}
     for layer, owner in owners.items():
         found = next((tree[id(owner)] for tree in trees if id(owner) in tree), None)
-        placements[layer] = Placement(found[0], list(found[1])) if found else Placement([owner], [])
+        names = list(found.names) if found else []
+        placements[layer] = Placement(found.chain if found else [owner], names)
     return placements
+
+
+def below(root: Any) -> Iterator[Placement]:
+    """The placement of a module and of each one in it. A shared module has its first only."""
+    return _walk(Placement([root], []), set())
 
 
 def paths(placements: dict[Layer, Placement]) -> dict[Layer, str]:
@@ -112,12 +118,10 @@ def _children(module: Any) -> list[tuple[str, Any]]:
     return [item for item in vars(module).get("_modules", {}).items() if item[1] is not None]
 
 
-def _walk(
-    module: Any, above: list[Any], names: list[str], seen: set[int]
-) -> Iterator[tuple[int, tuple[list[Any], list[str]]]]:
+def _walk(placed: Placement, seen: set[int]) -> Iterator[Placement]:
+    module = placed.chain[-1]
     if id(module) not in seen:
         seen.add(id(module))
-        chain = [*above, module]
-        yield id(module), (chain, names)
+        yield placed
         for name, child in _children(module):
-            yield from _walk(child, chain, [*names, name], seen)
+            yield from _walk(Placement([*placed.chain, child], [*placed.names, name]), seen)

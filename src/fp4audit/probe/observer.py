@@ -10,22 +10,19 @@ from typing import Any
 
 import torch
 
-from . import cublaslt_log, naming
+from . import cublaslt_log
 from .boundaries import OPTIMIZER, Boundaries
 from .callers import callers
 from .clock import StepClock
 from .gemms import Gemms, is_capturing
 from .gradients import gradient_states
 from .hooks import FAILED, After, Hooks
-from .layers import Layer
+from .layer_records import Describer, write_layers
 from .process import describe_process, is_data_loader_worker
 from .profilers import make_profiler
 from .protocol import INSPECTED, Plan, label
 from .record import Record
 from .references import time_references
-
-# Gives further facts of a layer's record: what a framework declares of it.
-Describer = Callable[[Layer, naming.Placement], dict[str, Any]]
 
 
 class Probe:
@@ -104,8 +101,7 @@ class Probe:
                 states = gradient_states(self.gemms.layers.all)
                 self.record.write("gradients", states=list(states.items()))
         except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            self.record.write("note", message=f"The gradients could not be read: {reason}")
+            self.record.note("The gradients could not be read", error)
 
     def _end_step(self) -> None:
         if self._ended:
@@ -162,8 +158,7 @@ class Probe:
             try:
                 time_references(self.gemms, self.record)
             except RuntimeError as error:
-                reason = str(error).partition("\n")[0]
-                self.record.write("note", message=f"Timing the references failed: {reason}")
+                self.record.note("Timing the references failed", error)
         self.record.write("finished")
         self.record.meet_peers("finished")
 
@@ -172,32 +167,8 @@ class Probe:
         layers = self.gemms.layers.all
         new = layers[self._described_layers :]
         self._described_layers = len(layers)
-        if not new:
-            return
-        placements = naming.place(layers)
-        declared: dict[Layer, dict[str, Any]] = {layer: {} for layer in layers}
-        for layer, placement in placements.items():
-            for describer in self.describers:
-                declared[layer] |= describer(layer, placement)
-        paths = naming.paths(placements)
-        vocabularies: dict[int, list[int]] = {}
-        for layer in new:
-            placed = placements.get(layer)
-            self.record.write(
-                "layer",
-                id=layer.id,
-                module=paths.get(layer) or layer.suffix or layer.type_name,
-                kind=layer.kind,
-                type=layer.type_name,
-                in_features=layer.in_features,
-                out_features=layer.out_features,
-                coarse=layer.coarse,
-                maps_to_vocabulary=bool(
-                    placed and naming.maps_to_vocabulary(layer, placed, vocabularies)
-                ),
-                maps_to_experts=bool(placed and naming.maps_to_experts(layer, placed)),
-                **declared[layer],
-            )
+        if new:
+            write_layers(self.record, new, layers, self.describers)
 
     def _at_exit(self) -> None:
         """Keep what a job that ends by itself has shown so far."""

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,16 +30,17 @@ class Nsys:
         self._capture: Any = None
 
     def on_first_gemm(self) -> None:
-        # As early as this, because a CUDA graph's kernels are attributed where it was captured.
-        try:
+        builtin = torch.cuda.nvtx
+        self._push, self._pop = builtin.range_push, builtin.range_pop
+        start, self._end = builtin.range_start, builtin.range_end
+        with suppress(ImportError):
             import nvtx
 
-            self._push, self._pop = nvtx.push_range, nvtx.pop_range
             start, self._end = nvtx.start_range, nvtx.end_range
-        except ImportError:
-            builtin = torch.cuda.nvtx
-            self._push, self._pop = builtin.range_push, builtin.range_pop
-            start, self._end = builtin.range_start, builtin.range_end
+            # It registers each new label, which triples a range's cost. A CPU torch has no NVTX.
+            if not torch.version.cuda:
+                self._push, self._pop = nvtx.push_range, nvtx.pop_range
+        # As early as this, because a CUDA graph's kernels are attributed where it was captured.
         self._capture = start(CAPTURE_RANGE)
 
     def on_first_step(self) -> None:

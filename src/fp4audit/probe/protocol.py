@@ -19,7 +19,8 @@ WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspe
 
 
 def label(kind: str, number: int, weight_casts: tuple[int, ...] = ()) -> str:
-    return f"fp4audit {kind} {number} {','.join(map(str, weight_casts))}".rstrip()
+    text = f"fp4audit {kind} {number}"
+    return f"{text} {','.join(map(str, weight_casts))}" if weight_casts else text
 
 
 @dataclass(frozen=True)

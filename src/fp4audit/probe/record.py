@@ -30,6 +30,12 @@ class Record:
         """Report that something could not be observed. This rules out a pass."""
         self.write("problem", message=message)
 
+    def note(self, message: str, error: Exception | None = None) -> None:
+        """Tell the reader something that changes no verdict, with the error behind it."""
+        if error is not None:
+            message += ": " + (str(error).strip().partition("\n")[0] or type(error).__name__)
+        self.write("note", message=message)
+
     def announce(self, stage: str) -> None:
         (self.folder / f"{os.getpid()}.{stage}").touch()
 

@@ -12,19 +12,13 @@ import torch
 
 from .gemms import Gemms
 from .linear_passes import Operands, te_passes, torch_passes
+from .recipes import describe_recipe
 from .record import Record
 from .timer import Passes, time_interleaved
 
 # No shape is begun after this. The last may take half as long again, to compile its casts.
 BUDGET_S = 1.0
 _BITS = {"nvfp4": 4, "mxfp4": 4, "mxfp8": 8, "fp8": 8}
-_RECIPE_BITS = {
-    "NVFP4BlockScaling": 4,
-    "MXFP8BlockScaling": 8,
-    "Float8BlockScaling": 8,
-    "Float8CurrentScaling": 8,
-    "DelayedScaling": 8,
-}
 # Every recipe takes dimensions that are multiples of this.
 _ALIGNMENT = 32
 # Operands, results and quantized copies, and as much again to spare, over the operands alone.
@@ -45,9 +39,9 @@ def time_references(gemms: Gemms, record: Record) -> None:
         for reference in _wanted(gemms):
             lack = f"Some shapes have no {reference.title} reference"
             if time.monotonic() > deadline:
-                record.write("note", message=f"{lack}: time ran out.")
+                record.note(f"{lack}: time ran out.")
             elif not _fits_in_memory(*reference.shape):
-                record.write("note", message=f"{lack}: memory was short.")
+                record.note(f"{lack}: memory was short.")
             else:
                 with _noting_errors(record, lack):
                     _time(reference, record)
@@ -58,8 +52,7 @@ def _noting_errors(record: Record, lack: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        record.write("note", message=f"{lack}: {reason}")
+        record.note(lack, error)
 
 
 def _wanted(gemms: Gemms) -> Iterator[_Reference]:
@@ -101,17 +94,16 @@ def _lowest_recipe(gemms: Gemms) -> Any:
     regions = getattr(getattr(manager, "quantization_state", manager), "autocast_arguments", {})
     # It also keeps a default recipe for each region that was switched off.
     in_force = gemms.recipes_in_force()
-    used = [recipe for recipe, *_ in regions.values() if _class_name(recipe) in in_force]
-    return min(used, key=_bits_of, default=None)
+    used = [recipe for recipe, *_ in regions.values() if _fact(recipe, "name") in in_force]
+    return min((each for each in used if _fact(each, "precision")), key=_bits_of, default=None)
 
 
-def _class_name(recipe: Any) -> str:
-    names = (cls.__name__ for cls in type(recipe).__mro__)
-    return next((name for name in names if name in _RECIPE_BITS), "")
+def _fact(recipe: Any, key: str) -> Any:
+    return (describe_recipe(recipe) or {}).get(key)
 
 
 def _bits_of(recipe: Any) -> int:
-    return _RECIPE_BITS[_class_name(recipe)]
+    return _BITS[_fact(recipe, "precision")]
 
 
 def _fits_in_memory(tokens: int, k: int, n: int) -> bool:

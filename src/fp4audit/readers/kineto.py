@@ -7,10 +7,10 @@ grammar serves both profilers: `aten::mm, sizes = [[8, 4], [4, 2]], types = ["fl
 import json
 import re
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -18,11 +18,11 @@ from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 from fp4audit.readers import UnrelatedFileError
 from fp4audit.readers.json_stream import JsonStream, MalformedError
+from fp4audit.readers.numbering import Numbering
 from fp4audit.readers.trace import ABSENT, Column, Kernels, Ranges, Trace
 from fp4audit.readers.unpack import open_contents
 
 Event = dict[str, Any]
-Key = TypeVar("Key", bound=Hashable)
 _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
 _MODULE_CALL = "nn.Module: "
 _MOST_RANKS = 1 << 20
@@ -70,14 +70,6 @@ def _parse(stream: JsonStream) -> Trace:
     return _describe(events.trace(), header, events.device)
 
 
-class _Numbers(dict[Key, int]):
-    """Gives each distinct key a number."""
-
-    def __missing__(self, key: Key) -> int:
-        self[key] = number = len(self)
-        return number
-
-
 class _Events:
     """Keeps a few integers of each event that matters."""
 
@@ -86,8 +78,8 @@ class _Events:
         self.is_kineto = False
         self.device: object = None
         self._kernels, self._launches, self._ranges = array("q"), array("q"), array("q")
-        self._kernel_names, self._range_names = _Numbers[str](), _Numbers[str]()
-        self._threads = _Numbers[tuple[object, object]]()
+        self._kernel_names, self._range_names = Numbering[str](), Numbering[str]()
+        self._threads = Numbering[tuple[object, object]]()
         self._operators = re.compile(load_rules("ranges")["kineto"]["operators"], re.VERBOSE)
         self._handlers: dict[str, Callable[[Event], None]] = {
             "kernel": self._kernel,

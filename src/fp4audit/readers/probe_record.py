@@ -43,6 +43,11 @@ class ProcessRecord:
         return int(self.steps[-1]["count"]) if self.steps else 0
 
     @property
+    def unseen_modules(self) -> list[str]:
+        """Those with a weight matrix that no GEMM had used by the last count."""
+        return [module for event in self.events["unseen"][-1:] for module in event["modules"]]
+
+    @property
     def finished(self) -> bool:
         return bool(self.events["finished"])
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fp4audit.errors import InputError
 from fp4audit.readers import sqlite_pages
+from fp4audit.readers.numbering import Numbering
 from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.sqlite_pages import HEADER_BYTES, Layout
 from fp4audit.readers.trace import ABSENT, Column
@@ -151,13 +152,7 @@ def _read_header(path: Path) -> Layout:
     return layout
 
 
-class _Codes(dict[bytes, int]):
-    """Gives each distinct string a number."""
-
-    def __missing__(self, value: bytes) -> int:
-        self[value] = code = len(self)
-        return code
-
+class _Codes(Numbering[bytes]):
     def renumber(self, column: Column, strings: list[bytes]) -> Column:
         """Turn indices into `strings` into these numbers."""
         numbers = np.fromiter(map(self.__getitem__, strings), np.int64, len(strings))

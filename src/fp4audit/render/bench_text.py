@@ -24,6 +24,7 @@ from fp4audit.render.bench_rows import (
     times,
 )
 from fp4audit.render.columns import bar, print_heading, print_table
+from fp4audit.render.summary import constructed_notice
 from fp4audit.render.terminal import make_console, plain, print_rows
 from fp4audit.wording import count, short_kernel
 
@@ -39,8 +40,9 @@ _LEGEND = (
 
 def write(result: BenchResult, out: TextIO) -> None:
     console, record = make_console(out), result.record
-    constructed = f"CONSTRUCTED: {record.constructed}" if record.constructed else None
-    parts = filter(None, (record.workload.origin, record.gpu, constructed))
+    parts = filter(
+        None, (record.workload.origin, record.gpu, constructed_notice(record.constructed))
+    )
     console.print(plain("fp4audit bench: " + " | ".join(parts), "dim"), end="\n\n")
     if record.measurements:
         for shape in result.shapes:

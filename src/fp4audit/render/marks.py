@@ -44,7 +44,7 @@ class Marks:
             claim = _Claim(
                 WAIVED if finding in report.waived else mark, frozenset(where.ranks), holds
             )
-            is_of_layers = where.modules and report.audit.run.source == "probe"
+            is_of_layers = where.modules and report.audit.run.is_probed
             for module in where.modules if is_of_layers else (*where.modules, None):
                 for pass_ in where.passes:
                     self._claims[module, pass_].append(claim)

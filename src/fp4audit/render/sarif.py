@@ -6,6 +6,7 @@ from typing import Any, TextIO
 from urllib.parse import quote
 
 from fp4audit import __version__
+from fp4audit.checks import manual
 from fp4audit.checks.finding import Finding
 from fp4audit.checks.verdict import Report
 from fp4audit.render.escaping import to_json
@@ -38,7 +39,7 @@ def write(report: Report, out: TextIO) -> None:
 
 
 def _rule(rule: str, page: str) -> dict[str, Any]:
-    summary = {"text": " ".join(page.partition("\n\n")[0].split())}
+    summary = {"text": manual.summary(page)}
     return {
         "id": rule,
         "shortDescription": summary,

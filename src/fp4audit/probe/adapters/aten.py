@@ -74,7 +74,7 @@ def _observe(
     call = _describe(name, a, b, args[position + 2 :])
     node = torch._C._current_autograd_node()
     # A backward node that runs modules, or user code with gradients on, recomputes a checkpoint.
-    is_recompute = where.modules or (where.source and torch.is_grad_enabled())
+    is_recompute = where.module is not None or (where.source and torch.is_grad_enabled())
     if node is not None and not is_recompute:
         return _backward(probe, call, a, node, where)
     return _forward(probe, call, a, b, where)
@@ -101,14 +101,13 @@ def _forward(probe: Probe, call: Call, a: Any, b: Any, where: Callers) -> After:
         swapped = call._replace(m=call.n, n=call.m)
         if layer := layers.with_parameter(where, a, swapped.k, swapped.n):
             return gemms.forward(swapped, layer, where)
-    in_optimizer = probe.optimizer_depth and not where.modules
+    in_optimizer = probe.optimizer_depth and where.module is None
     if in_optimizer and not torch.is_grad_enabled():
         layer = layers.get(OPTIMIZER, None, "optimizer", call.k, call.n)
         return gemms.unmatched(call, layer, "unknown", where)
     layer = layers.with_weight(where, b, call.k, call.n)
     if layer is None:
-        module = where.modules[0] if where.modules else None
-        layer = layers.get(PRODUCT, module, "matmul", call.k, call.n)
+        layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
     return gemms.forward(call, layer, where, [b])
 
 

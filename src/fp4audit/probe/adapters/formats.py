@@ -1,5 +1,6 @@
 """The number format of a GEMM operand."""
 
+import functools
 from typing import Any, NamedTuple
 
 
@@ -22,6 +23,7 @@ _DTYPES = {
 }
 
 
+@functools.cache
 def format_of_dtype(dtype: Any) -> Format:
     return _DTYPES.get(str(dtype).removeprefix("torch."), UNKNOWN)
 
@@ -40,6 +42,7 @@ def scaled_mm_format(operand: Any, scale: Any) -> Format:
     return element._replace(scaling="row-wise" if is_vector else "block")
 
 
+@functools.cache
 def combine(a: Format, b: Format) -> tuple[str, str, str | None]:
     """The precision, operand types and scaling of a GEMM of these two."""
     precision = a.precision if a.precision == b.precision else "mixed"

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..hooks import After
 from ..observer import Probe
-from .te_recipes import describe_recipe
+from ..recipes import describe_recipe
 
 
 def attach(probe: Probe, module: Any) -> None:

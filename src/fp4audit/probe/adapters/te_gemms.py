@@ -47,7 +47,7 @@ def _native_gemm(
         return None
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
     (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
-    if layout != "NT":
+    if groups > 1 and layout != "NT":
         # Each group has a weight of its own, but the groups share out the tokens.
         left = left._replace(rows=left.rows // groups)
     call = _describe("te", layout, left, right, groups)
@@ -94,19 +94,21 @@ def _open(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
     if node is not None:
         forwards = gemms.tape.of_node(node)
     else:
-        forwards = [f for module in callers().modules[:1] for f in gemms.tape.of_module(module)]
+        module = callers().module
+        forwards = [] if module is None else gemms.tape.of_module(module)
     features = (call.n, call.k) if pass_ == "dgrad" else (call.m, call.n)
     if match := gemms.tape.claim([(f, pass_) for f in forwards if (f.k, f.n) == features]):
-        tokens = call.m if pass_ == "dgrad" else call.k
-        return gemms.open(call, match[0]._replace(tokens=tokens), pass_)
+        forward, tokens = match[0], call.m if pass_ == "dgrad" else call.k
+        if forward.tokens != tokens:
+            forward = forward._replace(tokens=tokens)
+        return gemms.open(call, forward, pass_)
     where = callers()
     layer = gemms.layers.get(LINEAR, None, node.name() if node else "te.gemm", *features)
     return gemms.unmatched(call, layer, pass_, where)
 
 
 def _layer(probe: Probe, where: Callers, call: Call) -> Layer:
-    layers, k, n = probe.gemms.layers, call.k, call.n
-    module = where.modules[0] if where.modules else None
+    layers, module, k, n = probe.gemms.layers, where.module, call.k, call.n
     if module is None:
         return layers.get(LINEAR, None, f"{k}x{n}@{where.source}", k, n)
     if where.compiled:
@@ -121,8 +123,8 @@ def _layer(probe: Probe, where: Callers, call: Call) -> Layer:
         return layers.get(
             LINEAR, layers.take_turn(module, holders, k, n) if holders else module, "", k, n
         )
-    weights = matrices(module)
-    if "fc1_weight" in weights:
+    if "fc1_weight" in module._parameters:
+        weights = matrices(module)
         names = [name for name in ("fc1", "fc2") if weights[f"{name}_weight"].shape == (n, k)]
         return layers.get(
             LINEAR, module, layers.take_turn(module, names or ["fc1", "fc2"], k, n), k, n

@@ -31,6 +31,7 @@ _STORAGES = {
     "Float8Block": _Storage(Format("fp8", "e4m3", "block"), _ROW, _COLUMN, True),
     "Float8": _Storage(Format("fp8", "e4m3"), "_data", "_transpose", True),
 }
+_PER_TENSOR_SCALINGS = {"Float8Quantizer": "delayed", "Float8CurrentScalingQuantizer": "current"}
 
 
 def read_operand(operand: Any) -> Operand:
@@ -48,15 +49,10 @@ def read_operand(operand: Any) -> Operand:
         rows = math.prod(leading) * packing
     else:
         rows, columns = _flatten(getattr(operand, storage.column_buffer).shape)
-    format_ = storage.format
     # TE's own enum prints as a number in some releases.
-    if "E5M2" in getattr(getattr(operand, "_fp8_dtype", None), "name", ""):
-        format_ = format_._replace(element="e5m2")
-    if format_.precision == "fp8" and format_.scaling is None:
-        quantizer = type(getattr(operand, "_quantizer", None)).__name__
-        scaling = {"Float8Quantizer": "delayed", "Float8CurrentScalingQuantizer": "current"}
-        format_ = format_._replace(scaling=scaling.get(quantizer))
-    return Operand(format_, rows, columns)
+    element = getattr(getattr(operand, "_fp8_dtype", None), "name", "")
+    quantizer = type(getattr(operand, "_quantizer", None)).__name__
+    return Operand(_refined(storage.format, element, quantizer), rows, columns)
 
 
 def read_custom(operand: Any) -> Operand:
@@ -79,6 +75,15 @@ def _storage_of_class(class_: type) -> _Storage | None:
     return None
 
 
+@functools.cache
+def _refined(format_: Format, element: str, quantizer: str) -> Format:
+    if "E5M2" in element:
+        format_ = format_._replace(element="e5m2")
+    if format_.precision == "fp8" and format_.scaling is None:
+        format_ = format_._replace(scaling=_PER_TENSOR_SCALINGS.get(quantizer))
+    return format_
+
+
 def _read_grouped(operand: Any) -> Operand:
     if operand.quantizer is None:
         format_ = format_of_dtype(operand.fake_dtype)
@@ -89,4 +94,5 @@ def _read_grouped(operand: Any) -> Operand:
 
 
 def _flatten(shape: Any) -> tuple[int, int]:
-    return math.prod(shape[:-1]), shape[-1]
+    *leading, columns = shape
+    return math.prod(leading), columns

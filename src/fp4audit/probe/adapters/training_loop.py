@@ -83,8 +83,9 @@ def _second_profiler(probe: Probe, session: Any) -> None:
     ours = probe.profiler
     if not isinstance(ours, Kineto):
         session.kineto_activities.discard(torch.profiler.ProfilerActivity.CUDA)
-        message = "The script's own torch.profiler recorded no GPU activity: nsys had the GPU."
-        probe.record.write("note", message=message)
+        probe.record.note(
+            "The script's own torch.profiler recorded no GPU activity: nsys had the GPU."
+        )
     elif session is not ours.session and not ours.stopped:
         ours.stop()
         probe.record.problem(

@@ -20,7 +20,7 @@ def budget_chart(audit: Audit) -> BarChart | None:
     """Of the first rank, and of the busiest if that is another."""
     if not audit.ranks:
         return None
-    busiest = max(audit.ranks, key=lambda rank: (rank.busy_us or 0) / (rank.steps or 1))
+    busiest = max(audit.ranks, key=lambda rank: rank.step_busy_us)
     budgets = {rank.rank: step_budget(audit, rank.rank) for rank in (audit.ranks[0], busiest)}
     bars: list[Bar] = []
     legend = {}

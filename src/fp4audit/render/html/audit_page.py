@@ -45,7 +45,7 @@ def audit_page(report: Report) -> dict[str, Any]:
         "findings": report.findings,
         "gaps": report.gaps,
         "has_ranks": len(audit.ranks) > 1,
-        "is_unsteady": audit.run.source == "probe" and not timed_steps(audit),
+        "is_unsteady": audit.run.is_probed and not timed_steps(audit),
         "has_steps": any(rank.steps for rank in audit.ranks),
         "layer_map": layer_map(audit, marks),
         "rank_map": rank_map(audit, marks),

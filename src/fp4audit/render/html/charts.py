@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from fp4audit.precision import BITS, UNKNOWN
+from fp4audit.precision import BITS, MIXED, UNKNOWN
 from fp4audit.wording import duration
 
 # Takes up room and shows nothing: it lets a waterfall's bars float.
@@ -110,7 +110,7 @@ def timed(colour: str, name: str, time: float) -> Segment:
 
 
 def precision_colour(precision: str) -> str:
-    return precision if precision in BITS or precision == "mixed" else UNKNOWN
+    return precision if precision in BITS or precision == MIXED else UNKNOWN
 
 
 def work_lane(shares: dict[str, float]) -> list[Segment]:

@@ -1,7 +1,6 @@
 """Maps of the precision that ran: layers by pass, and ranks."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,13 +11,12 @@ from fp4audit.precision import lowest
 from fp4audit.render.html.charts import precision_colour
 from fp4audit.render.marks import Mark, Marks, urgency
 from fp4audit.render.summary import few_spans
-from fp4audit.wording import duration, fold, some, split_index
+from fp4audit.wording import INDEX, duration, fold, some, split_index
 
 _MOST_COLUMNS, _MOST_LABELLED_COLUMNS, _MOST_AXIS_LABELS = 128, 12, 20
 _MOST_PARTS, _MOST_GRIDS = 24, 16
 _RANKS_IN_A_ROW, _MOST_RANK_ROWS = 64, 32
 _NO_LAYER = "(no known layer)"
-_INNER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -202,7 +200,7 @@ def _without_inner_numbers(family: _Family) -> _Family:
     """Hundreds of experts share their rows; a cell shows a fault in any of them."""
     merged: _Family = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for tail, blocks in family.items():
-        pattern = _INNER_INDEX.sub("*", tail)
+        pattern = INDEX.sub("*", tail)
         for index, passes in blocks.items():
             for name, sightings in passes.items():
                 merged[pattern][index][name] += sightings

@@ -1,0 +1,31 @@
+"""What a Transformer Engine recipe object asks for."""
+
+from typing import Any
+
+RECIPES = {
+    "DelayedScaling": ("fp8", "delayed"),
+    "Float8CurrentScaling": ("fp8", "current"),
+    "Float8BlockScaling": ("fp8", "block"),
+    "MXFP8BlockScaling": ("mxfp8", None),
+    "NVFP4BlockScaling": ("nvfp4", None),
+    # Its quantizers may be of any format; the operands of its GEMMs tell.
+    "CustomRecipe": (None, None),
+}
+_OPTIONS = (
+    "backward_override",
+    "fp8_dpa",
+    "fp8_mha",
+    "disable_rht",
+    "disable_stochastic_rounding",
+    "disable_2d_quantization",
+)
+
+
+def describe_recipe(recipe: Any) -> dict[str, Any] | None:
+    name = next((cls.__name__ for cls in type(recipe).__mro__ if cls.__name__ in RECIPES), None)
+    if name is None:
+        return None
+    precision, scaling = RECIPES[name]
+    options = {option: getattr(recipe, option) for option in _OPTIONS if hasattr(recipe, option)}
+    options["fp8_format"] = getattr(getattr(recipe, "fp8_format", None), "name", None)
+    return {"name": name, "precision": precision, "scaling": scaling, "options": options}
