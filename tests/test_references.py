@@ -36,11 +36,11 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.quantization", te)
     monkeypatch.setattr(references, "_fits_in_memory", lambda *shape: True)
     record = Record(Plan(str(tmp_path), "torch"))
-    gemms = Gemms(record, lambda label: lambda: None)
+    gemms = Gemms(record, SimpleNamespace(push=lambda label: None, pop=lambda: None))
     for index, (precision, k, n) in enumerate(LAYERS):
         layer = gemms.layers.get("linear", None, str(index), k, n)
         forward = Forward(layer, 256, k, n, Scope("on", "Float8CurrentScaling"), None)
-        gemms.open(Call("te", 256, k, n, precision, ""), forward, "fprop")(None)
+        gemms.open(Call("te", 256, k, n, precision, "", on_gpu=False), forward, "fprop")(None)
 
     def run(time):
         monkeypatch.setattr(references, "_time", lambda reference, record: time(reference))

@@ -14,7 +14,8 @@ from fp4audit.probe.timer import Passes
 def autocast_passes(operands: Operands, recipe: Any) -> Passes:
     """Forward and backward under a recipe, or in BF16 if that is None.
 
-    The layer delays its weight gradient, which is how Dgrad and Wgrad get a time each.
+    The layer delays its weight gradient, which is how Dgrad and Wgrad get a time each. Fprop
+    can run without the others; they follow a forward pass of their own.
     """
     x, dy, experts = operands.x.detach().requires_grad_(), operands.dy, operands.experts
     make = te.Linear if experts == 1 else functools.partial(te.GroupedLinear, experts)
@@ -29,12 +30,13 @@ def autocast_passes(operands: Operands, recipe: Any) -> Passes:
     arguments = (x,) if experts == 1 else (x, [len(x) // experts] * experts)
     outputs: deque[Any] = deque()
 
-    def fprop(repeats: int) -> None:
+    def forward(kept: deque[Any], repeats: int) -> None:
         with te.autocast(enabled=recipe is not None, recipe=recipe):
-            outputs.extend(layer(*arguments) for _ in range(repeats))
+            kept.extend(layer(*arguments) for _ in range(repeats))
 
     return {
-        "fprop": fprop,
+        "fprop": functools.partial(forward, deque(maxlen=0)),
+        "forward for dgrad": functools.partial(forward, outputs),
         "dgrad": repeated(lambda: torch.autograd.grad(outputs.popleft(), x, dy)),
         "wgrad": repeated(layer.backward_dw),
     }

@@ -3,8 +3,9 @@
 import functools
 import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import transformer_engine
@@ -16,16 +17,33 @@ from fp4audit.audit.kernels import Classifier
 from fp4audit.bench.alignment import cautions
 from fp4audit.bench.autocast_passes import autocast_passes
 from fp4audit.bench.kernel_witness import launched_kernels
-from fp4audit.bench.recipes import AUTOCAST, BF16, RECIPES
+from fp4audit.bench.recipes import AUTOCAST, BF16, PASSES, RECIPES, bits_of
 from fp4audit.bench.record import Measurement, Record, Shape, Timing, Workload
 from fp4audit.precision import BITS
 from fp4audit.probe.linear_passes import Operands, te_passes
 from fp4audit.probe.timer import Passes, run_once, time_interleaved
 
-_BURST_S = 0.04
+_BURST_S = 0.03
 # A card needs sustained load to sink to the clock that its power cap allows.
-_FIRST_WARMUP_S, _WARMUP_S = 0.8, 0.2
+_WARMUP_S = 0.5
 _LONGEST_PROBLEM = 200
+
+
+class _Timed(NamedTuple):
+    """One pass of a measurement."""
+
+    measurement: Measurement
+    name: str
+    run: Callable[[int], Any]
+
+    @property
+    def burst(self) -> tuple[str, bool]:
+        """Forward and backward get their own, as in training each lasts long and sets a clock."""
+        return self.measurement.recipe, self.name == "fprop"
+
+    @property
+    def key(self) -> str:
+        return f"{self.measurement.mode} {self.name}"
 
 
 def measure(
@@ -61,7 +79,7 @@ def measure(
         is_warm = any(measurement.passes for measurement in record.measurements)
         record.measurements += planned
         try:
-            _measure_shape(shape, planned, rounds, _WARMUP_S if is_warm else _FIRST_WARMUP_S)
+            _measure_shape(shape, planned, rounds, 0 if is_warm else _WARMUP_S)
         except Exception as error:
             for measurement in planned:
                 measurement.problem = measurement.problem or _describe(error)
@@ -80,28 +98,25 @@ def _refusal(shape: Shape, recipe: str) -> str | None:
 
 def _measure_shape(shape: Shape, planned: list[Measurement], rounds: int, warmup_s: float) -> None:
     operands = Operands.random(shape.tokens, shape.inputs, shape.outputs, shape.experts)
-    work: dict[int, Passes] = {}
-    for index, measurement in enumerate(planned):
-        if measurement.problem is None:
-            try:
-                work[index] = _tried_passes(operands, measurement)
-            except Exception as error:
-                measurement.problem = _describe(error)
-    for index, passes in time_interleaved(work, rounds, _BURST_S, warmup_s).items():
-        planned[index].passes = {
-            name: Timing(
-                [[round(us, 2) for us in burst] for burst in samples.rounds],
-                round(samples.host_us, 1),
-            )
-            for name, samples in passes.items()
-        }
-    _name_kernels(
-        [
-            (planned[index].passes[name], functools.partial(run, 1))
-            for index, passes in work.items()
-            for name, run in passes.items()
-        ]
-    )
+    timed: list[_Timed] = []
+    for measurement in planned:
+        try:
+            passes = {} if measurement.problem else _tried_passes(operands, measurement)
+            timed += (_Timed(measurement, name, run) for name, run in passes.items())
+        except Exception as error:
+            measurement.problem = _describe(error)
+    # A power-capped card's clock follows the last tens of milliseconds, so like work stands
+    # together. A recipe's modes share a burst, which leaves only the casts as their difference.
+    timed.sort(key=lambda each: (-bits_of(each.measurement.recipe), each.name != "fprop"))
+    work: dict[Hashable, dict[str, Callable[[int], Any]]] = defaultdict(dict)
+    for each in timed:
+        work[each.burst][each.key] = each.run
+    results = time_interleaved(work, rounds, _BURST_S, warmup_s)
+    for each, kernel in zip(timed, _gemm_kernels(timed), strict=True):
+        if each.name in PASSES:
+            samples = results[each.burst][each.key]
+            rounded = [[round(us, 2) for us in burst] for burst in samples.rounds]
+            each.measurement.passes[each.name] = Timing(rounded, round(samples.host_us, 1), *kernel)
 
 
 def _tried_passes(operands: Operands, measurement: Measurement) -> Passes:
@@ -115,20 +130,19 @@ def _tried_passes(operands: Operands, measurement: Measurement) -> Passes:
     return passes
 
 
-def _name_kernels(timed: list[tuple[Timing, Callable[[], Any]]]) -> None:
-    """Without a profiler the times still stand, and are shown as unconfirmed."""
+def _gemm_kernels(timed: list[_Timed]) -> list[tuple[str | None, str | None]]:
+    """Each one's kernel and its precision. Without a profiler the times stand, unconfirmed."""
     try:
-        launched = launched_kernels([function for _, function in timed])
+        launched = launched_kernels([functools.partial(each.run, 1) for each in timed])
     except (RuntimeError, AssertionError):
-        return
-    classifier = Classifier()
-    for (timing, _), names in zip(timed, launched, strict=True):
-        for name in names:
-            kernel = classifier.classify(name)
-            if kernel.is_gemm:
-                timing.kernel = name
-                timing.executed = kernel.precision if kernel.precision in BITS else None
-                break
+        launched = [[] for _ in timed]
+    classify = Classifier().classify
+    kernels = []
+    for names in launched:
+        name = next((name for name in names if classify(name).is_gemm), None)
+        precision = classify(name).precision if name else None
+        kernels.append((name, precision if precision in BITS else None))
+    return kernels
 
 
 def _describe(error: Exception) -> str:

@@ -105,7 +105,8 @@ def _watch(
     while True:
         has_exited = root.poll() is not None
         _relay(output)
-        if progress.update():
+        # Listing all processes is slow enough to disturb the measured steps.
+        if progress.update() and not progress.is_measuring:
             processes.note_descendants()
         if progress.trainers and all(record.finished for record in progress.trainers):
             finished_at = finished_at or time.monotonic()
@@ -133,6 +134,10 @@ class _Progress:
         self._say = say
         self._size = 0
         self._step = 0
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._plan.warmup <= self._step < self._plan.last_traced_step
 
     def update(self) -> bool:
         """Read the records again if they have grown, and tell of each new step."""

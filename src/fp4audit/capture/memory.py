@@ -1,11 +1,13 @@
 """Gives each rank the NVML readings of its GPU."""
 
+from itertools import groupby
+
 from fp4audit.audit.model import Audit, Sample
 from fp4audit.capture.nvml import Reading
 from fp4audit.probe.protocol import WARMUP
 from fp4audit.readers.probe_record import ProcessRecord
 
-_MOST_SAMPLES = 100
+_MOST_SAMPLES_OF_A_PHASE = 40
 
 
 def add_samples(
@@ -32,8 +34,10 @@ def add_samples(
         rank.nvml_peak_bytes = (
             max((sample.process_bytes or 0 for sample in samples), default=0) or None
         )
-        # Thinned from the end, where the steps are.
-        audit.samples += samples[:: -(len(samples) // _MOST_SAMPLES + 1)][::-1]
+        for _, group in groupby(samples, key=lambda sample: sample.phase):
+            own = list(group)
+            # Thinned from the end, where the steps are.
+            audit.samples += own[:: -(len(own) // _MOST_SAMPLES_OF_A_PHASE + 1)][::-1]
 
 
 def _process_bytes(reading: Reading, pid: int) -> int | None:

@@ -9,7 +9,8 @@ from typing import Any
 
 import pynvml
 
-_INTERVAL_S = 0.1
+# A reading holds up the job's own calls into the driver.
+_INTERVAL_S = 0.2
 # NVML's clock event reasons; the others mean an idle GPU or a setting.
 _THROTTLE_BITS = {
     0x4: "power cap",

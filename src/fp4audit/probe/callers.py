@@ -50,13 +50,15 @@ class Callers:
     # Both tell of the frames between the call and the innermost module.
     in_te_layer: bool = False
     compiled: bool = False
+    is_partial: bool = False  # `root` is unknown, and `source` may be
 
 
 # By id, because hashing a code object reads all of it. Each entry keeps its code alive.
 _known: dict[int, _Code] = {}
 
 
-def callers() -> Callers:
+def callers(*, up_to_module: bool = False) -> Callers:
+    """With `up_to_module`, the frames above the innermost module are left unread."""
     found = Callers()
     module_frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
@@ -72,6 +74,9 @@ def callers() -> Callers:
             module_frames.append(frame)
             if found.module is None:
                 found.module = _first_module([frame])
+                if up_to_module and found.module is not None:
+                    found.is_partial = True
+                    return found
         elif found.source is None and code.user_file:
             found.source = f"{code.user_file}:{frame.f_lineno}"
         frame = frame.f_back

@@ -2,14 +2,15 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .callers import Callers
+from .callers import Callers, callers
 from .hooks import After
 from .layers import Layer, Layers
+from .profilers import Profiler
 from .protocol import label
 from .record import Record
 from .tape import Forward, Scope, Tape
@@ -34,35 +35,34 @@ class _Thread(threading.local):
 
 
 class Gemms:
-    def __init__(self, record: Record, open_range: Callable[[str], Callable[[], Any]]) -> None:
+    def __init__(self, record: Record, profiler: Profiler) -> None:
         self.layers = Layers()
         self.tape = Tape()
         self.scopes = [Scope()]
         self.thread = _Thread()
         self._record = record
-        self._open_range = open_range
+        self._profiler = profiler
         self._sites: dict[tuple[Any, ...], int] = {}
+        self._sources: dict[tuple[Layer, Scope, bool, bool], str | None] = {}
         self._cast_numbers = itertools.count()
         self._cast_of_output: dict[int, int] = {}
 
     def forward(
         self, call: Call, layer: Layer, where: Callers, weights: Sequence[Any] = ()
     ) -> After:
-        owner = layer.owner()
-        forward = Forward(
-            layer,
-            call.m,
-            call.k,
-            call.n,
-            self.scopes[-1],
-            where.source,
-            recomputed=torch._C._current_autograd_node() is not None,
-            evaluating=owner is not None and not owner.training,
-        )
-        self.tape.add(forward)
-        casts = (self._cast_of_output.pop(id(weight), None) for weight in weights)
-        pass_ = "recompute" if forward.recomputed else "fprop"
-        return self.open(call, forward, pass_, tuple(cast for cast in casts if cast is not None))
+        owner, scope, source = layer.owner(), self.scopes[-1], where.source
+        recomputed = torch._C._current_autograd_node() is not None
+        evaluating = owner is not None and not owner.training
+        if where.is_partial:
+            # Reading the whole stack is the dearest part of a hook, and finds the same line again.
+            if (key := (layer, scope, recomputed, evaluating)) not in self._sources:
+                self._sources[key] = callers().source
+            source = self._sources[key]
+        forward = Forward(layer, call.m, call.k, call.n, scope, source, recomputed, evaluating)
+        self.tape.add(forward, owner)
+        made = self._cast_of_output
+        casts = [made.pop(id(weight)) for weight in weights if id(weight) in made]
+        return self.open(call, forward, "recompute" if recomputed else "fprop", casts)
 
     def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After:
         """A GEMM outside the forward pass that has no forward GEMM."""
@@ -71,9 +71,9 @@ class Gemms:
         return self.open(call, Forward(layer, tokens, k, n, self.scopes[-1], where.source), pass_)
 
     def open(
-        self, call: Call, forward: Forward, pass_: str, weight_casts: tuple[int, ...] = ()
+        self, call: Call, forward: Forward, pass_: str, weight_casts: Sequence[int] = ()
     ) -> After:
-        captured = is_capturing()
+        captured = call.on_gpu and torch.cuda.is_current_stream_capturing()
         key = (call, forward, pass_, captured)
         if (site := self._sites.get(key)) is None:
             site = self._sites[key] = len(self._sites)
@@ -89,18 +89,21 @@ class Gemms:
                 evaluating=forward.evaluating,
                 captured=captured,
             )
-        return self._enclose(label("gemm", site, weight_casts))
+        self._profiler.push(label("gemm", site, weight_casts))
+        self.thread.in_range = True
+        return self._leave
 
     def cast(self, *, may_be_skipped: bool = False) -> After | None:
         """Enclose a quantization, and remember its outputs for the GEMM that takes them."""
         if self.thread.in_range:
             return None
         number = next(self._cast_numbers)
-        close = self._enclose(label("cast", number))
+        self._profiler.push(label("cast", number))
+        self.thread.in_range = True
 
         def after(result: Any) -> None:
-            close(result)
-            for output in result if isinstance(result, list | tuple) else [result]:
+            self._leave(result)
+            for output in result if isinstance(result, (list, tuple)) else [result]:
                 if may_be_skipped:
                     self._cast_of_output.pop(id(output), None)
                 else:
@@ -120,19 +123,17 @@ class Gemms:
     def recipes_in_force(self) -> set[str | None]:
         return {forward.scope.recipe for _, forward, _, _ in self._sites}
 
+    def forget_sources(self) -> None:
+        """Setting up may call a layer from other lines than training does."""
+        self._sources.clear()
+
     def end_step(self) -> None:
         self._cast_of_output.clear()
         self.layers.forget_addresses()
 
-    def _enclose(self, text: str) -> After:
-        close = self._open_range(text)
-        self.thread.in_range = True
-
-        def after(_result: Any) -> None:
-            self.thread.in_range = False
-            close()
-
-        return after
+    def _leave(self, _result: Any) -> None:
+        self.thread.in_range = False
+        self._profiler.pop()
 
 
 def is_capturing() -> bool:

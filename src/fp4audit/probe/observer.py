@@ -31,7 +31,7 @@ class Probe:
         self.record = record
         self.hooks = Hooks(record)
         self.profiler = make_profiler(plan)
-        self.gemms = Gemms(record, self.profiler.open_range)
+        self.gemms = Gemms(record, self.profiler)
         self.clock = StepClock(record)
         self.boundaries = Boundaries(self._end_step, self._restart)
         self.describers: list[Describer] = []
@@ -60,10 +60,10 @@ class Probe:
                     callback()
         return self._tracing
 
-    def request(self, precision: str, origin: str, detail: str) -> None:
-        """Record that the job asked for a precision."""
+    def request(self, precision: str, origin: str, detail: str, source: str | None = None) -> None:
+        """Record that the job asked for a precision, by default at the line that is running."""
         if self._tracing:
-            source = callers().source
+            source = source or callers().source
             self.record.write(
                 "request", precision=precision, origin=origin, detail=detail, source=source
             )
@@ -74,16 +74,16 @@ class Probe:
         is_outermost = self.optimizer_depth == 1
         # A closure runs the forward and backward passes inside `step`.
         has_closure = any(map(callable, (*args, *kwargs.values())))
-        close = None
+        has_range = False
         if is_outermost and not has_closure:
             self.inspect_gradients(optimizer)
-            if self.is_tracing():
-                close = self.profiler.open_range(label("optimizer", 0))
+            if has_range := self.is_tracing():
+                self.profiler.push(label("optimizer", 0))
 
         def after(result: Any) -> None:
             self.optimizer_depth -= 1
-            if close:
-                close()
+            if has_range:
+                self.profiler.pop()
             if is_outermost and result is not FAILED:
                 if has_closure:
                     self.inspect_gradients(optimizer)
@@ -113,6 +113,8 @@ class Probe:
         tracing = self.is_tracing()
         self.clock.end_step(self._marks)
         self.gemms.end_step()
+        if self._step < self.plan.warmup:
+            self.gemms.forget_sources()
         phase = self.plan.phase(self._step)
         self.record.write("step", step=self._marks, count=self._step, phase=phase, time=time.time())
         if self._marks == 1:
@@ -121,7 +123,8 @@ class Probe:
             self.profiler.on_first_step()
             self.clock.skip_pause()
         if tracing:
-            self.profiler.open_range(label("step", self._marks))()
+            self.profiler.push(label("step", self._marks))
+            self.profiler.pop()
         if self._step == self.plan.last_traced_step and tracing:
             self.hooks.guarded(self._end_tracing)
         if self._step == self.plan.total_steps - 1:

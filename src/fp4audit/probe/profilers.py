@@ -1,8 +1,8 @@
 """The two ways to trace a job, behind one interface: start, stop and named ranges."""
 
-import functools
 import os
-from collections.abc import Callable
+import threading
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,14 +13,16 @@ from .protocol import CAPTURE_RANGE, KINETO_SUFFIX, Plan
 
 
 class Profiler(Protocol):
+    def push(self, label: str, /) -> None:
+        """Open a range on this thread."""
+
+    def pop(self) -> None: ...
+
     def on_first_gemm(self) -> None: ...
 
     def on_first_step(self) -> None: ...
 
     def stop(self) -> None: ...
-
-    def open_range(self, label: str) -> Callable[[], Any]:
-        """Open a range on this thread and return the function that closes it."""
 
 
 class Nsys:
@@ -28,20 +30,21 @@ class Nsys:
 
     def __init__(self) -> None:
         self._capture: Any = None
+        builtin = torch.cuda.nvtx
+        self.push, self.pop = builtin.range_push, builtin.range_pop
+        self._start, self._end = builtin.range_start, builtin.range_end
 
     def on_first_gemm(self) -> None:
-        builtin = torch.cuda.nvtx
-        self._push, self._pop = builtin.range_push, builtin.range_pop
-        start, self._end = builtin.range_start, builtin.range_end
         with suppress(ImportError):
             import nvtx
 
-            start, self._end = nvtx.start_range, nvtx.end_range
-            # It registers each new label, which triples a range's cost. A CPU torch has no NVTX.
-            if not torch.version.cuda:
-                self._push, self._pop = nvtx.push_range, nvtx.pop_range
+            self.push, self.pop = nvtx.push_range, nvtx.pop_range
+            self._start, self._end = nvtx.start_range, nvtx.end_range
+        if torch.version.cuda:
+            # The package registers each new label, which triples a range's cost.
+            self.push, self.pop = torch._C._nvtx.rangePushA, torch._C._nvtx.rangePop
         # As early as this, because a CUDA graph's kernels are attributed where it was captured.
-        self._capture = start(CAPTURE_RANGE)
+        self._capture = self._start(CAPTURE_RANGE)
 
     def on_first_step(self) -> None:
         pass
@@ -51,10 +54,6 @@ class Nsys:
             self._end(self._capture)
             self._capture = None
 
-    def open_range(self, label: str) -> Callable[[], Any]:
-        self._push(label)
-        return self._pop  # type: ignore[no-any-return]
-
 
 class Kineto:
     """Records with torch.profiler."""
@@ -63,6 +62,7 @@ class Kineto:
         self._folder = folder
         self.session: Any = None
         self.stopped = False
+        self._open: dict[int, list[Any]] = defaultdict(list)  # each thread's ranges
 
     def on_first_gemm(self) -> None:
         pass
@@ -81,9 +81,12 @@ class Kineto:
             session.__exit__(None, None, None)
             session.export_chrome_trace(str(self._folder / f"{os.getpid()}{KINETO_SUFFIX}"))
 
-    def open_range(self, label: str) -> Callable[[], Any]:
+    def push(self, label: str, /) -> None:
         handle = torch.autograd._record_function_with_args_enter(label)
-        return functools.partial(torch.autograd._record_function_with_args_exit, handle)
+        self._open[threading.get_ident()].append(handle)
+
+    def pop(self) -> None:
+        torch.autograd._record_function_with_args_exit(self._open[threading.get_ident()].pop())
 
 
 def make_profiler(plan: Plan) -> Profiler:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
@@ -18,7 +19,7 @@ LABEL = re.compile(r"fp4audit (gemm|cast|step|optimizer) (\d+)(?: ([\d,]+))?")
 WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspected"
 
 
-def label(kind: str, number: int, weight_casts: tuple[int, ...] = ()) -> str:
+def label(kind: str, number: int, weight_casts: Sequence[int] = ()) -> str:
     text = f"fp4audit {kind} {number}"
     return f"{text} {','.join(map(str, weight_casts))}" if weight_casts else text
 

@@ -1,5 +1,6 @@
 """What a Transformer Engine recipe object asks for."""
 
+import functools
 from typing import Any
 
 RECIPES = {
@@ -21,9 +22,13 @@ _OPTIONS = (
 )
 
 
+@functools.cache
+def recipe_name(class_: type) -> str | None:
+    return next((cls.__name__ for cls in class_.__mro__ if cls.__name__ in RECIPES), None)
+
+
 def describe_recipe(recipe: Any) -> dict[str, Any] | None:
-    name = next((cls.__name__ for cls in type(recipe).__mro__ if cls.__name__ in RECIPES), None)
-    if name is None:
+    if (name := recipe_name(recipe.__class__)) is None:
         return None
     precision, scaling = RECIPES[name]
     options = {option: getattr(recipe, option) for option in _OPTIONS if hasattr(recipe, option)}

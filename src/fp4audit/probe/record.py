@@ -20,9 +20,9 @@ class Record:
 
     def write(self, event: str, **fields: Any) -> None:
         """Append an event, unless the very same one is there already."""
-        line = json.dumps({"event": event, **fields})
-        if line not in self._written:
-            self._written.add(line)
+        if (key := repr((event, fields))) not in self._written:
+            line = json.dumps({"event": event, **fields})
+            self._written.add(key)
             with (self.folder / f"{os.getpid()}{RECORD_SUFFIX}").open("a") as file:
                 file.write(line + "\n")
 

@@ -1,6 +1,7 @@
 """Finds the forward GEMM behind a backward one, by autograd's sequence numbers."""
 
 import bisect
+import operator
 import threading
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from .layers import Layer
 
 # A bound for jobs whose steps are never found.
 _MOST_ENTRIES = 400_000
+_number = operator.itemgetter(0)
 
 
 class Scope(NamedTuple):
@@ -57,14 +59,14 @@ class Tape:
         self._forward_entries: list[tuple[int, Forward]] = []
         self._latest: dict[int, dict[Layer, Forward]] = {}
 
-    def add(self, forward: Forward) -> None:
+    def add(self, forward: Forward, owner: Any) -> None:
         entries = self.thread.entries
         if len(entries) > _MOST_ENTRIES:
             del entries[: _MOST_ENTRIES // 2]
         entries.append((torch.autograd._get_sequence_nr(), forward))
         if not forward.recomputed:
             self._forward_entries = entries
-        self._latest.setdefault(id(forward.layer.owner()), {})[forward.layer] = forward
+        self._latest.setdefault(id(owner), {})[forward.layer] = forward
 
     def of_node(self, node: Any) -> list[Forward]:
         """The forward GEMMs of an autograd node, in the order of its backward."""
@@ -102,7 +104,3 @@ class Tape:
                 matched.add(key)
                 return candidate
         return None
-
-
-def _number(entry: tuple[int, Forward]) -> int:
-    return entry[0]

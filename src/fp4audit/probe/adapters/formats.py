@@ -42,7 +42,6 @@ def scaled_mm_format(operand: Any, scale: Any) -> Format:
     return element._replace(scaling="row-wise" if is_vector else "block")
 
 
-@functools.cache
 def combine(a: Format, b: Format) -> tuple[str, str, str | None]:
     """The precision, operand types and scaling of a GEMM of these two."""
     precision = a.precision if a.precision == b.precision else "mixed"

@@ -12,11 +12,10 @@ from ..hooks import After
 from ..layers import LINEAR, Layer, matrices
 from ..observer import Probe
 from .formats import combine
-from .te_storage import Operand, read_custom, read_operand, storage_of
+from .te_storage import Operand, read_custom, read_operand, storage_of_class
 
 # At this boundary the layout is the pass. TE's C++ then rewrites most layouts to TN.
 _PASSES = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}
-_GEMMS = ("generic_gemm", "te_general_grouped_gemm")
 _NEWER_GEMMS = tuple(
     f"te_general_grouped_gemm_for_{form}"
     for form in ("grouped_tensor", "discrete_in", "discrete_out")
@@ -29,8 +28,9 @@ def attach(probe: Probe, _te: Any) -> None:
     extension = sys.modules["transformer_engine_torch"]
     # Some of TE's modules reach the extension through this package's copy of its names.
     reexport = sys.modules["transformer_engine.pytorch.cpp_extensions"]
-    for name in _GEMMS + _NEWER_GEMMS:
-        patch(extension, name, partial(_native_gemm, probe), optional=name in _NEWER_GEMMS)
+    patch(extension, "generic_gemm", partial(_gemm, probe))
+    for name in ("te_general_grouped_gemm", *_NEWER_GEMMS):
+        patch(extension, name, partial(_grouped_gemm, probe), optional=name in _NEWER_GEMMS)
     for owner in (extension, reexport):
         patch(owner, "quantize", partial(_quantize, probe))
         for name in _MULTI_TENSOR_CASTS:
@@ -40,14 +40,23 @@ def attach(probe: Probe, _te: Any) -> None:
     patch(reexport.gemm, "custom_gemm", partial(_custom_gemm, probe), optional=True)
 
 
-def _native_gemm(
+def _gemm(
+    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
+) -> After | None:
+    if not probe.is_tracing():
+        return None
+    layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
+    return _open(probe, _describe("te", layout, read_operand(a), read_operand(b), 1), layout, [a])
+
+
+def _grouped_gemm(
     probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
 ) -> After | None:
     if not probe.is_tracing():
         return None
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
     (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
-    if groups > 1 and layout != "NT":
+    if layout != "NT":
         # Each group has a weight of its own, but the groups share out the tokens.
         left = left._replace(rows=left.rows // groups)
     call = _describe("te", layout, left, right, groups)
@@ -73,6 +82,7 @@ def _read_groups(operand: Any) -> tuple[Operand, int]:
     return largest._replace(rows=sum(group.rows for group in groups)), len(groups)
 
 
+@functools.lru_cache(maxsize=4096)
 def _describe(backend: str, layout: str, a: Operand, b: Operand, groups: int) -> Call:
     m, k, n = {
         "TN": (b.rows, a.columns, a.rows),
@@ -88,13 +98,13 @@ def _open(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
     if gemms.thread.in_range or not (call.m and call.k and call.n):
         return None
     if pass_ == "fprop":
-        where = callers()
+        where = callers(up_to_module=True)
         return gemms.forward(call, _layer(probe, where, call), where, weights)
     node = torch._C._current_autograd_node()
     if node is not None:
         forwards = gemms.tape.of_node(node)
     else:
-        module = callers().module
+        module = callers(up_to_module=True).module
         forwards = [] if module is None else gemms.tape.of_module(module)
     features = (call.n, call.k) if pass_ == "dgrad" else (call.m, call.n)
     if match := gemms.tape.claim([(f, pass_) for f in forwards if (f.k, f.n) == features]):
@@ -123,8 +133,7 @@ def _layer(probe: Probe, where: Callers, call: Call) -> Layer:
         return layers.get(
             LINEAR, layers.take_turn(module, holders, k, n) if holders else module, "", k, n
         )
-    if "fc1_weight" in module._parameters:
-        weights = matrices(module)
+    if "fc1_weight" in (weights := module._parameters):
         names = [name for name in ("fc1", "fc2") if weights[f"{name}_weight"].shape == (n, k)]
         return layers.get(
             LINEAR, module, layers.take_turn(module, names or ["fc1", "fc2"], k, n), k, n
@@ -145,8 +154,11 @@ def _cast(probe: Probe, *_: Any, **__: Any) -> After | None:
 
 def _attention(probe: Probe, pass_: str, *args: Any, **_: Any) -> None:
     if probe.is_tracing():
-        is_fp8 = any(isinstance(x, torch.Tensor) and storage_of(x) for x in args)
-        scope = probe.gemms.scopes[-1]
-        probe.record.write(
-            "attention", fp8=is_fp8, requested=scope.fp8_attention, **{"pass": pass_}
-        )
+        requested = probe.gemms.scopes[-1].fp8_attention
+        _record_attention(probe, pass_, frozenset(map(type, args)), requested)
+
+
+@functools.cache
+def _record_attention(probe: Probe, pass_: str, types: frozenset[type], requested: bool) -> None:
+    is_fp8 = any(issubclass(each, torch.Tensor) and storage_of_class(each) for each in types)
+    probe.record.write("attention", fp8=is_fp8, requested=requested, **{"pass": pass_})

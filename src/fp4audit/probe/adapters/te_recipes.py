@@ -11,7 +11,7 @@ from ..hooks import FAILED, After
 from ..layers import Layer, matrices
 from ..naming import Placement
 from ..observer import Probe
-from ..recipes import RECIPES, describe_recipe
+from ..recipes import RECIPES, describe_recipe, recipe_name
 from ..tape import Scope
 from .te_storage import storage_of
 
@@ -29,10 +29,10 @@ def attach(probe: Probe, _te: Any) -> None:
     probe.describers.append(_quantized_weights)
 
 
-def _request(probe: Probe, recipe: Any, origin: str) -> None:
+def _request(probe: Probe, recipe: Any, origin: str, source: str | None = None) -> None:
     described = describe_recipe(recipe)
     if described and described["precision"]:
-        probe.request(described["precision"], origin, described["name"])
+        probe.request(described["precision"], origin, described["name"], source)
 
 
 def _built(probe: Probe, recipe: Any, *_: Any, **__: Any) -> None:
@@ -49,7 +49,7 @@ def _enter(
     *_: Any,
     **__: Any,
 ) -> After:
-    misplaced = next((x for x in (enabled, calibrating) if describe_recipe(x)), None)
+    misplaced = next((x for x in (enabled, calibrating) if recipe_name(x.__class__)), None)
     if fp8_recipe is None and misplaced is not None:
         state = "positional-recipe"
     elif not enabled:
@@ -60,7 +60,7 @@ def _enter(
     # Checkpointing enters the region again, with the recipe that TE itself may have chosen.
     is_replay = torch._C._current_autograd_node() is not None
     if not is_replay:
-        _request(probe, misplaced if fp8_recipe is None else fp8_recipe, "recipe")
+        _request(probe, misplaced if fp8_recipe is None else fp8_recipe, "recipe", where.source)
 
     def after(result: Any) -> None:
         if result is FAILED:
@@ -70,7 +70,7 @@ def _enter(
             probe.gemms.scopes.append(Scope(state, source=where.source))
             return
         if state != "on":
-            _request(probe, manager.get_fp8_recipe(), "default-recipe")
+            _request(probe, manager.get_fp8_recipe(), "default-recipe", where.source)
         probe.record.write("recipe", **in_force)
         options = in_force["options"]
         fp8_attention = bool(options.get("fp8_dpa") or options.get("fp8_mha"))

@@ -35,24 +35,16 @@ _PER_TENSOR_SCALINGS = {"Float8Quantizer": "delayed", "Float8CurrentScalingQuant
 
 
 def read_operand(operand: Any) -> Operand:
-    if hasattr(operand, "logical_shape"):
-        return _read_grouped(operand)
-    storage = storage_of(operand)
+    storage = storage_of_class(operand.__class__)
     if storage is None:
+        if hasattr(operand, "logical_shape"):
+            return _read_grouped(operand)
         return Operand(format_of_dtype(operand.dtype), *_flatten(operand.shape))
-    packing = storage.format.values_per_element
-    if (data := getattr(operand, storage.row_buffer)) is not None:
-        rows, columns = _flatten(data.shape)
-        columns *= packing
-    elif storage.column_is_transposed:
-        columns, *leading = getattr(operand, storage.column_buffer).shape
-        rows = math.prod(leading) * packing
-    else:
-        rows, columns = _flatten(getattr(operand, storage.column_buffer).shape)
-    # TE's own enum prints as a number in some releases.
-    element = getattr(getattr(operand, "_fp8_dtype", None), "name", "")
+    rows = getattr(operand, storage.row_buffer)
+    shape = (getattr(operand, storage.column_buffer) if rows is None else rows).shape
+    element = getattr(operand, "_fp8_dtype", None)
     quantizer = type(getattr(operand, "_quantizer", None)).__name__
-    return Operand(_refined(storage.format, element, quantizer), rows, columns)
+    return _decode(storage, rows is not None, shape, element, quantizer)
 
 
 def read_custom(operand: Any) -> Operand:
@@ -62,11 +54,11 @@ def read_custom(operand: Any) -> Operand:
 
 
 def storage_of(value: Any) -> _Storage | None:
-    return _storage_of_class(value.__class__)
+    return storage_of_class(value.__class__)
 
 
 @functools.cache
-def _storage_of_class(class_: type) -> _Storage | None:
+def storage_of_class(class_: type) -> _Storage | None:
     for cls in class_.__mro__:
         if cls.__module__.startswith("transformer_engine"):
             for prefix, storage in _STORAGES.items():
@@ -75,13 +67,22 @@ def _storage_of_class(class_: type) -> _Storage | None:
     return None
 
 
-@functools.cache
-def _refined(format_: Format, element: str, quantizer: str) -> Format:
-    if "E5M2" in element:
+@functools.lru_cache(maxsize=4096, typed=True)
+def _decode(
+    storage: _Storage, has_rows: bool, shape: tuple[int, ...], element: Any, quantizer: str
+) -> Operand:
+    format_ = storage.format
+    rows, columns = _flatten(shape)
+    if has_rows:
+        columns *= format_.values_per_element
+    elif storage.column_is_transposed:
+        rows, columns = math.prod(shape[1:]) * format_.values_per_element, shape[0]
+    # TE's own enum prints as a number in some releases.
+    if "E5M2" in getattr(element, "name", ""):
         format_ = format_._replace(element="e5m2")
     if format_.precision == "fp8" and format_.scaling is None:
         format_ = format_._replace(scaling=_PER_TENSOR_SCALINGS.get(quantizer))
-    return format_
+    return Operand(format_, rows, columns)
 
 
 def _read_grouped(operand: Any) -> Operand:
