@@ -1,10 +1,9 @@
 """Audits that are hard to show, and one run that writes every format."""
 
 import json
-import lzma
 from dataclasses import replace
 
-from support import RECORDINGS, ROOT, fp4audit, recording
+from support import fp4audit, recording, saved
 
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, LogLine, Note, Run
@@ -19,12 +18,6 @@ MARKUP = (
 )
 
 
-def saved(audit, folder, how="changed by a test"):
-    audit.run.constructed = how
-    store.save(audit, folder / "constructed.fp4audit")
-    return folder / "constructed.fp4audit"
-
-
 def in_every_format(path, folder, *options, env=None):
     """The command's result, and each file's text by its suffix."""
     files = {suffix: folder / f"report.{suffix}" for suffix in SUFFIXES}
@@ -32,16 +25,6 @@ def in_every_format(path, folder, *options, env=None):
     result = fp4audit("report", *outputs, *options, path, cwd=folder, env=env)
     assert "Traceback" not in result.stderr
     return result, {suffix: file.read_text(encoding="utf-8") for suffix, file in files.items()}
-
-
-def real(name):
-    return RECORDINGS / f"{name}.fp4audit"
-
-
-def trace(name, folder):
-    packed = ROOT / "tests" / "data" / "traces" / f"{name}.sqlite.xz"
-    (folder / f"{name}.sqlite").write_bytes(lzma.decompress(packed.read_bytes()))
-    return folder / f"{name}.sqlite"
 
 
 def empty():

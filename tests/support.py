@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -59,12 +60,31 @@ def fp4audit(*arguments, cwd=None, env=None, stdin=None):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def real(name):
+    return RECORDINGS / f"{name}.fp4audit"
+
+
 def recording(name):
-    return store.load(RECORDINGS / f"{name}.fp4audit")
+    return store.load(real(name))
+
+
+def saved(audit, folder, how="changed by a test"):
+    """The file of an audit that a test has changed, marked as constructed."""
+    audit.run.constructed = audit.run.constructed or how
+    store.save(audit, folder / "constructed.fp4audit")
+    return folder / "constructed.fp4audit"
+
+
+def as_file(audit, folder):
+    """Takes a recording's name, or a changed audit."""
+    return real(audit) if isinstance(audit, str) else saved(audit, folder)
 
 
 def report_on(audit, folder, *options):
-    """Judge an audit that a test has changed, through a file and the command line."""
-    audit.run.constructed = audit.run.constructed or "changed by a test"
-    store.save(audit, folder / "constructed.fp4audit")
-    return fp4audit("report", "--format", "json", *options, folder / "constructed.fp4audit")
+    return fp4audit("report", "--format", "json", *options, as_file(audit, folder), cwd=folder)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])

@@ -49,13 +49,14 @@ def test_every_exported_name_loads():
     assert all(getattr(fp4audit, name) for name in fp4audit.__all__)
 
 
-@pytest.mark.parametrize("module", ["fp4audit", "fp4audit.cli"])
-def test_importing_loads_nothing_heavy(module):
-    code = f"import sys, {module}; print(*sys.modules)"
+@pytest.mark.parametrize("arguments", [("-c", "import fp4audit"), ("-m", "fp4audit", "--help")])
+def test_importing_and_help_load_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
 
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stderr.split())
 
-    assert not loaded & {"numpy", "rich", "sqlite3", "torch", "fp4audit.api", "fp4audit.config"}
+    assert "fp4audit.errors" in loaded
+    assert not loaded & {"jinja2", "numpy", "pynvml", "rich", "sqlite3", "torch", "fp4audit.api"}
 
 
 @pytest.mark.parametrize(

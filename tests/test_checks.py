@@ -3,40 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
 from support import fp4audit, recording, report_on
 
 from fp4audit.audit import store
-from fp4audit.audit.kernels import Classifier
-from fp4audit.audit.model import Gemm, Layer, Request
+from fp4audit.audit.model import Gap, Gemm, Layer, Note, Request
+from fp4audit.audit.unrecognised import unrecognised_kernels
 from fp4audit.checks.exemptions import HEAD, ROUTER, SMALL, exemption
 from fp4audit.checks.registry import RULES
-
-QKV = "layers.2.self_attention.layernorm_qkv"
-BLACKWELL_KERNELS = {
-    "nvfp4": "nvjet_sm100_ootst_128x128_256x7_2x2_2cta_h_bx_Avec16UE4M3_Bvec16UE4M3_TNT",
-    "mxfp8": "nvjet_sm107_qqtst_256x256_128x6_2x4f_2cta_x2_Breuse_h_bz_Avec32UE8M0_Bvec32UE8M0_TNT",
-    "fp8": "nvjet_sm100_qqtst_128x256_128x6_2x1_2cta_v_bz_TNT",
-    "bf16": "nvjet_sm100_tst_128x256_64x6_2x1_2cta_v_bz_TNT",
-}
-
-
-def row(audit, module, pass_):
-    return next(g for g in audit.gemms if (g.module, g.pass_) == (module, pass_))
-
-
-def on_blackwell(precision, **exceptions):
-    """A healthy recording as it would read on Blackwell, with some layers in other precisions."""
-    audit = recording("clean_current")
-    audit.run.constructed = "an H200 recording with Blackwell's kernel names"
-    audit.requests = [Request(precision, "recipe", "the recipe")]
-    audit.log_lines = []
-    for gemm in audit.gemms:
-        gemm.dispatched = exceptions.get(
-            gemm.module, "bf16" if gemm.module == "lm_head" else precision
-        )
-        gemm.kernel = BLACKWELL_KERNELS[gemm.dispatched]
-        gemm.executed = Classifier().classify(gemm.kernel).precision
-    return audit
 
 
 def test_healthy_nvfp4_passes(tmp_path):
@@ -135,16 +109,8 @@ def test_timings_that_spread_as_on_a_shared_gpu_raise_no_alarm(tmp_path):
     assert "unshared GPU" in result.json["unjudged"]["dgrad-slowdown"]
 
 
-def lose_kernel(audit):
-    row(audit, QKV, "wgrad").executed = "unknown"
-
-
 def contradict_operands(audit):
     row(audit, QKV, "wgrad").dispatched = "bf16"
-
-
-def lose_rank(audit):
-    audit.run.world_size = 2
 
 
 def lose_steps(audit):
@@ -232,6 +198,17 @@ def test_pipeline_stages_are_no_mismatch(tmp_path):
 )
 def test_exemptions(module, features, facts, is_last, reason):
     assert exemption(Layer(0, module, "linear", "nn.Linear", *features, **facts), is_last) == reason
+
+
+@pytest.mark.parametrize(
+    ("unseen", "scale", "remark"),
+    [(["layers.0.1"], 1, Gap), ([], 1, Note), (["layers.0.1"], 0.1, Note), ([], 10, Gap)],
+)
+def test_unknown_kernels_are_suspect_sooner_beside_an_unused_weight(unseen, scale, remark):
+    audit = recording("custom_kernel")
+    next(kernel for kernel in audit.kernels if kernel.name == "tiles").total_us *= scale
+
+    assert [type(each) for each in unrecognised_kernels(audit, unseen)] == [remark]
 
 
 def test_rules_are_listed_and_explained():

@@ -3,9 +3,8 @@
 import itertools
 
 import pytest
-from support import RECORDINGS, fp4audit, recording
+from support import RECORDINGS, as_file, fp4audit, recording
 
-from fp4audit.audit import store
 from fp4audit.audit.model import Gap
 from fp4audit.compare.comparison import compare as compare_audits
 from fp4audit.settings import Settings
@@ -15,18 +14,11 @@ MIB = 2**20
 
 
 @pytest.fixture
-def compare(tmp_path):
+def compare(tmp_path, tmp_path_factory):
     """Takes the names of recordings, or changed audits."""
 
     def run(base, candidate, *options, format_name="json"):
-        paths = []
-        for side, audit in (("base", base), ("candidate", candidate)):
-            if isinstance(audit, str):
-                paths.append(RECORDINGS / f"{audit}.fp4audit")
-            else:
-                audit.run.constructed = "changed by a test"
-                paths.append(tmp_path / f"{side}.fp4audit")
-                store.save(audit, paths[-1])
+        paths = as_file(base, tmp_path_factory.mktemp("base")), as_file(candidate, tmp_path)
         return fp4audit("compare", *paths, "--format", format_name, *options)
 
     return run

@@ -10,14 +10,12 @@ import subprocess
 import pytest
 from output_support import (
     empty,
-    real,
     replicated,
-    saved,
     timed_at_fixed_rates,
-    trace,
     with_markup_everywhere,
 )
-from support import fp4audit, recording
+from support import fp4audit, real, recording, saved
+from traces import export_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
@@ -145,7 +143,7 @@ def test_names_stay_text(browse, tmp_path):
 
 
 def test_a_trace_shows_its_kernels(browse, tmp_path):
-    page = browse("report", trace("te_fp8_healthy", tmp_path))
+    page = browse("report", export_of("te_fp8_healthy", tmp_path))
 
     assert "nvjet_" in page["open"]
     assert "Memory over time" not in page["sections"]

@@ -2,9 +2,8 @@
 
 import pytest
 from cases import CASES
-from support import RECORDINGS, fp4audit, recording
+from support import RECORDINGS, fp4audit, recording, saved
 
-from fp4audit.audit import store
 from fp4audit.checks.verdict import judge
 from fp4audit.config import load_settings
 from fp4audit.config.draft import draft
@@ -45,10 +44,9 @@ def test_a_new_user_sees_a_fallback_maps_it_waives_it_and_takes_that_back(tmp_pa
 def test_a_map_gates_drift_in_both_directions(tmp_path):
     fp4audit("init", HEALTHY, cwd=tmp_path)
     audit = recording("clean_current")
-    audit.run.constructed = "the head in FP8"
     for gemm in audit.gemms:
         gemm.executed = gemm.dispatched = "fp8"
-    store.save(audit, quantized_head := tmp_path / "constructed.fp4audit")
+    quantized_head = saved(audit, tmp_path, "the head in FP8")
 
     def errors(path):
         findings = fp4audit("report", "--format", "json", path, cwd=tmp_path).json["findings"]
@@ -82,10 +80,9 @@ def test_the_map_of_80_blocks_is_short():
 
 def test_odd_module_names_stay_text(tmp_path):
     audit = recording("outside_autocast")
-    audit.run.constructed = "odd module names"
     for each in (*audit.gemms, *audit.layers):
         each.module = each.module.replace("proj", 'p"]\n[[allow]]\\ {*,é}\x1b')
-    store.save(audit, path := tmp_path / "constructed.fp4audit")
+    path = saved(audit, tmp_path, "odd module names")
 
     fp4audit("init", path, cwd=tmp_path)
 

@@ -1,13 +1,12 @@
-import lzma
 import sqlite3
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from traces import export_of
 
 from fp4audit.audit.kernels import Classifier
 from fp4audit.audit.ranges import innermost
@@ -15,7 +14,6 @@ from fp4audit.errors import InputError
 from fp4audit.readers.nsys_sqlite import read
 from fp4audit.readers.trace import ABSENT
 
-TRACE_FOLDERS = [Path(__file__).parent / "data/traces", Path(__file__).parents[2] / "shared/traces"]
 TABLES = {
     "strings": "StringIds (id INTEGER PRIMARY KEY, value TEXT)",
     "kernels": "CUPTI_ACTIVITY_KIND_KERNEL"
@@ -47,15 +45,6 @@ def export(folder, **tables):
     return path
 
 
-def recorded(folder, name):
-    for source in TRACE_FOLDERS:
-        if (packed := source / f"{name}.sqlite.xz").exists():
-            path = folder / f"{name}.sqlite"
-            path.write_bytes(lzma.decompress(packed.read_bytes()))
-            return path
-    pytest.skip(f"{name} is not part of the repository")
-
-
 def origins(trace):
     kernels = trace.kernels
     return np.stack([kernels.launched, kernels.origin_thread, kernels.origin_time], 1).tolist()
@@ -71,7 +60,7 @@ def origins(trace):
     ],
 )
 def test_recorded_runs(tmp_path, name, gemms):
-    trace = read(recorded(tmp_path, name))
+    trace = read(export_of(name, tmp_path))
     classes = list(map(Classifier().classify, trace.kernel_names))
     counts = Counter(classes[name].precision for name in trace.kernels.name)
     assert {precision: counts[precision] for precision in gemms} == gemms
@@ -87,21 +76,21 @@ def test_recorded_runs(tmp_path, name, gemms):
 
 
 def test_recorded_processes_whose_correlation_ids_collide(tmp_path):
-    kernels = read(recorded(tmp_path, "public_hopper_bf16_two_processes")).kernels
+    kernels = read(export_of("public_hopper_bf16_two_processes", tmp_path)).kernels
     joined = kernels.launched != ABSENT
     assert (len(kernels), joined.sum(), len(set(kernels.process))) == (4010, 3986, 2)
     assert np.array_equal(kernels.origin_thread[joined] >> 24 & 0xFFFFFF, kernels.process[joined])
 
 
 def test_recorded_whole_graph_tracing_is_a_gap(tmp_path):
-    trace = read(recorded(tmp_path, "public_gb200_graph_only"))
+    trace = read(export_of("public_gb200_graph_only", tmp_path))
     (gap,) = trace.gaps
     assert "--cuda-graph-trace=node" in gap
     assert (len(trace.kernels), trace.compute_capability) == (0, "10.0")
 
 
 def test_recorded_schema_of_2023(tmp_path):
-    trace = read(recorded(tmp_path, "public_v100_schema_2023"))
+    trace = read(export_of("public_v100_schema_2023", tmp_path))
     assert (len(trace.kernels), len(trace.ranges)) == (1, 0)
     assert trace.producer == "Nsight Systems 2023.1.2"
 
@@ -212,7 +201,7 @@ def test_only_lost_events_are_a_gap(tmp_path, severity, text, is_gap):
     ],
 )
 def test_a_bad_file_is_named_with_the_cause_and_left_alone(tmp_path, spoil, cause):
-    path = recorded(tmp_path, "te_fp8_healthy")
+    path = export_of("te_fp8_healthy", tmp_path)
     path.write_bytes(data := spoil(path.read_bytes()))
     with pytest.raises(InputError) as raised:
         read(path)

@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from importlib.resources import files
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,13 +14,11 @@ from output_support import (
     MARKUP,
     empty,
     in_every_format,
-    real,
-    saved,
-    trace,
     waive,
     with_markup_everywhere,
 )
-from support import EXAMPLES, fp4audit, recording
+from support import EXAMPLES, fp4audit, real, recording, saved
+from traces import export_of
 
 from fp4audit.render.formats import REPORT
 
@@ -37,7 +33,7 @@ CASES = {
     "crash": (3, lambda _: real("nvfp4_crashes_on_hopper")),
     "nothing requested": (3, lambda _: real("bf16_nothing_requested")),
     "empty": (3, lambda folder: saved(empty(), folder)),
-    "healthy trace": (0, lambda folder: trace("te_fp8_healthy", folder)),
+    "healthy trace": (0, lambda folder: export_of("te_fp8_healthy", folder)),
     "markup": (1, lambda folder: saved(with_markup_everywhere(), folder)),
 }
 
@@ -115,7 +111,7 @@ def test_json_of_an_error_meets_the_schema_and_a_bare_verdict_does_not():
         jsonschema.validate(result.json | {"verdict": "pass"}, SCHEMA)
 
 
-@pytest.mark.skipif("SARIF_SCHEMA" not in os.environ, reason="set SARIF_SCHEMA to OASIS's file")
+@pytest.mark.skipif("SARIF_SCHEMA" not in os.environ, reason="SARIF_SCHEMA names no schema")
 @pytest.mark.parametrize("name", CASES)
 def test_sarif_meets_the_official_schema(run, name):
     schema = json.loads(Path(os.environ["SARIF_SCHEMA"]).read_text())
@@ -282,12 +278,3 @@ def test_nothing_is_published_outside_github(tmp_path):
     result = fp4audit("report", real("outside_autocast"), cwd=tmp_path, env=env)
 
     assert (result.code, commands(result.stderr), list(tmp_path.iterdir())) == (1, [], [])
-
-
-def test_help_loads_no_renderer():
-    command = [sys.executable, "-X", "importtime", "-m", "fp4audit", "--help"]
-
-    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-
-    assert "fp4audit.render.formats" in imported
-    assert not re.search(r"\| +(jinja2|rich|numpy)\b", imported)

@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from support import RECORDINGS, fp4audit, recording
-from test_checks import QKV, lose_kernel, lose_rank, on_blackwell, row
+from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
+from support import recording, report_on
 
-from fp4audit.audit import store
 from fp4audit.audit.model import Gemm, Recipe
 
 PARTS = ("disable_rht", "disable_stochastic_rounding", "disable_2d_quantization")
@@ -18,12 +17,7 @@ def judge(tmp_path):
 
     def run(audit, settings, *options):
         (tmp_path / "fp4audit.toml").write_text(settings)
-        if isinstance(audit, str):
-            path = RECORDINGS / f"{audit}.fp4audit"
-        else:
-            audit.run.constructed = audit.run.constructed or "changed by a test"
-            store.save(audit, path := tmp_path / "constructed.fp4audit")
-        return fp4audit("report", "--format", "json", *options, path, cwd=tmp_path)
+        return report_on(audit, tmp_path, *options)
 
     return run
 

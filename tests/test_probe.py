@@ -1,25 +1,19 @@
 """The launcher and the probe, driven with real jobs on the CPU."""
 
 import re
-import socket
 import subprocess
 import sys
 
 import pytest
-from support import FP4AUDIT, JOBS, fp4audit, needs_torch
+from support import FP4AUDIT, JOBS, fp4audit, free_port, needs_torch
 
 from fp4audit.audit import store
 from fp4audit.checks.exemptions import HEAD, PRODUCT, ROUTER
+from fp4audit.readers.probe_record import read_records
 
 pytestmark = needs_torch
 CHECK = ("check", "--format", "json", "--save", "run.fp4audit")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1")
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +109,14 @@ def test_a_hook_that_cannot_attach_is_reported(tmp_path):
     result = fp4audit(*CHECK, "--step-on", "__main__:absent", JOBS / "zoo.py", cwd=tmp_path)
 
     assert "cannot observe __main__.absent" in result.gaps
+
+
+def test_a_weight_that_no_gemm_uses_is_recorded(tmp_path):
+    fp4audit(*CHECK, "--keep-trace", JOBS / "bypass.py", cwd=tmp_path)
+
+    (record,) = read_records(tmp_path / "run.trace")
+
+    assert record.unseen_modules == ["bypass"]
 
 
 def test_the_users_sitecustomize_runs_and_nothing_is_imported_early(tmp_path):

@@ -186,12 +186,6 @@ def test_a_slow_read_shows_progress_on_standard_error():
     assert json.loads(output)["verdict"] == "pass"
 
 
-def test_help_imports_nothing_heavy():
-    imported = fp4audit("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
-    assert "click" in imported
-    assert not {"numpy", "rich", "sqlite_utils", "torch", "pynvml"}.intersection(imported)
-
-
 def test_emit_nvtx_ranges_give_shapes(tmp_path):
     name = "aten::mm, seq = 7, op_id = 9, sizes = [[2, 3], [3, 4]], input_op_ids = [(0,0), (1,0)]"
     trace = ConstructedKineto().kernel(FP8, inside=["fc1, op_id = 8", name])

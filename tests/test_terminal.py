@@ -7,8 +7,8 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from output_support import real, replicated, saved, with_markup_everywhere
-from support import FP4AUDIT, fp4audit
+from output_support import replicated, with_markup_everywhere
+from support import FP4AUDIT, fp4audit, real, saved
 
 NARROW = {"COLUMNS": "80"}
 COLOUR = re.compile(r"\x1b\[(\d;)?3\d")

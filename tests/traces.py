@@ -27,6 +27,10 @@ def contents(name):
     return lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
 
 
+def export_of(name, folder):
+    return write(folder / f"{name}.sqlite", contents(f"{name}.sqlite"))
+
+
 def write(path, data):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
     return path

@@ -15,7 +15,7 @@ from fp4audit.audit import store
 from fp4audit.audit.inputs import load_job
 from fp4audit.audit.kernels import Classifier
 from fp4audit.audit.model import Audit, Gap, Gemm
-from fp4audit.capture import nsys
+from fp4audit.capture import DEFAULT_TIMEOUT_S, nsys
 from fp4audit.capture.command import job_command
 from fp4audit.capture.session import capture
 from fp4audit.checks.finding import Finding
@@ -97,7 +97,7 @@ def check(
     steps: int = Plan.steps,
     step_on: str | None = None,
     profiler: Literal["auto", "nsys", "torch"] = "auto",
-    timeout_s: float = 1800,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> Result:
     """Run a script or a command for a few steps, then judge it. Call it on the main thread.
 

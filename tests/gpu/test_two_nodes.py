@@ -1,17 +1,12 @@
 import json
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-FP4AUDIT = [sys.executable, "-m", "fp4audit"]
+from support import EXAMPLES, FP4AUDIT, free_port
 
 
 def test_each_node_is_inconclusive_or_fails_and_together_they_mismatch(tmp_path):
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_port()
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     check = [*FP4AUDIT, "check", "--save", tmp_path, "--", sys.executable, *torchrun.split()]
     nodes = [

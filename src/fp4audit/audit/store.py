@@ -13,6 +13,7 @@ from typing import Any
 
 from fp4audit.audit.model import Audit, Run
 from fp4audit.errors import InputError
+from fp4audit.readers import SQLITE_MAGIC
 
 SUFFIX = ".fp4audit"
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ def save(audit: Audit, path: Path) -> None:
 
 def is_audit(header: bytes) -> bool:
     """Whether a file that starts with these 100 bytes is an audit."""
-    return header.startswith(b"SQLite format 3\0") and header[68:72] == b"FP4A"
+    return header.startswith(SQLITE_MAGIC) and header[68:72] == b"FP4A"
 
 
 def load(path: Path) -> Audit:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fp4audit.capture import DEFAULT_TIMEOUT_S
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import profiler_options
 from fp4audit.cli.output import RUNS_FOLDER, require_writable, say
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
-    default=1800,
+    default=DEFAULT_TIMEOUT_S,
     show_default=True,
     metavar="SECONDS",
     help="Stop a job that has not finished its steps by then.",

@@ -20,13 +20,12 @@ def doctor(profiler: str, nsys_path: Path | None, python: str | None) -> None:
     """
     from rich.table import Table
 
-    from fp4audit.audit.kernels import Classifier
     from fp4audit.capture.command import job_python
     from fp4audit.doctor.examine import examine, exit_code
     from fp4audit.render.terminal import make_console, plain
 
     click.echo("fp4audit: capturing one known GEMM under each recipe", err=True)
-    results = examine(python or job_python(), profiler, nsys_path, Classifier(), lambda _: None)
+    results = examine(python or job_python(), profiler, nsys_path)
     table = Table.grid(padding=(0, 2))
     for _ in range(3):
         table.add_column(overflow="fold")

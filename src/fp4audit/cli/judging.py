@@ -77,9 +77,11 @@ class Judging:
 
     def save_path(self, stem: str) -> Path:
         """`--save`, with a file named `stem` added if it is a folder."""
+        from fp4audit.audit.store import SUFFIX
+
         path = Path(self.save or ".")
         is_folder = path.is_dir() or str(self.save).endswith(os.sep)
-        return path / f"{stem}.fp4audit" if is_folder else path
+        return path / f"{stem}{SUFFIX}" if is_folder else path
 
     def conclude(self, audit: "Audit", settings: "Settings") -> NoReturn:
         from fp4audit.checks.verdict import judge

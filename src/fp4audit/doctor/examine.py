@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,19 +26,18 @@ class Result(NamedTuple):
     detail: str
 
 
-def examine(
-    python: str,
-    profiler: str,
-    nsys_path: Path | None,
-    classifier: Classifier,
-    say: Callable[[str], None],
-) -> list[Result]:
+def examine(python: str, profiler: str, nsys_path: Path | None) -> list[Result]:
     with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
         facts_file = Path(folder, "facts.json")
         command = [python, str(Path(__file__).with_name("known_gemms.py")), str(facts_file)]
         plan = Plan(folder, profiler, warmup=2, steps=2, untraced=0, references=False)
         audit = capture(
-            command, plan, nsys_path=nsys_path, timeout_s=_TIMEOUT_S, classifier=classifier, say=say
+            command,
+            plan,
+            nsys_path=nsys_path,
+            timeout_s=_TIMEOUT_S,
+            classifier=Classifier(),
+            say=lambda _: None,
         )
         facts = json.loads(facts_file.read_text()) if facts_file.exists() else {}
     return [

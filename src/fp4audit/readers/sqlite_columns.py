@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp4audit.errors import InputError
-from fp4audit.readers import sqlite_pages
+from fp4audit.readers import SQLITE_MAGIC, sqlite_pages
 from fp4audit.readers.numbering import Numbering
 from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.sqlite_pages import HEADER_BYTES, Layout
@@ -143,7 +143,7 @@ def _read_header(path: Path) -> Layout:
         header = file.read(HEADER_BYTES)
     if not header:
         raise InputError(f"{path}: the file is empty")
-    if not header.startswith(b"SQLite format 3\0"):
+    if not header.startswith(SQLITE_MAGIC):
         raise InputError(f"{path}: not a SQLite file; make one with `nsys export --type sqlite`")
     size = path.stat().st_size
     layout = Layout.parse(header.ljust(HEADER_BYTES, b"\0"), size)
