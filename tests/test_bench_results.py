@@ -65,6 +65,15 @@ def test_small_gemms_should_stay_in_bf16():
     assert all(figure["confirmed"] for figure in document["model"])
 
 
+def test_the_projection_meets_the_steps_that_the_same_gpu_then_ran():
+    measured_us = {"delayed": 52_400, "current": 55_000, "block": 60_500}
+    document = fp4audit("bench", DATA / "clean_bf16.bench.json", "--format", "json").json
+    steps = {each["recipe"]: each["step_us"] for each in document["projections"]}
+    for recipe, step_us in measured_us.items():
+        assert steps[recipe]["expected"] == pytest.approx(step_us, rel=0.05)
+        assert steps[recipe]["low"] < step_us < steps[recipe]["high"]
+
+
 def test_the_text_gives_figures_reasons_and_a_chart():
     text = fp4audit("bench", SMALL).text
     assert "FP8 current 0.048 0.042 0.015 0.106" in text

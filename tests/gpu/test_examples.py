@@ -29,6 +29,14 @@ def test_doctor_recognises_every_recipe_of_this_gpu():
     assert "current ok recognised as FP8" in result.text
 
 
+def test_doctor_tries_the_users_signatures(tmp_path):
+    (tmp_path / "fp4audit.toml").write_text('[[kernel]]\nfunction = "^nvjet"\nprecision = "bf16"\n')
+
+    result = fp4audit("doctor", cwd=tmp_path)
+
+    assert (result.code, "current wrong read as bf16" in result.text) == (1, True), result.stdout
+
+
 @pytest.mark.parametrize(("warmup", "code"), [(9, 0), (12, 3)])
 def test_script_that_ends_before_the_audit_does(tmp_path, warmup, code):
     result = fp4audit(

@@ -26,7 +26,9 @@ class Result(NamedTuple):
     detail: str
 
 
-def examine(python: str, profiler: str, nsys_path: Path | None) -> list[Result]:
+def examine(
+    python: str, profiler: str, nsys_path: Path | None, classifier: Classifier
+) -> list[Result]:
     with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
         facts_file = Path(folder, "facts.json")
         command = [python, str(Path(__file__).with_name("known_gemms.py")), str(facts_file)]
@@ -36,7 +38,7 @@ def examine(python: str, profiler: str, nsys_path: Path | None) -> list[Result]:
             plan,
             nsys_path=nsys_path,
             timeout_s=_TIMEOUT_S,
-            classifier=Classifier(),
+            classifier=classifier,
             say=lambda _: None,
         )
         facts = json.loads(facts_file.read_text()) if facts_file.exists() else {}
