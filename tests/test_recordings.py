@@ -53,8 +53,9 @@ def test_a_failure_reads_as_layer_cause_evidence_and_fix():
     assert max(map(len, result.stdout.splitlines())) <= 80
 
 
-def test_a_fallbacks_cost_is_measured():
-    result = fp4audit("report", RECORDINGS / "unconverted_mlp.fp4audit")
+@pytest.mark.parametrize("name", ["outside_autocast", "unconverted_mlp"])
+def test_a_fallbacks_cost_is_measured(name):
+    result = fp4audit("report", RECORDINGS / f"{name}.fp4audit")
 
     assert re.search(r"cost about [\d.]+ ms of a [\d.]+ ms step \(measured\)", result.text)
 
