@@ -127,6 +127,9 @@ other                         | gemma_rmsnorm_kernel
 other                         | _bmm_chunk_fwd_kernel
 other                         | _chunk_state_bwd_dx_kernel
 other                         | chunk_gated_delta_rule_fwd_kernel_h_blockdim64
+gemm                          | chunk_gemm_kernel
+gemm                          | mamba2_in_proj_gemm
+other unrecognised            | chunk_linear_kernel
 gemm                          | _fused_up_proj_swiglu_kernel
 other unrecognised            | XXT_kernel
 attention                     | cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7
