@@ -12,7 +12,7 @@ import torch
 
 from .gemms import Gemms
 from .linear_passes import Operands, te_passes, torch_passes
-from .recipes import describe_recipe
+from .recipes import describe_recipe, recipe_name
 from .record import Record
 from .timer import Passes, time_interleaved
 
@@ -94,16 +94,14 @@ def _lowest_recipe(gemms: Gemms) -> Any:
     regions = getattr(getattr(manager, "quantization_state", manager), "autocast_arguments", {})
     # It also keeps a default recipe for each region that was switched off.
     in_force = gemms.recipes_in_force()
-    used = [recipe for recipe, *_ in regions.values() if _fact(recipe, "name") in in_force]
-    return min((each for each in used if _fact(each, "precision")), key=_bits_of, default=None)
-
-
-def _fact(recipe: Any, key: str) -> Any:
-    return (describe_recipe(recipe) or {}).get(key)
+    used = [recipe for recipe, *_ in regions.values() if recipe_name(recipe.__class__) in in_force]
+    return min(filter(_bits_of, used), key=_bits_of, default=None)
 
 
 def _bits_of(recipe: Any) -> int:
-    return _BITS[_fact(recipe, "precision")]
+    """0 for a recipe of no one precision, such as a custom one."""
+    described = describe_recipe(recipe)
+    return _BITS.get(described["precision"], 0) if described else 0
 
 
 def _fits_in_memory(tokens: int, k: int, n: int) -> bool:

@@ -43,6 +43,7 @@ def attach(probe: Probe, _te: Any) -> None:
 def _gemm(
     probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
 ) -> After | None:
+    """The hottest hook, so it is spared the handling of groups."""
     if not probe.is_tracing():
         return None
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
