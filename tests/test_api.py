@@ -56,7 +56,8 @@ def test_importing_and_help_load_nothing_heavy(arguments):
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stderr.split())
 
     assert "fp4audit.errors" in loaded
-    assert not loaded & {"jinja2", "numpy", "pynvml", "rich", "sqlite3", "torch", "fp4audit.api"}
+    assert not loaded & {"jinja2", "numpy", "pynvml", "rich", "sqlite3", "sqlite_utils", "torch"}
+    assert not loaded & {"fp4audit.api", "fp4audit.config"}
 
 
 @pytest.mark.parametrize(
