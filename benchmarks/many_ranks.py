@@ -1,7 +1,7 @@
 """How `report` scales with ranks: python benchmarks/many_ranks.py. Needs no GPU.
 
-Replicates a real 80-layer audit to 128 and to 1,024 ranks, eight to a file, puts one layer of one
-rank in BF16, and judges each folder three times, in turn.
+Replicates a real 80-layer audit to 256 and to 1,024 ranks, eight to a file, puts one layer of one
+rank in BF16, and has this checkout and the release judge each folder five times, in turn.
 """
 
 import os
@@ -13,18 +13,21 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from release import RELEASE, command_of
+
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 
 RECORDING = Path(__file__).parents[1] / "examples" / "recordings" / "deep.fp4audit"
-SIZES, RANKS_PER_NODE, RUNS = (128, 1024), 8, 3
+SIZES, RANKS_PER_NODE, RUNS = (256, 1024), 8, 5
 FAULTY_RANK, FAULTY_LAYER = 77, "layers.40."
-MOST_RATIO, MOST_BYTES, MOST_LINES = 10, 10**9, 60
+LEAST_SPEEDUP, MOST_BYTES, MOST_LINES = 3, 10**9, 60
 
 
 def write_job(source: Audit, folder: Path, world_size: int) -> None:
     for first in range(0, world_size, RANKS_PER_NODE):
         node = Audit(replace(source.run, world_size=world_size, constructed="replicated ranks"))
+        node.format = source.format
         for table in store.TABLES:
             rows = getattr(source, table)
             if rows and hasattr(rows[0], "rank"):
@@ -37,37 +40,36 @@ def write_job(source: Audit, folder: Path, world_size: int) -> None:
         store.save(node, folder / f"node{first:04}.fp4audit")
 
 
-def judge(folder: Path) -> tuple[float, int, str]:
+def judge(program: list[str], folder: Path) -> tuple[float, int, str]:
     """Seconds, peak bytes and the report."""
     started = time.perf_counter()
-    command = [sys.executable, "-m", "fp4audit", "report", folder]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    process = subprocess.Popen([*program, "report", folder], **pipes)
     report = process.stdout.read()
     usage = os.wait4(process.pid, 0)[2]
     return time.perf_counter() - started, usage.ru_maxrss * 1024, report
 
 
+def meets_targets(size: int, programs: list[list[str]], folder: Path) -> bool:
+    write_job(store.load(RECORDING), folder, size)
+    runs = [[judge(program, folder) for program in programs] for _ in range(RUNS)]
+    now, before = (statistics.median(run[index][0] for run in runs) for index in range(2))
+    peak, report = max(run[0][1] for run in runs), runs[-1][0][2]
+    lines = len(report.splitlines())
+    print(
+        f"{size} ranks: {now:.1f} s, {RELEASE} {before:.1f} s ({before / now:.2f}x); "
+        f"peak {peak / 1e6:.0f} MB; {lines} lines",
+        flush=True,
+    )
+    is_right = "rank-mismatch" in report and lines <= MOST_LINES
+    return is_right and before >= LEAST_SPEEDUP * now and peak < MOST_BYTES
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(size)) for size in SIZES]
-        for size, folder in zip(SIZES, folders, strict=True):
-            folder.mkdir()
-            write_job(store.load(RECORDING), folder, size)
-        runs = [[judge(folder) for folder in folders] for _ in range(RUNS)]
-    small, large = (statistics.median(run[index][0] for run in runs) for index in range(2))
-    peak, report = max(run[1][1] for run in runs), runs[-1][1][2]
-    lines = len(report.splitlines())
-    print(report)
-    print(
-        f"{SIZES[0]} ranks: {small:.1f} s; {SIZES[1]} ranks: {large:.1f} s ({large / small:.1f}x)"
-    )
-    print(f"peak memory {peak / 1e6:.0f} MB; report of {lines} lines")
-    found_fault = "rank-mismatch" in report
-    sys.exit(
-        not (
-            found_fault and large < MOST_RATIO * small and peak < MOST_BYTES and lines <= MOST_LINES
-        )
-    )
+        programs = [command_of(version, Path(scratch)) for version in ("now", RELEASE)]
+        met = [meets_targets(size, programs, Path(tempfile.mkdtemp(dir=scratch))) for size in SIZES]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

@@ -16,16 +16,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from release import command_of
 from tiling import tile_as_kineto, tile_export, unpack
 
 from fp4audit.capture.nsys import find_nsys, version
 
 SOURCE = Path(__file__).parents[1] / "tests" / "data" / "traces" / "te_fp8_long.sqlite.xz"
 ROUNDS, COPIES, GROWTH, KINETO_BYTES = 3, 8, 10, 10**9
-LEAST_SPEEDUP, MOST_MB, MOST_KINETO_MB = 4, 500, 1000
+LEAST_SPEEDUP, MOST_MB, MOST_KINETO_MB = 10, 500, 1000
 # Sorting, and the noise of a shared machine, make linear growth a little more than GROWTH.
 MOST_TIME_GROWTH = 1.2 * GROWTH
-REPORT = [sys.executable, "-m", "fp4audit", "report", "--format", "json"]
 
 
 class Case(NamedTuple):
@@ -59,7 +59,7 @@ def gemm_calls(report: bytes) -> int:
     return sum(gemm["calls"] for gemm in json.loads(report)["gemms"])
 
 
-def make_cases(source: Path, nsys: Path) -> dict[str, Case]:
+def make_cases(source: Path, nsys: Path, report: list[str]) -> dict[str, Case]:
     folder = source.parent
     base = tile_export(source, folder / "base.sqlite", COPIES)
     large = tile_export(source, folder / "large.sqlite", COPIES * GROWTH)
@@ -68,9 +68,9 @@ def make_cases(source: Path, nsys: Path) -> dict[str, Case]:
     stats = [str(nsys), "stats", "-r", "nvtx_kern_sum"]
     return {
         "nsys stats": Case(stats, Path(shutil.copyfile(base, folder / "for_nsys.sqlite"))),
-        "report": Case(REPORT, base, COPIES),
-        "report, larger": Case(REPORT, large, COPIES * GROWTH),
-        "report, Kineto": Case(REPORT, kineto, kineto_copies),
+        "report": Case(report, base, COPIES),
+        "report, larger": Case(report, large, COPIES * GROWTH),
+        "report, Kineto": Case(report, kineto, kineto_copies),
     }
 
 
@@ -99,8 +99,9 @@ def main() -> None:
     print(f"nsys {version(nsys)}, {os.cpu_count()} cores, medians of {ROUNDS} rounds", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         source = unpack(SOURCE, Path(folder, "source.sqlite"))
-        calls = gemm_calls(run(Case(REPORT, source))[1])
-        stats, base, large, kineto = measure(make_cases(source, nsys), calls).values()
+        report = [*command_of("now", Path(folder)), "report", "--format", "json"]
+        calls = gemm_calls(run(Case(report, source))[1])
+        stats, base, large, kineto = measure(make_cases(source, nsys, report), calls).values()
     speedup = stats.wall_s / base.wall_s
     time_growth, memory_growth = large.wall_s / base.wall_s, large.peak_mb / base.peak_mb
     print(f"{speedup:.1f} times as fast as nsys stats")

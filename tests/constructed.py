@@ -2,8 +2,8 @@
 
 from support import recording
 
-from fp4audit.audit.kernels import Classifier
 from fp4audit.audit.model import Request
+from fp4audit.kernels.classifier import Classifier
 
 QKV = "layers.2.self_attention.layernorm_qkv"
 BLACKWELL_KERNELS = {

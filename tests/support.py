@@ -17,6 +17,7 @@ from fp4audit.capture.nsys import find_nsys
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 RECORDINGS = EXAMPLES / "recordings"
+RUNS = EXAMPLES / "runs"
 JOBS = ROOT / "tests" / "jobs"
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
 

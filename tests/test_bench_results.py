@@ -9,7 +9,7 @@ from fp4audit.audit import store as audit_store
 from fp4audit.bench import store
 from fp4audit.bench.job_shapes import workload_of_audit
 from fp4audit.bench.record import Measurement, Record, Timing
-from fp4audit.settings import Settings
+from fp4audit.policy.settings import Settings
 
 DATA = ROOT / "tests" / "data" / "bench"
 SMALL = DATA / "small_gemms.bench.json"

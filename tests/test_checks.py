@@ -6,11 +6,11 @@ import pytest
 from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
 from support import fp4audit, recording, report_on
 
+from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit import store
-from fp4audit.audit.model import Gap, Gemm, Layer, Note, Request
-from fp4audit.audit.unrecognised import unrecognised_kernels
-from fp4audit.checks.exemptions import HEAD, ROUTER, SMALL, exemption
-from fp4audit.checks.registry import RULES
+from fp4audit.audit.model import Gap, Gemm, Layer, Note, Request, UnusedWeight
+from fp4audit.checks import RULES
+from fp4audit.policy.exemptions import HEAD, ROUTER, SMALL, exemption
 
 
 def test_healthy_nvfp4_passes(tmp_path):
@@ -208,7 +208,9 @@ def test_unknown_kernels_are_suspect_sooner_beside_an_unused_weight(unseen, scal
     audit = recording("custom_kernel")
     next(kernel for kernel in audit.kernels if kernel.name == "tiles").total_us *= scale
 
-    assert [type(each) for each in unrecognised_kernels(audit, unseen)] == [remark]
+    audit.unused_weights = [UnusedWeight(0, module) for module in unseen]
+
+    assert [type(each) for each in unrecognised_kernels(audit)] == [remark]
 
 
 def test_rules_are_listed_and_explained():

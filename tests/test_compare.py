@@ -7,7 +7,7 @@ from support import RECORDINGS, as_file, fp4audit, recording
 
 from fp4audit.audit.model import Gap
 from fp4audit.compare.comparison import compare as compare_audits
-from fp4audit.settings import Settings
+from fp4audit.policy.settings import Settings
 
 BF16, FP8 = "bf16_nothing_requested", "clean_current"
 MIB = 2**20

@@ -38,7 +38,7 @@ def test_every_value_of_an_audit_file_is_read(version):
 
 @each_version
 def test_settings_mean_what_they_did(version):
-    audit, settings = (FORMATS / f"v{version}{suffix}" for suffix in (".fp4audit", ".toml"))
+    audit, settings = FORMATS / f"v{version}.fp4audit", FORMATS / "v1.toml"
 
     assert fp4audit("report", audit).code == 1
     result = fp4audit("report", "--config", settings, audit)

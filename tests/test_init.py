@@ -4,10 +4,11 @@ import pytest
 from cases import CASES
 from support import RECORDINGS, fp4audit, recording, saved
 
-from fp4audit.checks.verdict import judge
-from fp4audit.config import load_settings
-from fp4audit.config.draft import draft
-from fp4audit.settings import Settings
+from fp4audit.checks import RULES
+from fp4audit.policy.loading import load_settings
+from fp4audit.policy.settings import Settings
+from fp4audit.render.policy_draft import draft
+from fp4audit.verdict.judge import judge
 
 HEALTHY, FAULTY = (RECORDINGS / f"{n}.fp4audit" for n in ("clean_current", "outside_autocast"))
 
@@ -63,10 +64,10 @@ def test_a_runs_own_map_changes_none_of_its_findings(tmp_path, name):
         return [(each.rule, each.where) for each in report.findings if each.severity != "note"]
 
     words = CASES[name]["run"].split()
-    before = judge(recording(name), Settings(words[1] if words[0] == "--expect" else None))
+    before = judge(recording(name), Settings(words[1] if words[0] == "--expect" else None), RULES)
     (path := tmp_path / "fp4audit.toml").write_text(draft(before, None))
 
-    after = judge(before.audit, load_settings(path))
+    after = judge(before.audit, load_settings(path), RULES)
 
     assert (after.verdict, complaints(after)) == (before.verdict, complaints(before))
 

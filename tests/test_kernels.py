@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4audit.audit.kernel_names import function_name
-from fp4audit.audit.kernels import ROLES, Classifier, KernelClass
 from fp4audit.errors import InputError
+from fp4audit.kernels.classifier import ROLES, Classifier, KernelClass
+from fp4audit.kernels.names import function_name
 
 SHARED = Path(__file__).parents[2] / "shared/traces"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public traces are not at hand")
@@ -308,5 +308,5 @@ def test_a_bad_signature_is_refused_with_its_number_and_cause(row, cause):
 
 
 def test_classifying_does_not_import_numpy():
-    code = "import sys, fp4audit.audit.kernels; print('numpy' in sys.modules)"
+    code = "import sys, fp4audit.kernels.classifier; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -5,17 +5,38 @@ import re
 
 from support import EXAMPLES, ROOT, fp4audit
 
-from fp4audit.checks.manual import markdown_pages
-from fp4audit.checks.registry import RULES
-from fp4audit.config.files import presets
+from fp4audit.cli.rules import manual_pages
 from fp4audit.data import load_rules
+from fp4audit.policy.files import presets
+from fp4audit.policy.settings import Settings
+from fp4audit.render.manual import settings_table, summary
 
 PAGES = ROOT / "docs" / "rules"
 POLICY = (ROOT / "docs" / "policy.md").read_text()
+GENERATED = "<!-- Generated from the rules' docstrings by UPDATE=1 pytest tests/test_manual.py -->"
+
+
+def markdown_pages(pages):
+    """The contents of docs/rules/ by file name, from each rule's description."""
+    defaults = Settings()
+    rows = (
+        f"| [`{rule}`]({rule}.md) | {defaults.of(rule)['severity']} | {summary(page)} |\n"
+        for rule, page in pages.items()
+    )
+    index = (
+        f"{GENERATED}\n\n# Rules\n\n`fp4audit rules RULE` prints a page. "
+        "[Policy](../policy.md) tells how to change a severity or a threshold, and how to waive.\n"
+        f"\n| Rule | Default | Fires when |\n|---|---|---|\n{''.join(rows)}"
+    )
+    return {"README.md": index} | {
+        f"{rule}.md": f"{GENERATED}\n\n# {rule}\n\n{page}\n\n"
+        f"## Defaults\n\n```toml\n{settings_table(rule, defaults)}\n```\n"
+        for rule, page in pages.items()
+    }
 
 
 def test_the_rules_pages_are_current():
-    pages = markdown_pages()
+    pages = markdown_pages(manual_pages(Settings()))
     if os.environ.get("UPDATE"):
         for path in PAGES.iterdir():
             path.unlink()
@@ -28,8 +49,10 @@ def test_the_rules_pages_are_current():
 
 
 def test_every_rule_has_a_page_and_defaults():
-    assert all("\n\n" in rule.__doc__ for rule in RULES)
-    assert {rule.RULE for rule in RULES} == set(load_rules("checks"))
+    pages = manual_pages(Settings())
+
+    assert all("\n\n" in page for page in pages.values())
+    assert set(pages) == set(load_rules("checks"))
 
 
 def test_the_example_settings_load(tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from traces import export_of
 
-from fp4audit.audit.kernels import Classifier
-from fp4audit.audit.ranges import innermost
+from fp4audit.attribution.ranges import innermost
 from fp4audit.errors import InputError
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.readers.nsys_sqlite import read
 from fp4audit.readers.trace import ABSENT
 
@@ -196,7 +196,7 @@ def test_only_lost_events_are_a_gap(tmp_path, severity, text, is_gap):
         (lambda data: data[: len(data) // 2], "cut short"),
         (lambda data: data[:100] + b"\xa5" * (len(data) - 100), "damaged"),
         (lambda data: data[:-400_000] + bytes(400_000), "damaged"),
-        (lambda data: data.replace(b"demangledName", b"demangledNome"), "no column demangledName"),
+        (lambda data: data.replace(b"demangledName", b"demangledNome"), "column: demangledName"),
         (lambda data: data.replace(b"VERSION3.20.3", b"VERSION4.20.3"), "schema 4.20.3"),
     ],
 )

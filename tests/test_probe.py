@@ -8,8 +8,7 @@ import pytest
 from support import FP4AUDIT, JOBS, fp4audit, free_port, needs_torch
 
 from fp4audit.audit import store
-from fp4audit.checks.exemptions import HEAD, PRODUCT, ROUTER
-from fp4audit.readers.probe_record import read_records
+from fp4audit.policy.exemptions import HEAD, PRODUCT, ROUTER
 
 pytestmark = needs_torch
 CHECK = ("check", "--format", "json", "--save", "run.fp4audit")
@@ -112,11 +111,11 @@ def test_a_hook_that_cannot_attach_is_reported(tmp_path):
 
 
 def test_a_weight_that_no_gemm_uses_is_recorded(tmp_path):
-    fp4audit(*CHECK, "--keep-trace", JOBS / "bypass.py", cwd=tmp_path)
+    fp4audit(*CHECK, JOBS / "bypass.py", cwd=tmp_path)
 
-    (record,) = read_records(tmp_path / "run.trace")
-
-    assert record.unseen_modules == ["bypass"]
+    assert [each.module for each in store.load(tmp_path / "run.fp4audit").unused_weights] == [
+        "bypass"
+    ]
 
 
 def test_the_users_sitecustomize_runs_and_nothing_is_imported_early(tmp_path):

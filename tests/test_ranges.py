@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4audit.audit.ranges import innermost, parents
+from fp4audit.attribution.ranges import innermost, parents
 from fp4audit.readers.trace import ABSENT, Ranges
 
 

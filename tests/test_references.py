@@ -10,12 +10,14 @@ import pytest
 
 pytest.importorskip("torch")
 
-from fp4audit.probe import references
-from fp4audit.probe.gemms import Call, Gemms
-from fp4audit.probe.protocol import Plan
+
+from fp4audit.probe.events import Note, Plan, Problem, Scope
+from fp4audit.probe.instruments import references
+from fp4audit.probe.instruments.casts import Casts
+from fp4audit.probe.instruments.gemms import Call, Gemms
+from fp4audit.probe.layers.owners import Layers
+from fp4audit.probe.layers.tape import Forward
 from fp4audit.probe.record import Record
-from fp4audit.probe.tape import Forward, Scope
-from fp4audit.readers.probe_record import read_records
 
 LAYERS = [("fp8", 64, 64), ("bf16", 64, 128), ("bf16", 64, 100), ("bf16", 64, 8192)]
 
@@ -36,7 +38,10 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.quantization", te)
     monkeypatch.setattr(references, "_fits_in_memory", lambda *shape: True)
     record = Record(Plan(str(tmp_path), "torch"))
-    gemms = Gemms(record, SimpleNamespace(push=lambda label: None, pop=lambda: None))
+    written = []
+    monkeypatch.setattr(record, "write", written.append)
+    profiler = SimpleNamespace(push=lambda label: None, pop=lambda: None)
+    gemms = Gemms(record, profiler, Layers(), Casts(profiler))
     for index, (precision, k, n) in enumerate(LAYERS):
         layer = gemms.layers.get("linear", None, str(index), k, n)
         forward = Forward(layer, 256, k, n, Scope("on", "Float8CurrentScaling"), None)
@@ -45,9 +50,8 @@ def run(tmp_path, monkeypatch):
     def run(time):
         monkeypatch.setattr(references, "_time", lambda reference, record: time(reference))
         references.time_references(gemms, record)
-        (events,) = (each.events for each in read_records(tmp_path))
-        assert not events["problem"]
-        return [note["message"] for note in events["note"]]
+        assert not [event for event in written if isinstance(event, Problem)]
+        return list(dict.fromkeys(event.message for event in written if isinstance(event, Note)))
 
     return run
 
@@ -55,9 +59,9 @@ def run(tmp_path, monkeypatch):
 def test_low_layers_get_bf16_and_fallbacks_the_recipe_in_force(run):
     timed = []
     assert run(timed.append) == []
-    assert [(each.column, each.shape) for each in timed] == [
-        ("bf16_us", (256, 64, 64)),
-        ("quantized_us", (256, 64, 128)),
+    assert [(each.quantized, each.shape) for each in timed] == [
+        (False, (256, 64, 64)),
+        (True, (256, 64, 128)),
     ]
     assert isinstance(timed[1].passes.keywords["recipe"], Float8CurrentScaling)
 

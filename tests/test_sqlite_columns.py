@@ -1,4 +1,4 @@
-"""The page decoder against SQLite itself."""
+"""Whole columns against SQLite's own rows."""
 
 import sqlite3
 from contextlib import closing
@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from fp4audit.errors import InputError
 from fp4audit.readers.sqlite_columns import open_database
-from fp4audit.readers.trace import ABSENT
 
 CREATE = "CREATE TABLE t (a INTEGER, skipped, label TEXT, b INTEGER);"
 INSERT = "INSERT INTO t (rowid, a, skipped, label, b) VALUES (?, ?, ?, ?, ?)"
@@ -27,18 +26,22 @@ def write(path, rows, before=CREATE, after="", insert=INSERT):
 def decoded(path):
     with open_database(path) as db:
         (b, a, label), strings = db.columns("t", ["b", "a"], text="label")
-    labels = [None if code == ABSENT else strings[code] for code in label]
+    labels = [strings[code] for code in label]
     return list(zip(a.tolist(), b.tolist(), labels, strict=True))
 
 
 def selected(path):
     with closing(sqlite3.connect(path)) as db:
-        return db.execute("SELECT ifnull(a, -1), ifnull(b, -1), label FROM t").fetchall()
+        return db.execute(
+            "SELECT ifnull(a, -1), ifnull(b, -1), ifnull(label, '') FROM t"
+        ).fetchall()
 
 
 INTEGERS = st.integers(0, 63).flatmap(lambda bits: st.integers(-(2**bits), 2**bits - 1))
 TEXTS = st.builds(
-    str.__mul__, st.text(st.characters(codec="utf-8"), max_size=6), st.sampled_from([1, 20, 900])
+    str.__mul__,
+    st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=6),
+    st.sampled_from([1, 20, 900]),
 )
 ROWS = st.tuples(
     INTEGERS,
@@ -118,3 +121,12 @@ def test_damage_raises_nothing_but_an_input_error(tmp_path_factory, damage):
         decoded(path)
     except InputError as error:
         assert str(path) in str(error)
+
+
+def test_rows_in_the_write_ahead_log_are_read(tmp_path):
+    path = write(tmp_path / "t.sqlite", numbered(3), before="PRAGMA journal_mode = WAL;" + CREATE)
+    with closing(sqlite3.connect(path)) as writer:
+        writer.execute("INSERT INTO t VALUES (7, NULL, 'late', 8)")
+        writer.commit()
+
+        assert decoded(path)[3:] == [(7, 8, "late")]

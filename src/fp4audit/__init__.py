@@ -28,20 +28,13 @@ __all__ = [
 if TYPE_CHECKING:
     from fp4audit.api import Result, check, report
     from fp4audit.audit.model import Audit, Gap
-    from fp4audit.checks.finding import Finding, Unjudged, Where
-    from fp4audit.config import load_settings
-    from fp4audit.settings import Settings
+    from fp4audit.policy.loading import load_settings
+    from fp4audit.policy.settings import Settings
+    from fp4audit.verdict.finding import Finding, Unjudged, Where
 else:
-    _MODULES = {
-        "api": ("Result", "check", "report"),
-        "audit.model": ("Audit", "Gap"),
-        "checks.finding": ("Finding", "Unjudged", "Where"),
-        "config": ("load_settings",),
-        "settings": ("Settings",),
-    }
 
     def __getattr__(name: str) -> object:
-        for module, names in _MODULES.items():
-            if name in names:
-                return getattr(import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        homes = map(import_module, ("fp4audit.api", "fp4audit.verdict.finding"))
+        return next(getattr(home, name) for home in homes if hasattr(home, name))

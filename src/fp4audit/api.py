@@ -5,27 +5,27 @@ Where the command would exit with 2, they raise `InputError`.
 
 import io
 import os
-import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Literal, cast
 
+from fp4audit.attribution.from_run import audit_run
+from fp4audit.attribution.inputs import load_job
 from fp4audit.audit import store
-from fp4audit.audit.inputs import load_job
-from fp4audit.audit.kernels import Classifier
 from fp4audit.audit.model import Audit, Gap, Gemm
-from fp4audit.capture import DEFAULT_TIMEOUT_S, nsys
+from fp4audit.capture import DEFAULT_TIMEOUT_S
 from fp4audit.capture.command import job_command
 from fp4audit.capture.session import capture
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import Report, judge
-from fp4audit.config import load_settings
+from fp4audit.checks import RULES
 from fp4audit.errors import InputError
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.patterns import Pattern
-from fp4audit.probe.protocol import Plan
+from fp4audit.policy.loading import load_settings
+from fp4audit.policy.settings import Settings
+from fp4audit.probe.events import Plan
 from fp4audit.render import formats
-from fp4audit.settings import Settings
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report, judge
 
 StrPath = str | os.PathLike[str]
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -82,11 +82,11 @@ class Result:
 
 
 def report(path: StrPath, *more_paths: StrPath, settings: Settings | None = None) -> Result:
-    """Judge saved audits, traces or logs as one job. `settings` default to `load_settings()`."""
+    """Judge audits, runs, traces or logs as one job. `settings` default to `load_settings()`."""
     settings = settings or load_settings()
     paths = [Path(each) for each in (path, *more_paths)]
-    audit = load_job(paths, Classifier(settings.kernels), partial(nsys.export, None))
-    return Result(judge(audit, settings))
+    audit = load_job(paths, Classifier(settings.kernels))
+    return Result(judge(audit, settings, RULES))
 
 
 def check(
@@ -109,14 +109,9 @@ def check(
         raise InputError(f"{save}: cannot be written")
     settings = settings or load_settings()
     with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
-        audit = capture(
-            job_command([os.fspath(word) for word in command]),
-            Plan(folder, profiler, warmup, steps, step_on=step_on),
-            nsys_path=None,
-            timeout_s=timeout_s,
-            classifier=Classifier(settings.kernels),
-            say=lambda message: print(f"fp4audit: {message}", file=sys.stderr),
-        )
+        plan = Plan(folder, profiler, warmup, steps, step_on=step_on)
+        capture(job_command([os.fspath(word) for word in command]), plan, None, timeout_s)
+        audit = audit_run(Path(folder), Classifier(settings.kernels))
     if save is not None:
         store.save(audit, Path(save))
-    return Result(judge(audit, settings))
+    return Result(judge(audit, settings, RULES))

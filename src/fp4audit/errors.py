@@ -3,3 +3,7 @@
 
 class InputError(Exception):
     """Wrong usage, or a file that cannot be read. The message names the cause and the next step."""
+
+
+class UnrelatedFileError(InputError):
+    """The file is of no format that can be judged, as opposed to a damaged one."""

@@ -3,17 +3,8 @@
 UNKNOWN = "unknown"
 MIXED = "mixed"
 LOW = ("nvfp4", "mxfp4", "mxfp8", "fp8")
-BITS = {
-    "nvfp4": 4,
-    "mxfp4": 4,
-    "mxfp8": 8,
-    "fp8": 8,
-    "int8": 8,
-    "bf16": 16,
-    "fp16": 16,
-    "tf32": 32,
-    "fp32": 32,
-}
+BITS = {"nvfp4": 4, "mxfp4": 4, "mxfp8": 8, "fp8": 8, "int8": 8}
+BITS |= {"bf16": 16, "fp16": 16, "tf32": 32, "fp32": 32}
 
 
 def is_low(precision: str | None) -> bool:

@@ -2,9 +2,11 @@
 
 import difflib
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+Say = Callable[[str], None]
 # A number that is a whole segment of a module path.
 INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 
@@ -85,3 +87,8 @@ def fold(modules: Iterable[str]) -> list[str]:
         for stem, ends in tails.items()
     ]
     return braced + folded
+
+
+def say(message: str) -> None:
+    """Standard output is for the result."""
+    print(f"fp4audit: {message}", file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""What a run did: kernel classification, attribution, the typed model and its file."""
+"""What a run did: the typed model and its file."""

@@ -1,6 +1,7 @@
 """What a run did, as plain facts. Judging them is the checks' job.
 
-Each class is a table of the audit file, and each field a column. Times are microseconds.
+Each class is a table of the audit file, and each field a column. Times are microseconds. A table or
+column that the first format lacked follows the others, with a default and the format that added it.
 """
 
 from collections.abc import Iterable
@@ -217,6 +218,14 @@ class Note:
     message: str
 
 
+@dataclass(slots=True)
+class UnusedWeight:
+    """A module with a weight matrix that no known GEMM used."""
+
+    rank: int
+    module: str
+
+
 @dataclass
 class Audit:
     run: Run
@@ -232,6 +241,9 @@ class Audit:
     log_lines: list[LogLine] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    # The format of the oldest file that this was read from; None if it was made just now.
+    format: int | None = None
+    unused_weights: list[UnusedWeight] = field(default_factory=list, metadata={"since": 2})
 
     def add_remarks(self, remarks: Iterable[Gap | Note]) -> None:
         for remark in remarks:

@@ -5,118 +5,174 @@ import os
 import sqlite3
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import Field, fields
+from functools import cache, lru_cache, partial
+from itertools import starmap
+from operator import add, itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fp4audit import sqlite_file
 from fp4audit.audit.model import Audit, Run
 from fp4audit.errors import InputError
-from fp4audit.readers import SQLITE_MAGIC
 
 SUFFIX = ".fp4audit"
-FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
+_ROWS_OF_A_PIECE = 2560
 # The list fields of an audit, with the class of their rows.
 TABLES: dict[str, type] = {
-    name: typing.get_args(hint)[0]
-    for name, hint in typing.get_type_hints(Audit).items()
-    if name != "run"
+    each.name: typing.get_args(each.type)[0]
+    for each in fields(Audit)
+    if typing.get_origin(each.type) is list
 }
 
 
+class _Column(NamedTuple):
+    name: str
+    kind: type
+    is_optional: bool
+    field: Field[object]
+
+    @property
+    def is_figure(self) -> bool:
+        """Whether it differs between replicas. JSON would also round a float."""
+        return self.kind is float or self.name == "rank"
+
+
+def _columns(row_class: type) -> list[_Column]:
+    columns = []
+    for each in fields(row_class):
+        options = typing.get_args(each.type)
+        is_optional = type(None) in options
+        kind = options[0] if is_optional else typing.get_origin(each.type) or each.type
+        columns.append(_Column(each.name.rstrip("_"), typing.cast(type, kind), is_optional, each))
+    return columns
+
+
+_CLASSES = {"run": Run, **TABLES}
+_SCHEMA = {name: _columns(row_class) for name, row_class in _CLASSES.items()}
+# The first format that holds each "table" and each "table.column".
+_SINCE: dict[str, int] = {each.name: each.metadata.get("since", 1) for each in fields(Audit)}
+_SINCE |= {
+    f"{table}.{column.name}": column.field.metadata.get("since", _SINCE[table])
+    for table, columns in _SCHEMA.items()
+    for column in columns
+}
+FORMAT_VERSION = max(_SINCE.values())
+
+
+def lacks(audit: Audit, evidence: str) -> bool:
+    """Whether an audit is older than this "table" or "table.column"."""
+    return (audit.format or FORMAT_VERSION) < _SINCE[evidence]
+
+
 def save(audit: Audit, path: Path) -> None:
-    """Write the file whole or not at all."""
+    """Write the file whole or not at all. An older audit keeps its version, and so its lacks."""
     from sqlite_utils import Database  # slow to import, and most reports save nothing
 
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with closing(sqlite3.connect(partial)) as connection:
+        with closing(sqlite3.connect(unfinished)) as connection:
             database = Database(connection, execute_plugins=False)
             database.executescript(
                 f"pragma page_size = 1024; pragma application_id = {APPLICATION_ID};"
-                f"pragma user_version = {FORMAT_VERSION}; pragma synchronous = off;"
+                f"pragma user_version = {audit.format or FORMAT_VERSION}; pragma synchronous = off;"
             )
-            _write_table(database, "run", Run, [audit.run])
-            for name, row_class in TABLES.items():
-                _write_table(database, name, row_class, getattr(audit, name))
+            for name, columns in _SCHEMA.items():
+                kinds = {each.name: str if each.kind is dict else each.kind for each in columns}
+                rows = [audit.run] if name == "run" else getattr(audit, name)
+                database.create_table(name, kinds).insert_all(
+                    {each.name: getattr(row, each.field.name) for each in columns} for row in rows
+                )
             connection.commit()
-        partial.replace(path)
+        unfinished.replace(path)
     except (OSError, sqlite3.Error) as error:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         raise InputError(f"{path}: cannot write the audit: {error}") from error
 
 
 def is_audit(header: bytes) -> bool:
     """Whether a file that starts with these 100 bytes is an audit."""
-    return header.startswith(SQLITE_MAGIC) and header[68:72] == b"FP4A"
+    return header.startswith(sqlite_file.MAGIC) and header[68:72] == b"FP4A"
 
 
 def load(path: Path) -> Audit:
     try:
-        uri = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
-        with closing(sqlite3.connect(uri, uri=True)) as connection:
-            (version,) = connection.execute("pragma user_version").fetchone()
+        with sqlite_file.connect(path) as db:
+            (version,) = db.execute("pragma user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise InputError(
                     f"{path}: written by a newer fp4audit (format {version}; this one reads up to "
                     f"{FORMAT_VERSION}). Upgrade fp4audit."
                 )
-            (run,) = _read_table(connection, "run", Run)
-            return Audit(
-                run, **{name: _read_table(connection, name, cls) for name, cls in TABLES.items()}
-            )
+            version = max(version, 1)
+            pieces = [piece for table in _SCHEMA for piece in _pieces(db, table, version)]
+            tables: dict[str, list[Any]] = {table: [] for table in _SCHEMA}
+            with sqlite_file.connect(path) as second, ThreadPoolExecutor(1) as helper:
+                described = helper.map(partial(_descriptions, second), pieces)
+                for piece, descriptions in zip(pieces, described, strict=True):
+                    tables[piece.table] += _rows(db, piece, descriptions)
+            (run,) = tables.pop("run")
+            return Audit(run, format=version, **tables)
     except (sqlite3.Error, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: the audit file is damaged: {error}") from error
 
 
-def _columns(row_class: type) -> dict[str, tuple[type, bool]]:
-    """Each column's type, and whether it may be null."""
-    columns = {}
-    for column in fields(row_class):
-        options = typing.get_args(column.type)
-        is_optional = type(None) in options
-        base = options[0] if is_optional else typing.get_origin(column.type) or column.type
-        columns[column.name.rstrip("_")] = (typing.cast(type, base), is_optional)
-    return columns
+class _Piece(NamedTuple):
+    table: str
+    width: int  # how many of its columns the file holds
+    rows: str  # a from clause
 
 
-def _write_table(database: Any, name: str, row_class: type, rows: list[Any]) -> None:
-    columns = _columns(row_class)
-    table = database.create_table(
-        name, {c: str if t is dict else t for c, (t, _) in columns.items()}
-    )
-    attributes = dict(zip(columns, (column.name for column in fields(row_class)), strict=True))
-    table.insert_all(
-        {c: getattr(row, attribute) for c, attribute in attributes.items()} for row in rows
-    )
+def _pieces(db: sqlite3.Connection, table: str, version: int) -> list[_Piece]:
+    """Of the columns that the file's version must have, and of any more that it has."""
+    present = {name for (name,) in db.execute("select name from pragma_table_info(?)", (table,))}
+    width = sum(c.name in present or _SINCE[f"{table}.{c.name}"] <= version for c in _SCHEMA[table])
+    ranges = sqlite_file.rowid_ranges(db, table, _ROWS_OF_A_PIECE) if width else []
+    return [_Piece(table, width, f"from [{table}] where {rowids}") for rowids in ranges]
 
 
-def _read_table(connection: sqlite3.Connection, name: str, row_class: type) -> list[Any]:
-    columns = _columns(row_class)
-    selected = ", ".join(f"[{column}]" for column in columns)
-    rows = connection.execute(f"select {selected} from [{name}] order by rowid").fetchall()
-    decoded = [
-        _decode(f"{name}.{column}", values, *columns[column])
-        for column, values in zip(columns, zip(*rows, strict=True), strict=bool(rows))
-    ]
-    return [row_class(*values) for values in zip(*decoded, strict=True)]
+def _descriptions(db: sqlite3.Connection, piece: _Piece) -> list[str]:
+    """For each row, all but its figures as JSON. Ranks repeat them, so few need decoding."""
+    names = (f"[{c.name}]" for c in _SCHEMA[piece.table][: piece.width] if not c.is_figure)
+    query = f"select group_concat(json_array({', '.join(names)}), char(10)) {piece.rows}"
+    (lines,) = db.execute(query).fetchone()
+    return lines.split("\n") if lines else []
 
 
-def _decode(column: str, values: tuple[Any, ...], kind: type, is_optional: bool) -> list[Any]:
-    stored = {bool: int, dict: str}.get(kind, kind)
-    if not set(map(type, values)) <= ({stored, type(None)} if is_optional else {stored}):
-        raise ValueError(f"{column} holds a value of the wrong type")
-    # Equal values share one object: a thousand ranks repeat the same names and shapes.
-    convert: dict[type, Callable[[Any], Any]] = {str: sys.intern, bool: bool, dict: _json_object}
-    decode = convert.get(kind, kind)
-    shared = {value: None if value is None else decode(value) for value in set(values)}
-    return [shared[value] for value in values]
+def _rows(db: sqlite3.Connection, piece: _Piece, descriptions: list[str]) -> Iterator[object]:
+    table, columns = piece.table, _SCHEMA[piece.table][: piece.width]
+    values = map(_decoder(table, piece.width), descriptions)
+    if figures := [column for column in columns if column.is_figure]:
+        names = ", ".join(f"[{column.name}]" for column in figures)
+        rows = db.execute(f"select {names} {piece.rows}").fetchall()
+        for at, column in enumerate(figures):
+            _require_types(table, column, set(map(type, map(itemgetter(at), rows))))
+        as_read = sorted(columns, key=lambda column: column.is_figure)
+        values = map(itemgetter(*map(as_read.index, columns)), map(add, values, rows))
+    return starmap(_CLASSES[table], values)
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError("a JSON column holds no object")
-    return value
+@cache
+def _decoder(table: str, width: int) -> Callable[[str], tuple[object, ...]]:
+    columns = [each for each in _SCHEMA[table][:width] if not each.is_figure]
+
+    def decode(line: str) -> tuple[object, ...]:
+        return tuple(map(partial(_value, table), columns, json.loads(line)))
+
+    return decode if any(each.kind is dict for each in columns) else lru_cache(1 << 15)(decode)
+
+
+def _value(table: str, column: _Column, stored: Any) -> object:
+    value = json.loads(stored) if column.kind is dict else stored
+    value = bool(value) if column.kind is bool and isinstance(value, int) else value
+    _require_types(table, column, {type(value)})
+    return sys.intern(value) if isinstance(value, str) else value
+
+
+def _require_types(table: str, column: _Column, found: set[type]) -> None:
+    if not found <= ({column.kind, type(None)} if column.is_optional else {column.kind}):
+        raise ValueError(f"{table}.{column.name} holds a value of the wrong type")

@@ -3,16 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from fp4audit.bench import figures
 from fp4audit.bench.advice import advise
 from fp4audit.bench.alignment import cautions
-from fp4audit.bench.figures import (
-    Timings,
-    fastest,
-    in_mode,
-    problem_of,
-    shape_figures,
-    total_figures,
-)
 from fp4audit.bench.projection import obstacle, project
 from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PRE_QUANTIZED, RECIPES, title
 from fp4audit.bench.record import JobGemm, Record, Shape
@@ -21,22 +14,26 @@ from fp4audit.wording import some
 
 
 def analyse(record: Record, campaign: Campaign | None = None) -> BenchResult:
-    workload, timings = record.workload, Timings(record)
+    workload, timings = record.workload, figures.Timings(record)
     shapes = workload.shapes
     result = BenchResult(
         record,
         [
-            ShapeResult(s, list(cautions(s)), shape_figures(s, timings), _problems(record, s))
+            ShapeResult(
+                s, list(cautions(s)), figures.shape_figures(s, timings), _problems(record, s)
+            )
             for s in shapes
         ],
-        layer=total_figures(shapes, timings, per=workload.layers) if workload.layers else [],
-        model=total_figures(shapes, timings),
+        layer=figures.total_figures(shapes, timings, per=workload.layers)
+        if workload.layers
+        else [],
+        model=figures.total_figures(shapes, timings),
         kernels=list(_kernel_matches(record, timings)),
         projections=project(workload, timings, campaign),
         campaign=campaign,
     )
     for mode in MODES:
-        if winner := fastest(in_mode(result.model, mode)):
+        if winner := figures.fastest(figures.in_mode(result.model, mode)):
             result.winners[mode] = winner.recipe
     advise(result)
     result.notes = [*workload.notes, *_notes(result, timings)]
@@ -48,7 +45,7 @@ def _problems(record: Record, shape: Shape) -> list[str]:
     own = [each for each in record.measurements if each.shape == shape.name]
     modes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for each in own:
-        if problem := problem_of(each):
+        if problem := figures.problem_of(each):
             modes[problem][each.recipe].append(each.mode)
     every_mode = {each.mode for each in own}
     return [
@@ -61,7 +58,7 @@ def _problems(record: Record, shape: Shape) -> list[str]:
     ]
 
 
-def _kernel_matches(record: Record, timings: Timings) -> Iterator[KernelMatch]:
+def _kernel_matches(record: Record, timings: figures.Timings) -> Iterator[KernelMatch]:
     job = record.workload.job
     if job is None or job.gpu != record.gpu or not job.steady:
         return
@@ -88,7 +85,7 @@ def _recipe_of(gemm: JobGemm) -> str:
     return gemm.scaling if gemm.scaling and gemm.scaling in RECIPES else "current"
 
 
-def _notes(result: BenchResult, timings: Timings) -> Iterator[str]:
+def _notes(result: BenchResult, timings: figures.Timings) -> Iterator[str]:
     record, job = result.record, result.record.workload.job
     if not result.model:
         return

@@ -2,16 +2,15 @@
 
 import functools
 from collections import deque
-from typing import Any
 
 import torch
 import transformer_engine.pytorch as te
 
-from fp4audit.probe.linear_passes import Operands, repeated
-from fp4audit.probe.timer import Passes
+from fp4audit.probe.timing.linear_passes import Operands, repeated
+from fp4audit.probe.timing.timer import Passes
 
 
-def autocast_passes(operands: Operands, recipe: Any) -> Passes:
+def autocast_passes(operands: Operands, recipe: object) -> Passes:
     """Forward and backward under a recipe, or in BF16 if that is None.
 
     The layer delays its weight gradient, which is how Dgrad and Wgrad get a time each. Fprop
@@ -28,9 +27,9 @@ def autocast_passes(operands: Operands, recipe: Any) -> Passes:
         delay_wgrad_compute=True,
     )
     arguments = (x,) if experts == 1 else (x, [len(x) // experts] * experts)
-    outputs: deque[Any] = deque()
+    outputs: deque[torch.Tensor] = deque()
 
-    def forward(kept: deque[Any], repeats: int) -> None:
+    def forward(kept: deque[torch.Tensor], repeats: int) -> None:
         with te.autocast(enabled=recipe is not None, recipe=recipe):
             kept.extend(layer(*arguments) for _ in range(repeats))
 

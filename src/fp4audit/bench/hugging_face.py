@@ -4,45 +4,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp4audit.bench.architecture import LatentAttention
+from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 
-# For each field of an architecture, the keys under which model families keep it.
-_KEYS = {
-    "hidden_size": ("hidden_size", "n_embd", "n_embed", "d_model"),
-    "intermediate_size": (
-        *("intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner"),
-    ),
-    "num_hidden_layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    "num_key_value_heads": ("num_key_value_heads", "num_kv_heads"),
-    "head_dim": ("head_dim", "kv_channels"),
-    "num_experts": ("num_local_experts", "n_routed_experts", "num_experts"),
-    "experts_per_token": ("num_experts_per_tok", "experts_per_token"),
-    "expert_intermediate_size": ("moe_intermediate_size", "intermediate_size"),
-}
-_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "activation")
-# These leave out the intermediate size where it is four times the hidden size.
-_FOURFOLD_FAMILIES = ("gpt2", "gptj", "gpt_neo", "gpt_bigcode", "codegen", "bloom", "falcon", "mpt")
-_GATED_GELU_FAMILIES = ("gemma", "modernbert", "chatglm")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MODELS = load_rules("models")
 
 
-def read_config(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def read_config(document: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
     """The fields of an architecture that a config gives, and notes on what was assumed."""
     nested = (document.get(key) for key in ("text_config", "llm_config", "language_config"))
     config = next((inner for inner in nested if isinstance(inner, dict)), document)
     if config.get("is_encoder_decoder") is True:
         raise InputError("encoder-decoder models are not derived; give --shapes or an audit")
     fields: dict[str, Any] = {
-        name: size for name, keys in _KEYS.items() if (size := _size(config, *keys))
+        name: size for name, keys in _MODELS["keys"].items() if (size := _size(config, *keys))
     }
     if "hidden_size" not in fields:
         raise InputError(
             "neither saved results nor a Hugging Face config: it has no "
-            + " or ".join(_KEYS["hidden_size"])
+            + " or ".join(_MODELS["keys"]["hidden_size"])
         )
     family = str(config.get("model_type", ""))
-    if family in _FOURFOLD_FAMILIES:
+    if family in _MODELS["fourfold_families"]:
         fields.setdefault("intermediate_size", 4 * fields["hidden_size"])
     if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
         fields["num_key_value_heads"] = 1
@@ -54,7 +37,7 @@ def read_config(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
     return fields, ["Only some layers have attention; all were taken to."] * _is_hybrid(config)
 
 
-def _size(config: Mapping[str, Any], *keys: str) -> int | None:
+def _size(config: Mapping[str, object], *keys: str) -> int | None:
     for key in keys:
         value = config.get(key)
         if value is None:
@@ -68,14 +51,14 @@ def _size(config: Mapping[str, Any], *keys: str) -> int | None:
     return None
 
 
-def _is_gated(config: Mapping[str, Any], family: str) -> bool:
+def _is_gated(config: Mapping[str, object], family: str) -> bool:
     """No key says so. SiLU is only ever used with a gate, and GELU is in a few families."""
-    activation = " ".join(str(config.get(key, "")).lower() for key in _ACTIVATION_KEYS)
+    activation = " ".join(str(config.get(key, "")).lower() for key in _MODELS["activation_keys"])
     is_gate = any(word in activation for word in ("silu", "swish", "glu"))
-    return is_gate or family.startswith(_GATED_GELU_FAMILIES)
+    return is_gate or family.startswith(tuple(_MODELS["gated_gelu_families"]))
 
 
-def _experts(config: Mapping[str, Any], fields: dict[str, Any], family: str) -> dict[str, Any]:
+def _experts(config: Mapping[str, object], fields: dict[str, Any], family: str) -> dict[str, Any]:
     size = fields.get("expert_intermediate_size", 0)
     shared = _size(config, "n_shared_experts") or family.startswith("llama4")
     layers = fields.get("num_hidden_layers", 1)
@@ -90,7 +73,7 @@ def _experts(config: Mapping[str, Any], fields: dict[str, Any], family: str) -> 
     }
 
 
-def _latent_attention(config: Mapping[str, Any]) -> LatentAttention:
+def _latent_attention(config: Mapping[str, object]) -> LatentAttention:
     sizes = []
     for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
         if (size := _size(config, key)) is None:
@@ -99,7 +82,9 @@ def _latent_attention(config: Mapping[str, Any]) -> LatentAttention:
     return LatentAttention(_size(config, "q_lora_rank"), *sizes)
 
 
-def _is_hybrid(config: Mapping[str, Any]) -> bool:
+def _is_hybrid(config: Mapping[str, object]) -> bool:
     kinds = config.get("layer_types")
-    has_other_layers = isinstance(kinds, list) and set(map(str, kinds)) - _ATTENTION_LAYERS
+    has_other_layers = isinstance(kinds, list) and set(map(str, kinds)) - set(
+        _MODELS["attention_layers"]
+    )
     return bool(has_other_layers) or any("mamba" in key for key in config)

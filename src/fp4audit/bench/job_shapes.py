@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from fp4audit.audit.costs import by_rank, step_times, timed_steps
 from fp4audit.audit.model import Audit, Gemm
 from fp4audit.bench.alignment import EXPERT_PADDING, padded_for_experts
 from fp4audit.bench.recipes import PASSES
 from fp4audit.bench.record import Job, JobGemm, Shape, Workload
-from fp4audit.checks.intent import Intent
+from fp4audit.costs import by_rank, step_times, timed_steps
 from fp4audit.errors import InputError
-from fp4audit.settings import Settings
+from fp4audit.policy.intent import Intent
+from fp4audit.policy.settings import Settings
 from fp4audit.wording import fold, some
 
 # Tokens, inputs, outputs, experts, and why the layers stay high.

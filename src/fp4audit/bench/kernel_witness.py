@@ -12,7 +12,7 @@ _DIVIDER_CYCLES = 1000
 _MARGIN_CYCLES = 10_000_000
 
 
-def launched_kernels(work: Sequence[Callable[[], Any]]) -> list[list[str]]:
+def launched_kernels(work: Sequence[Callable[[], object]]) -> list[list[str]]:
     """For each function, its kernels' names, the slowest first. Raises if the trace has gaps."""
     with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda", use_cpu=False) as run:
         torch.cuda._sleep(_MARGIN_CYCLES)

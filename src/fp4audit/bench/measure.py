@@ -5,7 +5,7 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import transformer_engine
@@ -13,15 +13,16 @@ import transformer_engine.pytorch as te
 from transformer_engine.common import recipe as te_recipes
 
 from fp4audit import __version__
-from fp4audit.audit.kernels import Classifier
 from fp4audit.bench.alignment import cautions
 from fp4audit.bench.autocast_passes import autocast_passes
 from fp4audit.bench.kernel_witness import launched_kernels
 from fp4audit.bench.recipes import AUTOCAST, BF16, PASSES, RECIPES, bits_of
 from fp4audit.bench.record import Measurement, Record, Shape, Timing, Workload
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import BITS
-from fp4audit.probe.linear_passes import Operands, te_passes
-from fp4audit.probe.timer import Passes, run_once, time_interleaved
+from fp4audit.probe.timing.linear_passes import Operands, te_passes
+from fp4audit.probe.timing.timer import Passes, run_once, time_interleaved
+from fp4audit.wording import say
 
 _BURST_S = 0.03
 # A card needs sustained load to sink to the clock that its power cap allows.
@@ -34,7 +35,7 @@ class _Timed(NamedTuple):
 
     measurement: Measurement
     name: str
-    run: Callable[[int], Any]
+    run: Callable[[int], object]
 
     @property
     def burst(self) -> tuple[str, bool]:
@@ -47,11 +48,7 @@ class _Timed(NamedTuple):
 
 
 def measure(
-    workload: Workload,
-    recipes: Sequence[str],
-    modes: Sequence[str],
-    rounds: int,
-    say: Callable[[str], None],
+    workload: Workload, recipes: Sequence[str], modes: Sequence[str], rounds: int
 ) -> Iterator[Record]:
     """The record so far after each shape, so that a run that is cut short keeps what it has."""
     record = Record(
@@ -108,7 +105,7 @@ def _measure_shape(shape: Shape, planned: list[Measurement], rounds: int, warmup
     # A power-capped card's clock follows the last tens of milliseconds, so like work stands
     # together. A recipe's modes share a burst, which leaves only the casts as their difference.
     timed.sort(key=lambda each: (-bits_of(each.measurement.recipe), each.name != "fprop"))
-    work: dict[Hashable, dict[str, Callable[[int], Any]]] = defaultdict(dict)
+    work: dict[Hashable, dict[str, Callable[[int], object]]] = defaultdict(dict)
     for each in timed:
         work[each.burst][each.key] = each.run
     results = time_interleaved(work, rounds, _BURST_S, warmup_s)

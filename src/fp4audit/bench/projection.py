@@ -7,8 +7,8 @@ from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PRE_QUANTIZED, RECIPES
 from fp4audit.bench.record import Job, JobGemm, Timing, Workload
 from fp4audit.bench.results import Campaign, Projection, Range
 from fp4audit.checks import host_bound
+from fp4audit.policy.settings import Settings
 from fp4audit.precision import BITS, is_low
-from fp4audit.settings import Settings
 
 _US_PER_HOUR = 3600e6
 
@@ -71,20 +71,13 @@ def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
             if (passes := timings.of(gemm.shape, name, mode))
         ]
         if len(found) == 4 and BITS.get(gemm.precision) == 16:
-            _add(change, gemm, job.graphed, *found)
+            _add(change, gemm, job.graphed, found)
             is_timed = True
     return change if is_timed else None
 
 
-def _add(
-    change: _Change,
-    gemm: JobGemm,
-    is_graphed: bool,
-    bf16_layer: Timing,
-    bf16_kernel: Timing,
-    layer: Timing,
-    kernel: Timing,
-) -> None:
+def _add(change: _Change, gemm: JobGemm, is_graphed: bool, timings: list[Timing]) -> None:
+    bf16_layer, bf16_kernel, layer, kernel = timings
     # A job's GEMMs run at another clock than a benchmark's, so only their ratio carries over.
     # Casts are bound by memory, whose clock does not change.
     casts_us = max(layer.us - kernel.us, 0.0)

@@ -13,7 +13,7 @@ from fp4audit.bench.hugging_face import read_config
 from fp4audit.bench.recipes import PASSES
 from fp4audit.bench.record import Record, Shape, Workload
 from fp4audit.errors import InputError
-from fp4audit.settings import Settings
+from fp4audit.policy.settings import Settings
 
 _SIZE = r"([1-9][0-9]{0,11})"
 _SHAPE = re.compile(rf"{_SIZE}x{_SIZE}x{_SIZE}(?:/{_SIZE})?")
@@ -21,7 +21,7 @@ _LARGEST_JSON_BYTES = 2**28
 
 
 def read_source(
-    path: Path | None, shapes: Sequence[str], flags: Mapping[str, Any], settings: Settings
+    path: Path | None, shapes: Sequence[str], flags: Mapping[str, object], settings: Settings
 ) -> Workload | Record:
     """`flags` holds the fields of an architecture that were given as options."""
     if shapes:
@@ -83,11 +83,11 @@ def _derived(fields: Mapping[str, Any], config: Path | None, notes: list[str]) -
     return workload_of(model, f"{config}: {sizes}" if config else sizes, notes)
 
 
-def _audited(path: Path, flags: Mapping[str, Any], settings: Settings) -> Workload:
+def _audited(path: Path, flags: Mapping[str, object], settings: Settings) -> Workload:
     # Imported here because they bring numpy, which --shapes-only has no use for.
-    from fp4audit.audit.inputs import load_job
-    from fp4audit.audit.kernels import Classifier
+    from fp4audit.attribution.inputs import load_job
     from fp4audit.bench.job_shapes import workload_of_audit
+    from fp4audit.kernels.classifier import Classifier
 
     _refuse(flags, "an audit")
     audit = load_job([path], Classifier(settings.kernels))
@@ -105,7 +105,7 @@ def _read(path: Path) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from error
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(content: bytes) -> dict[str, object]:
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -115,7 +115,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     return document
 
 
-def _refuse(flags: Mapping[str, Any], source: str) -> None:
+def _refuse(flags: Mapping[str, object], source: str) -> None:
     if flags:
         raise InputError(f"{_option(next(iter(flags)))} does not go with {source}")
 

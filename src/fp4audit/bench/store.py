@@ -19,11 +19,11 @@ SCHEMA = 1
 _LARGEST = 1e30  # beyond any real count, and far from overflowing the arithmetic
 
 
-def to_document(record: Record) -> dict[str, Any]:
+def to_document(record: Record) -> dict[str, object]:
     return {"schema": SCHEMA, "kind": KIND, "record": asdict(record, dict_factory=json_fields)}
 
 
-def json_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def json_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A dataclass's fields under their names in JSON, where `pass` is no keyword."""
     return {name.rstrip("_"): value for name, value in pairs}
 
@@ -35,11 +35,11 @@ def save(record: Record, path: Path) -> None:
         raise InputError(f"{path}: cannot save the results: {error.strerror}") from error
 
 
-def is_saved(document: Mapping[str, Any]) -> bool:
+def is_saved(document: Mapping[str, object]) -> bool:
     return document.get("kind") == KIND
 
 
-def from_document(document: Mapping[str, Any]) -> Record:
+def from_document(document: Mapping[str, object]) -> Record:
     try:
         schema = _decode(int, document.get("schema"), "schema")
         if schema > SCHEMA:
@@ -54,7 +54,7 @@ def from_document(document: Mapping[str, Any]) -> Record:
     return record
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
+def _decode(kind: Any, value: object, where: str) -> Any:
     """A value of JSON as the type that a field declares."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
@@ -72,7 +72,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
                 or field.default is field.default_factory is MISSING
             }
         )
-    if kind in (int, float) and type(value) in (int, float):
+    if kind in (int, float) and isinstance(value, int | float) and type(value) is not bool:
         if 0 <= value < _LARGEST and (kind is float or value == math.floor(value)):
             return kind(value)
     elif kind in (str, bool) and type(value) is kind:

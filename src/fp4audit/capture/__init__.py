@@ -1,3 +1,3 @@
-"""Runs a job under a profiler and turns what it leaves behind into an audit."""
+"""Starts and ends a job under a profiler, and leaves a run folder."""
 
 DEFAULT_TIMEOUT_S = 1800

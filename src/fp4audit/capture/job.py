@@ -7,19 +7,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import fp4audit.probe
-from fp4audit.audit.from_probe import training_processes
 from fp4audit.capture import nsys
+from fp4audit.capture.last_words import read_ending
 from fp4audit.capture.processes import JobProcesses, pid_is_alive, wait_until
+from fp4audit.capture.progress import Progress
+from fp4audit.capture.run_folder import JOB_LOG, NSYS_EXPORT, PROFILER_LOG, Ending
 from fp4audit.errors import InputError
-from fp4audit.probe.protocol import PLAN_VARIABLE, RECORD_SUFFIX, Plan
-from fp4audit.readers.probe_record import ProcessRecord, read_records
+from fp4audit.probe.events import PLAN_VARIABLE, Plan
+from fp4audit.wording import Say
 
-JOB_LOG, PROFILER_LOG, TRACE_STEM = "job.log", "nsys.log", "trace"
 _POLL_S = 0.05
 _SIGNAL_GRACE_S = 5
 # Time for a job that was told to exit to finish what it is saving.
@@ -36,22 +36,12 @@ _LOGGING = {
 _REDIRECT = ("/bin/sh", "-c", 'log=$1; shift; exec "$@" >>"$log" 2>&1', "fp4audit")
 
 
-@dataclass(frozen=True)
-class Ending:
-    reason: str  # finished (the probe ended it), exited, timeout or interrupted
-    exit_code: int | None = None
-
-
 def run_job(
-    command: list[str],
-    plan: Plan,
-    nsys_path: Path | None,
-    timeout_s: float,
-    say: Callable[[str], None],
+    command: list[str], plan: Plan, nsys_path: Path | None, timeout_s: float, say: Say
 ) -> Ending:
     folder = Path(plan.folder)
     (folder / JOB_LOG).touch()
-    profiler = nsys.profile_command(nsys_path, folder / TRACE_STEM) if nsys_path else []
+    profiler = nsys.profile_command(nsys_path, folder / Path(NSYS_EXPORT).stem) if nsys_path else []
     with (
         _interruptions() as interrupted,
         (folder / PROFILER_LOG).open("wb") as profiler_log,
@@ -59,8 +49,18 @@ def run_job(
     ):
         root = _start([*profiler, *_REDIRECT, str(folder / JOB_LOG), *command], plan, profiler_log)
         processes = JobProcesses(root.pid, plan.encode())
+        progress, deadline = Progress(plan, say), time.monotonic() + timeout_s
+
+        def look() -> str | None:
+            _relay(output)
+            # Listing all processes is slow enough to disturb the measured steps.
+            if progress.update() and not progress.is_measuring:
+                processes.note_descendants()
+            is_late = time.monotonic() > deadline
+            return "interrupted" if interrupted else "timeout" if is_late else None
+
         try:
-            reason = _watch(root, processes, plan, timeout_s, interrupted, output, say)
+            reason = _watch(root, progress, look)
             if reason in ("timeout", "interrupted"):
                 say("stopping the job and keeping what was captured")
                 # On SIGINT Python prints where it was, and the probe writes what it has.
@@ -69,11 +69,12 @@ def run_job(
                 # What a wrapper would run after training is not part of the audit.
                 processes.end(signal.SIGTERM, _SIGNAL_GRACE_S)
             wait_until(lambda: root.poll() is not None or len(interrupted) > 1, _REPORT_GRACE_S)
-            return Ending(reason, root.poll())
+            exit_code = root.poll()
         finally:
             processes.end(signal.SIGTERM, _SIGNAL_GRACE_S, with_profiler=True)
             root.wait()
             _relay(output)
+    return read_ending(folder, reason, exit_code)
 
 
 def _start(command: list[str], plan: Plan, log: BinaryIO) -> "subprocess.Popen[bytes]":
@@ -91,69 +92,20 @@ def _start(command: list[str], plan: Plan, log: BinaryIO) -> "subprocess.Popen[b
 
 
 def _watch(
-    root: "subprocess.Popen[bytes]",
-    processes: JobProcesses,
-    plan: Plan,
-    timeout_s: float,
-    interrupted: list[int],
-    output: BinaryIO,
-    say: Callable[[str], None],
+    root: "subprocess.Popen[bytes]", progress: Progress, look: Callable[[], str | None]
 ) -> str:
-    deadline = time.monotonic() + timeout_s
-    progress = _Progress(plan, say)
+    """`look` is called at each turn, and gives a reason to stop, if there is one."""
     finished_at = None
     while True:
-        has_exited = root.poll() is not None
-        _relay(output)
-        # Listing all processes is slow enough to disturb the measured steps.
-        if progress.update() and not progress.is_measuring:
-            processes.note_descendants()
-        if progress.trainers and all(record.finished for record in progress.trainers):
+        has_exited, reason = root.poll() is not None, look()
+        if progress.is_finished:
             finished_at = finished_at or time.monotonic()
-            is_gone = not any(pid_is_alive(record.pid) for record in progress.trainers)
-            if (
-                is_gone
-                or has_exited
-                or interrupted
-                or time.monotonic() > finished_at + _EXIT_GRACE_S
-            ):
+            is_over = has_exited or not any(map(pid_is_alive, progress.trainers))
+            if is_over or reason == "interrupted" or time.monotonic() > finished_at + _EXIT_GRACE_S:
                 return "finished"
-        elif has_exited:
-            return "exited"
-        elif interrupted:
-            return "interrupted"
-        elif time.monotonic() > deadline:
-            return "timeout"
+        elif reason := "exited" if has_exited else reason:
+            return reason
         time.sleep(_POLL_S)
-
-
-class _Progress:
-    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
-        self.trainers: list[ProcessRecord] = []
-        self._plan = plan
-        self._say = say
-        self._size = 0
-        self._step = 0
-
-    @property
-    def is_measuring(self) -> bool:
-        return self._plan.warmup <= self._step < self._plan.last_traced_step
-
-    def update(self) -> bool:
-        """Read the records again if they have grown, and tell of each new step."""
-        folder = Path(self._plan.folder)
-        size = sum(path.stat().st_size for path in folder.glob(f"*{RECORD_SUFFIX}"))
-        if size == self._size:
-            return False
-        self._size = size
-        self.trainers = [
-            record for record in training_processes(read_records(folder)) if record.steps
-        ]
-        step = min((record.step_count for record in self.trainers), default=0)
-        if step and step != self._step:
-            self._step = step
-            self._say(f"step {step} of {self._plan.total_steps} ({self._plan.phase(step)})")
-        return True
 
 
 def _environment(plan: Plan) -> dict[str, str]:

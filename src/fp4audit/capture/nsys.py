@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from fp4audit.errors import InputError
-from fp4audit.probe.protocol import CAPTURE_RANGE
+from fp4audit.probe.events import CAPTURE_RANGE
 
 _USUAL_PLACES = (
     "usr/local/cuda/bin/nsys",
@@ -16,6 +16,10 @@ _USUAL_PLACES = (
     "opt/nvidia/nsight-systems*/*/target-linux-*/nsys",
     "usr/local/cuda*/nsight-systems*/bin/nsys",
 )
+# CUDA and NVTX only: sampling and GPU counters need privileges that containers lack.
+_OPTIONS = f"""--trace=cuda,nvtx --sample=none --cpuctxsw=none --cuda-graph-trace=node
+    --capture-range=nvtx --nvtx-capture={CAPTURE_RANGE} --capture-range-end=stop
+    --wait=primary --export=sqlite"""
 # Without this, nsys only waits for ranges whose names were registered.
 ENVIRONMENT = {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
 INSTALL_ADVICE = "Install Nsight Systems, name it with --nsys, or use --profiler torch."
@@ -39,21 +43,7 @@ def is_under_nsys() -> bool:
 
 
 def profile_command(nsys: Path, report_stem: Path) -> list[str]:
-    """CUDA and NVTX only: sampling and GPU counters need privileges that containers lack."""
-    return [
-        str(nsys),
-        "profile",
-        "--trace=cuda,nvtx",
-        "--sample=none",
-        "--cpuctxsw=none",
-        "--cuda-graph-trace=node",
-        "--capture-range=nvtx",
-        f"--nvtx-capture={CAPTURE_RANGE}",
-        "--capture-range-end=stop",
-        "--wait=primary",
-        "--export=sqlite",
-        f"--output={report_stem}",
-    ]
+    return [str(nsys), "profile", *_OPTIONS.split(), f"--output={report_stem}"]
 
 
 def version(nsys: Path) -> str | None:

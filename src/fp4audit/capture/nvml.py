@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import pynvml
+
+from fp4audit.capture.run_folder import Reading
 
 # A reading holds up the job's own calls into the driver.
 _INTERVAL_S = 0.2
@@ -21,17 +22,6 @@ _THROTTLE_BITS = {
 }
 
 
-@dataclass(frozen=True)
-class Reading:
-    time: float
-    gpu_uuid: str
-    bytes_by_pid: dict[int, int]
-    device_bytes: int | None
-    sm_mhz: int | None
-    watts: float | None
-    throttled: str
-
-
 class Sampler:
     """A context manager. `problem` says why there are no readings."""
 
@@ -39,7 +29,7 @@ class Sampler:
         self.readings: list[Reading] = []
         self.problem: str | None = None
         self.driver: str | None = None
-        self._devices: dict[str, Any] = {}
+        self._devices: dict[str, object] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -67,8 +57,8 @@ class Sampler:
             self.readings += [_read(uuid, handle) for uuid, handle in self._devices.items()]
 
 
-def _read(uuid: str, handle: Any) -> Reading:
-    def ask(query: Callable[..., Any], *args: Any) -> Any:
+def _read(uuid: str, handle: object) -> Reading:
+    def ask(query: Callable[..., Any], *args: int) -> Any:
         # Virtual and partitioned GPUs answer only some queries.
         with suppress(pynvml.NVMLError):
             return query(handle, *args)

@@ -7,7 +7,7 @@ from signal import SIGKILL
 
 import psutil
 
-from fp4audit.probe.protocol import PLAN_VARIABLE
+from fp4audit.probe.events import PLAN_VARIABLE
 
 
 class JobProcesses:

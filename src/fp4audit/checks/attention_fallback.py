@@ -8,14 +8,15 @@ Attention that the script writes out by hand is its own choice and is not flagge
 """
 
 from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding, Results, Unjudged, Where, quoted_lines
-from fp4audit.settings import Settings
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Unjudged, Where, quoted_lines
 
 RULE = "attention-fallback"
 _LOG_KINDS = ("attention-backend", "attention-disabled")
 
 
-def check(audit: Audit, settings: Settings) -> Results:
+def check(case: Case) -> Results:
+    audit = case.audit
     yield from _unfused(audit)
     if not audit.run.is_probed:
         yield Unjudged("needs the recipe that `check` records, to judge FP8 attention")

@@ -10,17 +10,18 @@ that does not run in every step, such as one expert. Convergence is not judged.
 
 from collections import defaultdict
 
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Unjudged, Where
+from fp4audit.audit.model import Gemm
 from fp4audit.precision import is_low
-from fp4audit.settings import Settings
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
 from fp4audit.wording import count
 
 RULE = "dead-gradients"
 _WORDS = {"zero": "all zero", "non-finite": "not finite"}
 
 
-def check(audit: Audit, settings: Settings) -> Results:
+def check(case: Case) -> Results:
+    audit = case.audit
     if not any(layer.gradient for layer in audit.layers):
         yield Unjudged("needs the gradients that `check` looks at in its last step")
         return
@@ -31,7 +32,7 @@ def check(audit: Audit, settings: Settings) -> Results:
     }
     steps = {rank.rank: rank.steps for rank in audit.ranks}
     dead: dict[str, list[Gemm]] = defaultdict(list)
-    for gemm in audit.gemms:
+    for gemm in audit.gemms if states else []:
         state = states.get((gemm.rank, gemm.module or ""))
         sits_steps_out = state == "zero" and gemm.calls < steps.get(gemm.rank, 0)
         if state and is_low(gemm.executed) and not sits_steps_out:

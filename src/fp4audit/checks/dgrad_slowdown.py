@@ -10,17 +10,17 @@ call, and larger than the spread of the two timings.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from operator import sub
 
-from fp4audit.audit.costs import by_layer, timed_steps
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Where, needs_timing
-from fp4audit.precision import is_low
-from fp4audit.settings import Settings
+from fp4audit.audit.model import Gemm
+from fp4audit.precision import LOW
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count, duration, short_kernel
 
 RULE = "dgrad-slowdown"
+NEEDS = ("timing",)
+_Pair = tuple[Gemm, Gemm]  # a layer's Fprop and Dgrad
 _EXPLANATIONS = {
     "kernel": (
         "the kernel is to blame: the one chosen for Dgrad's shape is slower",
@@ -33,75 +33,62 @@ _EXPLANATIONS = {
 }
 
 
-@dataclass(frozen=True)
-class _Pair:
-    fprop: Gemm
-    dgrad: Gemm
-
-    def times(self, with_casts: bool) -> tuple[float, float]:
-        share = 0.5 if with_casts else 0.0
-        fprop, dgrad = (
-            (g.gemm_us or 0) + share * (g.quantize_us or 0) for g in (self.fprop, self.dgrad)
-        )
-        return fprop, dgrad
-
-    def ratio(self, with_casts: bool) -> float:
-        fprop, dgrad = self.times(with_casts)
-        return dgrad / fprop
-
-    def extra_us(self, with_casts: bool) -> float:
-        fprop, dgrad = self.times(with_casts)
-        return dgrad - fprop
-
-
-def check(audit: Audit, settings: Settings) -> Results:
-    if unjudged := needs_timing(audit):
-        yield unjudged
-        return
-    limits, steps = settings.of(RULE), timed_steps(audit)
+def check(case: Case) -> Results:
+    limits, steps = case.settings.of(RULE), case.timed_steps
     slow: dict[str, list[_Pair]] = defaultdict(list)
-    for rank, _, gemms in by_layer(audit.gemms):
-        timed = {gemm.pass_: gemm for gemm in gemms if gemm.gemm_us and is_low(gemm.executed)}
-        if rank in steps and timed.keys() >= {"fprop", "dgrad"}:
-            pair = _Pair(timed["fprop"], timed["dgrad"])
-            if blame := _blame(pair, limits):
-                slow[blame].append(pair)
+    for rank in filter(steps.__contains__, case.by_rank):
+        low = [gemm for gemm in case.by_rank[rank] if gemm.gemm_us and gemm.executed in LOW]
+        fprops = {gemm.module: gemm for gemm in low if gemm.pass_ == "fprop"}
+        for module, dgrad in {gemm.module: gemm for gemm in low if gemm.pass_ == "dgrad"}.items():
+            if module and (fprop := fprops.get(module)) and (blame := _blame(fprop, dgrad, limits)):
+                slow[blame].append((fprop, dgrad))
     for blame, pairs in slow.items():
         yield _finding(blame, pairs, steps)
 
 
-def _blame(pair: _Pair, limits: dict[str, Any]) -> str | None:
-    fprop, dgrad = pair.fprop, pair.dgrad
-    if fprop.executed != dgrad.executed or fprop.flops != dgrad.flops:
-        return None
-    noise = max(limits["min_extra_us"], (fprop.spread_us or 0) + (dgrad.spread_us or 0))
-    if pair.ratio(False) >= limits["max_ratio"] and pair.extra_us(False) >= noise:
-        return "kernel"
-    if pair.ratio(True) >= limits["max_ratio_with_casts"] and pair.extra_us(True) >= noise:
-        return "casts"
+def _times(fprop: Gemm, dgrad: Gemm, blame: str) -> tuple[float, float]:
+    share = 0.5 if blame == "casts" else 0.0
+    return (
+        (fprop.gemm_us or 0) + share * (fprop.quantize_us or 0),
+        (dgrad.gemm_us or 0) + share * (dgrad.quantize_us or 0),
+    )
+
+
+def _blame(fprop: Gemm, dgrad: Gemm, limits: dict[str, float]) -> str | None:
+    for blame, limit in (("kernel", "max_ratio"), ("casts", "max_ratio_with_casts")):
+        forward, backward = _times(fprop, dgrad, blame)
+        if backward >= limits[limit] * forward:
+            noise = max(limits["min_extra_us"], (fprop.spread_us or 0) + (dgrad.spread_us or 0))
+            is_alike = (fprop.executed, fprop.flops) == (dgrad.executed, dgrad.flops)
+            if is_alike and backward - forward >= noise:
+                return blame
     return None
 
 
+def _ratio(pair: _Pair, blame: str) -> float:
+    forward, backward = _times(*pair, blame)
+    return backward / forward
+
+
 def _finding(blame: str, pairs: list[_Pair], steps: dict[int, int]) -> Finding:
-    with_casts = blame == "casts"
-    worst = max(pairs, key=lambda pair: pair.ratio(with_casts))
-    rank = worst.dgrad.rank
-    lost = sum(p.extra_us(with_casts) * p.dgrad.calls for p in pairs if p.dgrad.rank == rank)
-    where = Where.of(pair.dgrad for pair in pairs)
+    worst = max(pairs, key=lambda pair: _ratio(pair, blame))
+    rank = worst[0].rank
+    lost = -sum(sub(*_times(f, d, blame)) * d.calls for f, d in pairs if d.rank == rank)
+    where = Where.of(dgrad for _, dgrad in pairs)
     cause, fix = _EXPLANATIONS[blame]
     return Finding(
         RULE,
-        f"Dgrad takes up to {worst.ratio(with_casts):.2f}x as long as Fprop in "
+        f"Dgrad takes up to {_ratio(worst, blame):.2f}x as long as Fprop in "
         f"{count(len(where.modules), 'layer')}",
         where,
         cause=cause,
         evidence=(
-            f"{worst.dgrad.module}: {worst.ratio(False):.2f}x for the kernels, "
-            f"{worst.ratio(True):.2f}x with casts",
+            f"{worst[0].module}: {_ratio(worst, 'kernel'):.2f}x for the kernels, "
+            f"{_ratio(worst, 'casts'):.2f}x with casts",
             *(
                 f"{g.pass_.title()} {g.m}x{g.k}x{g.n} in {duration(g.gemm_us or 0)}: "
                 f"{short_kernel(g.kernel)}"
-                for g in (worst.fprop, worst.dgrad)
+                for g in worst
             ),
         ),
         cost=f"{duration(lost / steps[rank])} a step (measured)",

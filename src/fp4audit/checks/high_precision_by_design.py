@@ -12,22 +12,22 @@ and a layer outside the autocast are how real faults come about.
 
 from collections import defaultdict
 
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Where, quoted_lines
-from fp4audit.checks.intent import Intent
+from fp4audit.audit.model import Gemm
 from fp4audit.precision import UNKNOWN
-from fp4audit.settings import Settings
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
 from fp4audit.wording import some
 
 RULE = "high-precision-by-design"
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    intent = Intent(audit, settings)
+def check(case: Case) -> Results:
+    audit = case.audit
+    intent = case.intent
     if intent.default.precision is None:
         return
     by_reason: dict[str, list[Gemm]] = defaultdict(list)
-    for gemm in audit.gemms:
+    for gemm in intent.departures.exempt:
         if gemm.executed != UNKNOWN and (reason := intent.of(gemm).exempt):
             by_reason[reason].append(gemm)
     for reason, gemms in by_reason.items():

@@ -7,26 +7,24 @@ trace and the step's from the untraced steps after it, because tracing slows the
 communication kernel that waits counts as running, so pipeline bubbles are not blamed on the host.
 """
 
-from fp4audit.audit.costs import step_times, timed_steps
-from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding, Results, Unjudged, Where, needs_timing
-from fp4audit.settings import Settings
+from fp4audit.costs import step_times
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
 from fp4audit.wording import duration
 
 RULE = "host-bound"
+NEEDS = ("timing",)
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    if unjudged := needs_timing(audit):
-        yield unjudged
-        return
-    untraced, steps = step_times(audit, "untraced"), timed_steps(audit)
+def check(case: Case) -> Results:
+    audit = case.audit
+    untraced, steps = step_times(audit, "untraced"), case.timed_steps
     busy = {r.rank: r.step_busy_us for r in audit.ranks if r.rank in steps and r.rank in untraced}
     if not busy:
         yield Unjudged("needs the untraced steps that `check` times after the measured ones")
         return
     idle = {rank: 1 - time / untraced[rank] for rank, time in busy.items()}
-    limit = settings.of(RULE)["max_idle_share"]
+    limit = case.settings.of(RULE)["max_idle_share"]
     if waiting := tuple(rank for rank, share in idle.items() if share >= limit):
         worst = max(waiting, key=idle.__getitem__)
         launches = sum(kernel.calls for kernel in audit.kernels if kernel.rank == worst)

@@ -11,9 +11,9 @@ the audit does not show a required part, the verdict is inconclusive.
 """
 
 from fp4audit.audit.model import Audit, Gap
-from fp4audit.checks.blocks import blocks, missing_ranks
-from fp4audit.checks.finding import Finding, Results, Where
-from fp4audit.settings import Settings
+from fp4audit.policy.blocks import blocks
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 
 RULE = "nvfp4-recipe"
 # For each setting: its name in a sentence, and the recipe's option that turns it off.
@@ -24,8 +24,9 @@ _PARTS = {
 }
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    required = [key for key, value in settings.of(RULE).items() if value is True]
+def check(case: Case) -> Results:
+    audit = case.audit
+    required = [key for key, value in case.settings.of(RULE).items() if value is True]
     if not required:
         return
     recipes = [recipe for recipe in audit.recipes if recipe.precision == "nvfp4"]
@@ -35,7 +36,7 @@ def check(audit: Audit, settings: Settings) -> Results:
             yield _turned_off(audit, name, option)
         elif not recipes or any(recipe.options.get(option) is None for recipe in recipes):
             unseen.append(name)
-    if "high_precision_tail" in required and not missing_ranks(audit):
+    if "high_precision_tail" in required and not case.missing_ranks:
         stack = blocks(audit)
         if stack:
             yield from _quantized_tail(audit, stack[max(stack)])

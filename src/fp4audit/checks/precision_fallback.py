@@ -16,38 +16,39 @@ rounded up, may run in BF16 or MXFP8, as they do in NVFP4 pretraining.
 GEMMs with no known layer, which is all of them in a trace made without `check`, are judged by
 their share of each process's GEMM work. Up to `pass_share` above the request passes, which leaves
 room for an output head. Over `fail_share` fails. In between, a head cannot be told from a
-fallback, and the verdict is inconclusive. `--allow-high-precision` replaces both limits; no waiver
-applies to these GEMMs.
+fallback, and the verdict is inconclusive, unless `check` saw the head and a weight went unused.
+`--allow-high-precision` replaces both limits; no waiver applies to these GEMMs.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 
-from fp4audit.audit.costs import by_layer, by_rank, timed_steps, work_shares
 from fp4audit.audit.model import Audit, Gap, Gemm
-from fp4audit.checks.causes import Cause, cause_of
-from fp4audit.checks.fallback_cost import fallback_cost
-from fp4audit.checks.finding import Finding, Results, Where, quoted_lines
-from fp4audit.checks.intent import Intent
-from fp4audit.checks.waivers import WaiverAdvice
+from fp4audit.costs import by_layer, by_rank, work_shares
+from fp4audit.data import load_rules
+from fp4audit.policy.exemptions import HEAD
+from fp4audit.policy.intent import Intent
+from fp4audit.policy.settings import Waiver
 from fp4audit.readers.cublaslt_log import quote_kind
-from fp4audit.settings import Settings, Waiver
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.causes import cause_of
+from fp4audit.verdict.fallback_cost import fallback_cost
+from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
 from fp4audit.wording import count, short_kernel, some, spans
 
 RULE = "precision-fallback"
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    intent = Intent(audit, settings)
-    if audit.run.is_probed:
-        yield from _by_cause(audit, settings, intent)
-    yield from _by_share(audit, settings, intent)
+def check(case: Case) -> Results:
+    if case.audit.run.is_probed:
+        yield from _by_cause(case)
+    yield from _by_share(case)
 
 
-def _by_cause(audit: Audit, settings: Settings, intent: Intent) -> Results:
-    groups: dict[tuple[Cause, str, str, Waiver | None], list[Gemm]] = defaultdict(list)
-    for _, module, gemms in by_layer(audit.gemms):
-        short = [gemm for gemm in gemms if intent.is_fallback(gemm)]
+def _by_cause(case: Case) -> Results:
+    audit, settings, intent = case.audit, case.settings, case.intent
+    groups: dict[tuple[str, str, str, Waiver | None], list[Gemm]] = defaultdict(list)
+    for _, module, short in by_layer(intent.departures.fallbacks):
         for gemm in short:
             # What sent a layer's Fprop high sent its other passes there too.
             origin = next(
@@ -56,26 +57,25 @@ def _by_cause(audit: Audit, settings: Settings, intent: Intent) -> Results:
             cause = cause_of(origin, intent.layer_of(gemm))
             waiver = settings.waiver_of(RULE, module, gemm.pass_)
             groups[cause, gemm.executed, intent.of(gemm).precision or "", waiver].append(gemm)
-    advice, timed = WaiverAdvice(audit), timed_steps(audit) if groups else {}
     for (cause, executed, requested, _), gemms in groups.items():
-        where = Where.of(gemms)
+        where, words = Where.of(gemms), load_rules("causes")[cause]
         yield Finding(
             RULE,
             f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}, "
             f"but {requested.upper()} was requested",
             where,
-            cause=_explain(cause, gemms, intent),
+            cause=_explain(words["text"], gemms, intent),
             evidence=_evidence(audit, gemms, intent),
-            cost=fallback_cost(audit, gemms, requested, timed),
-            fix=f"{cause.fix}; {advice.sentence(RULE, where)}",
+            cost=fallback_cost(audit, gemms, requested, case.timed_steps),
+            fix=f"{words['fix']}; {case.waiver_advice.sentence(RULE, where)}",
         )
 
 
-def _explain(cause: Cause, gemms: list[Gemm], intent: Intent) -> str:
+def _explain(cause: str, gemms: list[Gemm], intent: Intent) -> str:
     def listed(values: list[str | None], otherwise: str) -> str:
         return some(filter(None, values)) or otherwise
 
-    return cause.text.format(
+    return cause.format(
         call=listed([gemm.source for gemm in gemms], "a line inside a library"),
         autocast=listed([gemm.autocast_source for gemm in gemms], "a line inside a library"),
         recipe=listed([gemm.recipe for gemm in gemms], "recipe"),
@@ -100,15 +100,20 @@ def _evidence(audit: Audit, gemms: list[Gemm], intent: Intent) -> tuple[str, ...
     )
 
 
-def _by_share(audit: Audit, settings: Settings, intent: Intent) -> Results:
+def _by_share(case: Case) -> Results:
+    audit, settings, intent = case.audit, case.settings, case.intent
     limits = settings.of(RULE)
     passes, fails = limits["pass_share"], limits["fail_share"]
     if settings.allow_high_precision is not None:
         passes = fails = settings.allow_high_precision / 100
     has_layers = audit.run.is_probed
+    # Beside a known head and a weight that no known GEMM used, the doubt is settled.
+    if audit.unused_weights and any(intent.of(g).exempt == HEAD for g in intent.departures.exempt):
+        fails = passes
     failing: list[Gemm] = []
     shares: dict[int, float] = {}
-    for rank, gemms in by_rank(audit.gemms).items():
+    for rank in by_rank(g for g in intent.departures.fallbacks if not (has_layers and g.module)):
+        gemms = case.by_rank[rank]
         high = [
             (gemm, share)
             for gemm, share in zip(gemms, work_shares(gemms), strict=True)
@@ -121,7 +126,7 @@ def _by_share(audit: Audit, settings: Settings, intent: Intent) -> Results:
     advice = "state what is meant with --allow-high-precision PERCENT"
     advice = advice if has_layers else f"run `fp4audit check` to name the layers, or {advice}"
     if failing:
-        where = Where.of(failing)
+        where, kernels = Where.of(failing), some((short_kernel(g.kernel) for g in failing), 2)
         yield Finding(
             RULE,
             f"{max(shares.values()):.0%} of GEMM work ran in "
@@ -131,11 +136,7 @@ def _by_share(audit: Audit, settings: Settings, intent: Intent) -> Results:
             cause=f"more than the {fails:.0%} that is allowed for GEMMs of no known layer",
             evidence=(
                 f"requested by {intent.default.asked_by}",
-                *(
-                    [f"executed as {some((short_kernel(g.kernel) for g in failing), 2)}"]
-                    if failing[0].kernel
-                    else []
-                ),
+                *[f"executed as {kernels}"] * bool(failing[0].kernel),
                 *quoted_lines(audit, "dequantized-weights", "recipe-changed"),
             ),
             fix=advice,

@@ -15,23 +15,20 @@ activation cannot be told from that work and is not counted, so the figure is a 
 
 from collections import defaultdict
 
-from fp4audit.audit.costs import LayerCost, layer_costs, timed_steps
-from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding, Results, Where, needs_timing
-from fp4audit.settings import Settings
+from fp4audit.costs import LayerCost, layer_costs
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count, duration, fold
 
 RULE = "quantization-dominated"
+NEEDS = ("timing",)
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    if unjudged := needs_timing(audit):
-        yield unjudged
-        return
-    limits, steps = settings.of(RULE), timed_steps(audit)
-    busy = {rank.rank: rank.step_busy_us for rank in audit.ranks if rank.rank in steps}
+def check(case: Case) -> Results:
+    limits, steps = case.settings.of(RULE), case.timed_steps
+    busy = {rank.rank: rank.step_busy_us for rank in case.audit.ranks if rank.rank in steps}
     by_rank: dict[int, list[LayerCost]] = defaultdict(list)
-    for cost in layer_costs(audit, steps):
+    for cost in layer_costs(case.by_layer, steps):
         is_dominated = cost.quantize_us >= limits["max_quantize_to_gemm"] * cost.gemm_us
         if is_dominated or cost.speedup < limits["min_speedup"]:
             by_rank[cost.rank].append(cost)

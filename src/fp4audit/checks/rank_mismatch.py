@@ -10,29 +10,30 @@ compared. Pipeline stages that hold different layers are no mismatch.
 
 from collections import defaultdict
 
-from fp4audit.audit.costs import by_layer
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Where, needs_probe
-from fp4audit.checks.intent import Intent
+from fp4audit.audit.model import Gemm
 from fp4audit.precision import UNKNOWN
-from fp4audit.settings import Settings
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count, spans
 
 RULE = "rank-mismatch"
 Split = tuple[tuple[str, tuple[int, ...]], ...]
 
 
-def check(audit: Audit, settings: Settings) -> Results:
+def check(case: Case) -> Results:
+    audit = case.audit
     if len(audit.ranks) < 2:
         return
-    if unjudged := needs_probe(audit):
+    if unjudged := case.lacks("probe"):
         yield unjudged
         return
-    intent = Intent(audit, settings)
+    intent = case.intent
     replicas: dict[tuple[object, ...], dict[str, list[Gemm]]] = defaultdict(
         lambda: defaultdict(list)
     )
-    for _, module, gemms in by_layer(audit.gemms):
+    commonest = next(iter(case.precision_shares), None)
+    varied = {gemm.module for gemm in audit.gemms if gemm.executed != commonest}
+    for _, module, gemms in (layer for layer in case.by_layer if layer[1] in varied):
         layer = intent.layer_of(gemms[0])
         declared = layer.declared if layer else None
         for gemm in gemms:

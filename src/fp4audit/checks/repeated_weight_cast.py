@@ -7,23 +7,20 @@ The rule fires if a Transformer Engine layer's Fprop casts its weight more than
 `max_casts_per_step` times a step. Casts for recomputation are a memory trade-off and do not count.
 """
 
-from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding, Results, Where, needs_probe
-from fp4audit.settings import Settings
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count
 
 RULE = "repeated-weight-cast"
+NEEDS = ("probe",)
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    if unjudged := needs_probe(audit):
-        yield unjudged
-        return
-    limit = settings.of(RULE)["max_casts_per_step"]
-    steps = {rank.rank: rank.steps for rank in audit.ranks if rank.steps}
+def check(case: Case) -> Results:
+    limit = case.settings.of(RULE)["max_casts_per_step"]
+    steps = {rank.rank: rank.steps for rank in case.audit.ranks if rank.steps}
     repeated = [
         gemm
-        for gemm in audit.gemms
+        for gemm in case.audit.gemms
         if gemm.pass_ == "fprop" and gemm.backend == "te" and gemm.rank in steps
         if gemm.weight_casts > limit * steps[gemm.rank]
     ]

@@ -11,22 +11,21 @@ output head and routers. The rule also fires for FP4 where FP8 or MXFP8 was requ
 
 from collections import defaultdict
 
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Where
-from fp4audit.checks.intent import Intent
-from fp4audit.checks.waivers import WaiverAdvice
-from fp4audit.settings import Settings, Waiver
+from fp4audit.audit.model import Gemm
+from fp4audit.policy.settings import Waiver
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count, short_kernel, some
 
 RULE = "unexpected-quantization"
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    intent, advice = Intent(audit, settings), WaiverAdvice(audit)
+def check(case: Case) -> Results:
+    intent, advice = case.intent, case.waiver_advice
     groups: dict[tuple[str, str, bool, Waiver | None], list[Gemm]] = defaultdict(list)
-    for gemm in filter(intent.is_overquantized, audit.gemms):
-        is_named = gemm.module is not None and audit.run.is_probed
-        waiver = settings.waiver_of(RULE, gemm.module or "", gemm.pass_) if is_named else None
+    for gemm in intent.departures.overquantized:
+        is_named = gemm.module is not None and case.audit.run.is_probed
+        waiver = case.settings.waiver_of(RULE, gemm.module or "", gemm.pass_) if is_named else None
         groups[gemm.executed, intent.of(gemm).precision or "", is_named, waiver].append(gemm)
     for (executed, requested, is_named, _), gemms in groups.items():
         where = Where.of(gemms)

@@ -11,33 +11,22 @@ them take `min_step_share` of the GPU's busy time.
 
 from collections import defaultdict
 
-from fp4audit.audit.kernels import Classifier
-from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding, Results, Where, needs_probe, quoted_lines
-from fp4audit.settings import Settings
+from fp4audit.audit.model import Gemm
+from fp4audit.data import load_rules
+from fp4audit.kernels.classifier import Classifier
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
 from fp4audit.wording import count, duration, short_kernel, some
 
 RULE = "unfused-quantization"
-# For each slow path: its name, the multiples that tokens and features need, and other causes.
-_PATHS = {
-    "unfused-hadamard": (
-        "the unfused Hadamard transform",
-        (64, 128),
-        "the fused kernel needs BF16 inputs, a datacenter Blackwell and TE 2.14",
-    ),
-    "generic-cast": (
-        "the generic cast",
-        (32, 32),
-        "the tuned kernel needs NVRTC (no NVTE_DISABLE_NVRTC) for FP8, and BF16 inputs for NVFP4",
-    ),
-}
+NEEDS = ("probe",)
+_KEYS = ("name", "other_causes", "tokens", "features")
+_PATHS = {row["tag"]: row for row in load_rules("alignment")["limit"] if "tag" in row}
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    if unjudged := needs_probe(audit):
-        yield unjudged
-        return
-    classifier = Classifier(settings.kernels)
+def check(case: Case) -> Results:
+    audit = case.audit
+    classifier = Classifier(case.settings.kernels)
     by_path: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms:
         if gemm.slow_cast:
@@ -47,9 +36,9 @@ def check(audit: Audit, settings: Settings) -> Results:
     for path, gemms in by_path.items():
         rank = ranks[gemms[0].rank]
         casts = sum(gemm.total_quantize_us for gemm in gemms if gemm.rank == rank.rank)
-        if casts < settings.of(RULE)["min_step_share"] * (rank.busy_us or 0):
+        if casts < case.settings.of(RULE)["min_step_share"] * (rank.busy_us or 0):
             continue
-        name, multiples, otherwise = _PATHS[path]
+        name, otherwise, *multiples = map(_PATHS[path].__getitem__, _KEYS)
         paddings = some(padding for gemm in gemms for padding in _paddings(gemm, *multiples))
         where = Where.of(gemms)
         yield Finding(

@@ -12,23 +12,24 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from fp4audit.audit.model import Audit
-from fp4audit.checks.blocks import missing_ranks
-from fp4audit.checks.finding import Finding, Results, needs_probe
 from fp4audit.patterns import Pattern, exact_patterns
-from fp4audit.settings import Selection, Settings
+from fp4audit.policy.settings import Selection
 from fp4audit.toml_text import toml_string
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results
 
 RULE = "unmatched-pattern"
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    yield from findings_on(RULE, settings.precision_map, audit)
+def check(case: Case) -> Results:
+    yield from findings_on(RULE, case.settings.precision_map, case)
 
 
-def findings_on(rule: str, selections: Sequence[Selection], audit: Audit) -> Results:
-    if selections and (unjudged := needs_probe(audit)):
+def findings_on(rule: str, selections: Sequence[Selection], case: Case) -> Results:
+    audit = case.audit
+    if selections and (unjudged := case.lacks("probe")):
         yield unjudged
-    elif selections and audit.gemms and not (audit.gaps or missing_ranks(audit)):
+    elif selections and audit.gemms and not (audit.gaps or case.missing_ranks):
         for selection, pattern in unmatched(selections, audit):
             passes = f" in {' or '.join(map(str.title, selection.passes))}" * bool(selection.passes)
             yield Finding(

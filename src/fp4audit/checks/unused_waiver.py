@@ -7,31 +7,29 @@ Timings vary from run to run, so a waiver for a rule that rests on them is repor
 matches no layer. Nothing is reported for a run whose evidence is short.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding, Results
 from fp4audit.checks.unmatched_pattern import findings_on, unmatched
-from fp4audit.checks.waivers import Used
-from fp4audit.settings import Settings
 from fp4audit.toml_text import toml_string
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results
+from fp4audit.verdict.judge import Report
 
 RULE = "unused-waiver"
 _TIMED = ("dgrad-slowdown", "host-bound", "quantization-dominated", "unfused-quantization")
 
 
-def check(audit: Audit, settings: Settings) -> Results:
-    yield from findings_on(RULE, settings.waivers, audit)
+def check(case: Case) -> Results:
+    yield from findings_on(RULE, case.settings.waivers, case)
 
 
-def silencing_nothing(
-    audit: Audit, settings: Settings, used: Used, unjudged: Container[str]
-) -> Iterator[Finding]:
-    """The half of this rule that must wait until all others have spoken."""
-    if RULE in unjudged or not settings.waivers:
+def review(report: Report) -> Iterator[Finding]:
+    waivers, unjudged = report.settings.waivers, report.unjudged
+    # A run that shows too little may just not have reached what a waiver is for.
+    if report.gaps or RULE in unjudged or not waivers:
         return
-    accounted_for = {*used, *unmatched(settings.waivers, audit)}
-    for waiver in settings.waivers:
+    accounted_for = {*report.waivers.used, *unmatched(waivers, report.audit)}
+    for waiver in waivers:
         if waiver.rule in _TIMED or waiver.rule in unjudged:
             continue
         for pattern in waiver.modules:

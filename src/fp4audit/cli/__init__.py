@@ -1,7 +1,7 @@
 """The command line. Commands import what they need as they run, so that `--help` is instant."""
 
 import sys
-from typing import Any
+from typing import NoReturn
 
 import click
 
@@ -15,6 +15,7 @@ from fp4audit.cli.init import init
 from fp4audit.cli.report import report
 from fp4audit.cli.rules import rules
 from fp4audit.errors import InputError
+from fp4audit.render.escaping import printable
 
 USAGE_ERROR, INTERRUPTED = 2, 3
 
@@ -22,7 +23,7 @@ USAGE_ERROR, INTERRUPTED = 2, 3
 class _Commands(click.Group):
     """Holds the one error handler."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except InputError as error:
@@ -35,11 +36,10 @@ class _Commands(click.Group):
             _give_up(ctx, "interrupted", INTERRUPTED)
 
 
-def _give_up(context: click.Context, message: str, exit_code: int) -> None:
+def _give_up(context: click.Context, message: str, exit_code: int) -> NoReturn:
     from fp4audit.render.json_report import write_error
-    from fp4audit.render.terminal import plain
 
-    click.echo(f"fp4audit: error: {plain(message).plain}", err=True)
+    click.echo(f"fp4audit: error: {printable(message)}", err=True)
     if context.meta.get("format") == "json":
         write_error(message, sys.stdout)
     context.exit(exit_code)

@@ -4,21 +4,31 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fp4audit.bench.recipes import BF16, MODES, PRE_QUANTIZED, RECIPES
-from fp4audit.cli.options import Command, config_option, output_options, preset_option
-from fp4audit.cli.output import RUNS_FOLDER, require_outputs, require_writable, say, show
+from fp4audit.cli.options import (
+    Command,
+    config_option,
+    output_options,
+    path_option,
+    preset_option,
+    together,
+)
+from fp4audit.cli.output import RUNS_FOLDER, require_outputs, require_writable, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
+from fp4audit.wording import say
 
 if TYPE_CHECKING:
     from fp4audit.bench.record import Record, Workload
     from fp4audit.bench.results import Campaign
 
+_VIEWS = formats.views_of("bench")
 _NOTHING_TIMED = 3
 _SIZES = {
     "hidden-size": "The model's width.",
@@ -55,15 +65,9 @@ def _count(value: str | int) -> int:
     return int(value)
 
 
-def _size_options(command: Command) -> Command:
-    for name, help_text in reversed(_SIZES.items()):
-        command = _count_option(name, help_text)(command)
-    return command
-
-
 @click.command(cls=_EitherSpelling)
 @click.argument("source", required=False, type=click.Path(path_type=Path))
-@_size_options
+@together(*starmap(_count_option, _SIZES.items()))
 @click.option("--gated-mlp/--no-gated-mlp", default=None, help="Gate and up are one GEMM.")
 @click.option(
     "--shapes",
@@ -88,13 +92,8 @@ def _size_options(command: Command) -> Command:
 @click.option("--gpu-hour-price", type=float, metavar="PRICE", help="In any currency.")
 @config_option
 @preset_option
-@output_options(formats.BENCH)
-@click.option(
-    "--save",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help=f"Where to save the samples. Default: in {RUNS_FOLDER}/.",
-)
+@output_options(_VIEWS)
+@path_option("--save", help=f"Where to save the samples. Default: in {RUNS_FOLDER}/.")
 def bench(
     source: Path | None,
     shapes: tuple[str, ...],
@@ -110,7 +109,7 @@ def bench(
     format_name: str,
     outputs: tuple[Path, ...],
     save: Path | None,
-    **sizes: Any,
+    **sizes: int | None,
 ) -> None:
     """Time a model's GEMMs under each recipe, and say which precision pays.
 
@@ -121,9 +120,9 @@ def bench(
     from fp4audit.bench.analysis import analyse
     from fp4audit.bench.record import Record
     from fp4audit.bench.sources import read_source
-    from fp4audit.config import load_settings
+    from fp4audit.policy.loading import load_settings
 
-    require_outputs(outputs, formats.BENCH)
+    require_outputs(outputs, _VIEWS)
     if config and config.suffix == ".json":
         raise InputError(f"--config takes fp4audit's settings; write `fp4audit bench {config}`")
     flags = {name: value for name, value in sizes.items() if value is not None}
@@ -143,7 +142,7 @@ def bench(
     if save:
         store.save(record, save)
     result = analyse(record, campaign)
-    show(result, formats.BENCH, format_name, outputs)
+    show(result, _VIEWS, format_name, outputs)
     if record.gpu and not any(shape.figures for shape in result.shapes):
         sys.exit(_NOTHING_TIMED)
 
@@ -184,6 +183,6 @@ def _measure(
     path = save or RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}{store.SUFFIX}"
     require_writable(path)
     say(f"saving the results as {path}")
-    for record in measure(workload, recipes, modes, rounds, say):
+    for record in measure(workload, recipes, modes, rounds):
         store.save(record, path)
     return record

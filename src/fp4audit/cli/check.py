@@ -4,6 +4,7 @@ import shutil
 import socket
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,30 +13,21 @@ import click
 from fp4audit.capture import DEFAULT_TIMEOUT_S
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import profiler_options
-from fp4audit.cli.output import RUNS_FOLDER, require_writable, say
+from fp4audit.cli.output import RUNS_FOLDER, require_writable
 from fp4audit.errors import InputError
-from fp4audit.probe.protocol import Plan
+from fp4audit.probe.events import Plan
+from fp4audit.wording import say
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
 
+_steps_option = partial(click.option, type=click.IntRange(1), show_default=True)
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @judging_options
-@click.option(
-    "--warmup",
-    type=click.IntRange(1),
-    default=Plan.warmup,
-    show_default=True,
-    help="Steps to skip.",
-)
-@click.option(
-    "--steps",
-    type=click.IntRange(1),
-    default=Plan.steps,
-    show_default=True,
-    help="Steps to measure.",
-)
+@_steps_option("--warmup", default=Plan.warmup, help="Steps to skip.")
+@_steps_option("--steps", default=Plan.steps, help="Steps to measure.")
 @click.option(
     "--step-on",
     metavar="MODULE:FUNCTION",
@@ -58,15 +50,9 @@ if TYPE_CHECKING:
 @click.option(
     "--keep-trace",
     is_flag=True,
-    help="Keep the raw trace beside the audit. It holds the job's whole environment.",
+    help="Keep the run folder beside the audit, for `report`. It holds the job's environment.",
 )
-@click.argument(
-    "command",
-    nargs=-1,
-    required=True,
-    type=click.UNPROCESSED,
-    metavar="SCRIPT [ARG]... | -- COMMAND...",
-)
+@click.argument("command", nargs=-1, required=True, metavar="SCRIPT [ARG]... | -- COMMAND...")
 def check(
     command: tuple[str, ...],
     warmup: int,
@@ -83,21 +69,20 @@ def check(
 
     The job really runs, unmodified. Its own output goes to standard error.
     """
-    from fp4audit.audit.kernels import Classifier
+    from fp4audit.attribution.from_run import audit_run
     from fp4audit.capture.command import job_command
     from fp4audit.capture.session import capture
+    from fp4audit.kernels.classifier import Classifier
 
     judging = Judging(**options)
     settings = judging.prepare()
-    classifier = Classifier(settings.kernels)
     job = job_command(list(command))
     if step_on and not re.fullmatch(r"[\w.]+:[\w.]+", step_on):
         raise InputError(f"--step-on {step_on}: write MODULE:FUNCTION, such as __main__:train_step")
     with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
         plan = Plan(folder, profiler, warmup, steps, step_on=step_on, references=reference)
-        audit = capture(
-            job, plan, nsys_path=nsys_path, timeout_s=timeout, classifier=classifier, say=say
-        )
+        capture(job, plan, nsys_path, timeout)
+        audit = audit_run(Path(folder), Classifier(settings.kernels))
         if audit.run.profiler:
             _keep(audit, Path(folder), judging, keep_trace)
     judging.conclude(audit, settings)
@@ -105,8 +90,9 @@ def check(
 
 def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> None:
     """Save the audit and the job's output. A run that is lost would have to be paid for again."""
+    from fp4audit import scrub
     from fp4audit.audit import store
-    from fp4audit.capture.job import JOB_LOG
+    from fp4audit.capture.run_folder import JOB_LOG, keep
 
     node = f"{socket.gethostname()}-rank{audit.ranks[0].rank if audit.ranks else 0}"
     dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
@@ -123,7 +109,9 @@ def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> N
     try:
         shutil.copyfile(folder / JOB_LOG, path.with_suffix(".job.log"))
         if keep_trace or has_unread_trace:
-            raw = shutil.copytree(folder, path.with_suffix(".trace"), dirs_exist_ok=True)
-            say(f"kept the raw trace in {raw}; it holds the job's environment: do not share it")
-    except OSError as error:
+            kept = keep(folder, path.with_suffix(".trace"))
+            say(f"kept the run in {kept}; it holds the job's environment, which --share leaves out")
+        if judging.share:
+            scrub.pack([folder], judging.share)
+    except (OSError, InputError) as error:
         say(f"could not keep the job's output or trace: {error}")

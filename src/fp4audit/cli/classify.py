@@ -11,8 +11,8 @@ from fp4audit.cli.options import config_option
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 def classify(config: Path | None, names: tuple[str, ...]) -> None:
     """Print the precision of each kernel name, or not-gemm. Reads standard input if given none."""
-    from fp4audit.audit.kernels import Classifier
-    from fp4audit.config import load_settings
+    from fp4audit.kernels.classifier import Classifier
+    from fp4audit.policy.loading import load_settings
 
     classifier = Classifier(load_settings(config).kernels)
     for name in names or (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer):

@@ -9,6 +9,8 @@ from fp4audit.cli.output import require_outputs, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 
+_VIEWS = formats.views_of("compare")
+
 
 @click.command()
 @click.argument("base", type=click.Path(path_type=Path))
@@ -21,7 +23,7 @@ from fp4audit.render import formats
 )
 @config_option
 @preset_option
-@output_options(formats.COMPARISON)
+@output_options(_VIEWS)
 def compare(
     base: Path,
     candidate: Path,
@@ -35,18 +37,18 @@ def compare(
 
     BASE and CANDIDATE are audit files, or folders that hold the audits of one job's nodes.
     """
-    from fp4audit.audit.inputs import load_job
-    from fp4audit.audit.kernels import Classifier
-    from fp4audit.checks.verdict import EXIT_CODES
+    from fp4audit.attribution.inputs import load_job
     from fp4audit.compare import comparison
-    from fp4audit.config import load_settings
+    from fp4audit.kernels.classifier import Classifier
+    from fp4audit.policy.loading import load_settings
+    from fp4audit.verdict.judge import EXIT_CODES
 
     if max_slowdown is not None and not -100 < max_slowdown < math.inf:
         raise InputError(f"--max-slowdown {max_slowdown:g}: give a percentage above -100")
-    require_outputs(outputs, formats.COMPARISON)
+    require_outputs(outputs, _VIEWS)
     settings = load_settings(config, preset=preset)
     classifier = Classifier(settings.kernels)
     before, after = ((str(path), load_job([path], classifier)) for path in (base, candidate))
     result = comparison.compare(before, after, settings, max_slowdown)
-    show(result, formats.COMPARISON, format_name, outputs)
+    show(result, _VIEWS, format_name, outputs)
     sys.exit(EXIT_CODES[result.verdict])

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from fp4audit.cli.options import config_option, profiler_options
-from fp4audit.cli.output import say
+from fp4audit.wording import say
 
 _STYLES = {"ok": "green", "absent": "dim", "unproven": "bold yellow", "wrong": "bold red"}
 
@@ -22,10 +22,10 @@ def doctor(profiler: str, nsys_path: Path | None, config: Path | None, python: s
     """
     from rich.table import Table
 
-    from fp4audit.audit.kernels import Classifier
     from fp4audit.capture.command import job_python
-    from fp4audit.config import load_settings
     from fp4audit.doctor.examine import examine, exit_code
+    from fp4audit.kernels.classifier import Classifier
+    from fp4audit.policy.loading import load_settings
     from fp4audit.render.terminal import make_console, plain
 
     classifier = Classifier(load_settings(config).kernels)

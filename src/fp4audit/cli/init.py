@@ -4,9 +4,11 @@ from pathlib import Path
 
 import click
 
-from fp4audit.cli.options import allowance_option, expect_option, preset_option
-from fp4audit.cli.output import require_writable, say
+from fp4audit.cli.options import allowance_option, expect_option, path_argument, preset_option
+from fp4audit.cli.output import require_writable
 from fp4audit.errors import InputError
+from fp4audit.render.escaping import printable
+from fp4audit.wording import say
 
 _ELSEWHERE = "Nothing was written. To see a new map, pass -o FILE, or -o - for standard output."
 
@@ -24,9 +26,7 @@ _ELSEWHERE = "Nothing was written. To see a new map, pass -o FILE, or -o - for s
     metavar="FILE",
     help="A new file, or - for standard output.",
 )
-@click.argument(
-    "paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="AUDIT..."
-)
+@path_argument("paths", nargs=-1, required=True, metavar="AUDIT...")
 def init(
     paths: tuple[Path, ...],
     expect: str | None,
@@ -39,13 +39,13 @@ def init(
     A layer that fell back is written as it was requested, so the gate fails until it is mended
     or waived. No file is ever replaced.
     """
-    from fp4audit.audit.inputs import load_job
-    from fp4audit.audit.kernels import Classifier
-    from fp4audit.checks.verdict import EXIT_CODES, judge
-    from fp4audit.config import settings_from
-    from fp4audit.config.draft import departures, draft
-    from fp4audit.config.table import Table
-    from fp4audit.render.terminal import plain
+    from fp4audit.attribution.inputs import load_job
+    from fp4audit.checks import RULES
+    from fp4audit.kernels.classifier import Classifier
+    from fp4audit.policy.loading import settings_from
+    from fp4audit.policy.table import Table
+    from fp4audit.render.policy_draft import departures, draft
+    from fp4audit.verdict.judge import EXIT_CODES, judge
 
     # Settings that exist already are left out: they may be what the new map is to replace.
     settings = settings_from(
@@ -54,10 +54,10 @@ def init(
     audit = load_job(paths, Classifier())
     if not audit.run.is_probed:
         raise InputError("a map needs the layers' names, which only `fp4audit check` records")
-    report = judge(audit, settings)
+    report = judge(audit, settings, RULES)
     if report.gaps:
         for gap in report.gaps:
-            say(plain(f"missing evidence: {gap.message} {gap.fix or ''}".strip()).plain)
+            say(printable(f"missing evidence: {gap.message} {gap.fix or ''}".strip()))
         say("wrote nothing: a map needs a run that shows every layer")
         sys.exit(EXIT_CODES["inconclusive"])
     _write(draft(report, preset), output)
@@ -68,7 +68,7 @@ def init(
 
 
 def _write(text: str, path: Path) -> None:
-    from fp4audit.config.files import FILE_NAME, PYPROJECT, has_tool_table
+    from fp4audit.policy.files import FILE_NAME, PYPROJECT, has_tool_table
 
     if str(path) == "-":
         click.echo(text.encode(), nl=False)

@@ -8,45 +8,35 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from fp4audit.cli.options import (
-    Command,
-    allowance_option,
-    config_option,
-    expect_option,
-    output_options,
-    preset_option,
-)
+from fp4audit.cli import options
 from fp4audit.cli.output import require_outputs, require_writable, show
+from fp4audit.errors import InputError
 from fp4audit.render import formats
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
-    from fp4audit.settings import Settings
+    from fp4audit.policy.settings import Settings
 
-_OPTIONS = (
-    expect_option,
-    config_option,
-    preset_option,
-    output_options(formats.REPORT),
+judging_options = options.together(
+    options.expect_option,
+    options.config_option,
+    options.preset_option,
+    options.output_options(formats.REPORT),
     click.option(
         "--fail-on",
         type=click.Choice(["error", "warning"]),
         help="The least severity that fails. Default: error.",
     ),
-    allowance_option,
+    options.allowance_option,
     click.option(
         "--save",
-        type=click.Path(),
         metavar="FILE",
         help="Where to save the audit. In a folder, each node's gets a name of its own.",
     ),
+    options.path_option(
+        "--share", help="Pack the run as a .tar.xz for a bug report, without environment or paths."
+    ),
 )
-
-
-def judging_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)
@@ -57,16 +47,21 @@ class Judging:
     fail_on: str | None
     allow_high_precision: float | None
     save: str | None
+    share: Path | None
     config: Path | None = None
     preset: str | None = None
 
     def prepare(self) -> "Settings":
         """Refuse bad options now rather than after the job has run."""
-        from fp4audit.config import load_settings
+        from fp4audit.policy.loading import load_settings
 
         require_outputs(self.outputs, formats.REPORT)
         if self.save:
             require_writable(self.save_path("audit"))
+        if self.share:
+            if not self.share.name.endswith(".tar.xz"):
+                raise InputError(f"--share {self.share}: the name must end in .tar.xz")
+            require_writable(self.share)
         return load_settings(
             self.config,
             preset=self.preset,
@@ -84,10 +79,11 @@ class Judging:
         return path / f"{stem}{SUFFIX}" if is_folder else path
 
     def conclude(self, audit: "Audit", settings: "Settings") -> NoReturn:
-        from fp4audit.checks.verdict import judge
+        from fp4audit.checks import RULES
         from fp4audit.render import github
+        from fp4audit.verdict.judge import judge
 
-        report = judge(audit, settings)
+        report = judge(audit, settings, RULES)
         show(report, formats.REPORT, self.format_name, self.outputs)
         github.publish(report)
         sys.exit(report.exit_code)

@@ -1,14 +1,21 @@
 """The options that several commands take."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
 from fp4audit.render.formats import Writers
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., object])
+path_option = partial(click.option, type=click.Path(path_type=Path), metavar="FILE")
+path_argument = partial(click.argument, type=click.Path(path_type=Path))
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
 
 
 def _remember_format(context: click.Context, _parameter: click.Parameter, value: str) -> str:
@@ -27,46 +34,31 @@ def output_options(writers: Writers) -> Callable[[Command], Command]:
         callback=_remember_format,
         help="The format of standard output.",
     )
-    file_option = click.option(
-        "-o",
-        "--output",
-        "outputs",
-        type=click.Path(path_type=Path),
-        multiple=True,
-        metavar="FILE",
-        help="Also write the result here, in the format of its suffix. Repeatable.",
-    )
-    return lambda command: format_option(file_option(command))
+    also = "Also write the result here, in the format of its suffix. Repeatable."
+    file_option = path_option("-o", "--output", "outputs", multiple=True, help=also)
+    return together(format_option, file_option)
 
 
-def profiler_options(command: Command) -> Command:
-    profiler = click.option(
+profiler_options = together(
+    click.option(
         "--profiler",
         type=click.Choice(["auto", "nsys", "torch"]),
         default="auto",
         show_default=True,
         help="auto is nsys if it is found, else torch.profiler.",
-    )
-    nsys = click.option(
-        "--nsys", "nsys_path", type=click.Path(path_type=Path), help="The nsys program."
-    )
-    return profiler(nsys(command))
-
-
+    ),
+    path_option("--nsys", "nsys_path", metavar="PATH", help="The nsys program."),
+)
 expect_option = click.option(
     "--expect",
     type=click.Choice(["nvfp4", "mxfp8", "fp8"], case_sensitive=False),
     help="The precision that every linear layer must run in. Default: what the job asks for.",
 )
 preset_option = click.option(
-    "--preset",
-    metavar="NAME",
-    help="The settings to start from: default, strict or nvfp4-pretraining.",
+    "--preset", metavar="NAME", help="Settings to start from: default, strict or nvfp4-pretraining."
 )
-config_option = click.option(
+config_option = path_option(
     "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
     help="The settings' file. Default: the nearest fp4audit.toml, or pyproject.toml's table.",
 )
 allowance_option = click.option(

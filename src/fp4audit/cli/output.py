@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
-
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 
@@ -39,7 +37,3 @@ def require_writable(path: Path) -> None:
         raise InputError(f"{path}: cannot make its folder: {error.strerror}") from error
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"{path}: cannot be written")
-
-
-def say(message: str) -> None:
-    click.echo(f"fp4audit: {message}", err=True)

@@ -8,7 +8,7 @@ import time
 import click
 
 from fp4audit.readers.progress import Progress
-from fp4audit.render.terminal import plain
+from fp4audit.render.escaping import printable
 
 _QUIET_S = 2.0
 _REDRAW_S = 0.2
@@ -43,7 +43,7 @@ class ProgressLine:
         while not self._done.wait(pause):
             share = f"{self._share:.0%}, " if 0 < self._share <= 1 else ""
             elapsed = time.monotonic() - started
-            line = f"fp4audit: {plain(self._activity).plain} ({share}{elapsed:.0f} s)"
+            line = f"fp4audit: {printable(self._activity)} ({share}{elapsed:.0f} s)"
             if is_terminal:
                 line = _ERASE + line[: shutil.get_terminal_size().columns - 1]
             click.echo(line, nl=not is_terminal, err=True)

@@ -1,40 +1,41 @@
-from functools import partial
+import gc
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fp4audit.cli.judging import Judging, judging_options
+from fp4audit.cli.options import path_argument, path_option
 
 
 @click.command()
 @judging_options
-@click.option(
-    "--nsys",
-    "nsys_path",
-    type=click.Path(path_type=Path),
-    help="The nsys program that exports .nsys-rep files.",
-)
-@click.argument(
-    "paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH..."
-)
+@path_option("--nsys", "nsys_path", metavar="PATH", help="The nsys that exports .nsys-rep files.")
+@path_argument("paths", nargs=-1, required=True, metavar="PATH...")
 def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> None:
-    """Judge saved audits, traces or logs. Several paths, or a folder, are one job.
+    """Judge saved audits, runs, traces or logs. Several paths, or a folder, are one job.
 
-    Reads audits, Nsight Systems reports and SQLite exports, PyTorch profiler traces, `nsys stats`
-    kernel summaries as CSV, and cuBLASLt and Transformer Engine logs, plain or compressed.
+    Reads audits, runs that `check` kept or packed, Nsight Systems reports and SQLite exports,
+    PyTorch profiler traces, `nsys stats` kernel summaries as CSV, and cuBLASLt and Transformer
+    Engine logs, plain or compressed.
     """
+    from fp4audit.attribution.inputs import load_job
     from fp4audit.audit import store
-    from fp4audit.audit.inputs import load_job
-    from fp4audit.audit.kernels import Classifier
-    from fp4audit.capture import nsys
     from fp4audit.cli.progress import ProgressLine
+    from fp4audit.kernels.classifier import Classifier
 
+    # A large job has millions of rows and no cycles, which the collector would walk over and over.
+    gc.disable()
+    for afterwards in (gc.enable, gc.freeze):
+        click.get_current_context().call_on_close(afterwards)
     judging = Judging(**options)
     settings = judging.prepare()
     with ProgressLine() as progress:
-        export = partial(nsys.export, nsys_path)
-        audit = load_job(paths, Classifier(settings.kernels), export, progress.begin)
+        audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
     if judging.save:
         store.save(audit, judging.save_path("merged"))
+    if judging.share:
+        from fp4audit import scrub
+
+        scrub.pack(paths, judging.share)
     judging.conclude(audit, settings)

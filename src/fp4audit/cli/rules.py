@@ -1,9 +1,13 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from fp4audit.cli.options import config_option, preset_option
 from fp4audit.errors import InputError
+
+if TYPE_CHECKING:
+    from fp4audit.policy.settings import Settings
 
 
 @click.command()
@@ -12,19 +16,27 @@ from fp4audit.errors import InputError
 @click.argument("name", required=False, metavar="[RULE]")
 def rules(name: str | None, config: Path | None, preset: str | None) -> None:
     """List the rules, or explain one, with the settings in force."""
-    from fp4audit.checks.manual import description, settings_table, summary
-    from fp4audit.checks.registry import all_rules
-    from fp4audit.config import load_settings
+    from fp4audit.policy.loading import load_settings
+    from fp4audit.render.manual import settings_table, summary
     from fp4audit.wording import nearest
 
     settings = load_settings(config, preset=preset)
-    known = {rule.RULE: rule for rule in all_rules(settings)}
+    pages = manual_pages(settings)
     if name is None:
-        for each, rule in known.items():
-            severity = settings.of(each)["severity"]
-            click.echo(f"{each} ({severity})\n    {summary(description(rule))}")
-    elif name in known:
-        rule = known[name]
-        click.echo(f"{name}\n\n{description(rule)}\n\n{settings_table(rule, settings)}")
+        for rule, page in pages.items():
+            click.echo(f"{rule} ({settings.of(rule)['severity']})\n    {summary(page)}")
+    elif name in pages:
+        click.echo(f"{name}\n\n{pages[name]}\n\n{settings_table(name, settings)}")
     else:
-        raise InputError(f"there is no rule {name!r}; the nearest is {nearest(name, known)!r}")
+        raise InputError(f"there is no rule {name!r}; the nearest is {nearest(name, pages)!r}")
+
+
+def manual_pages(settings: "Settings") -> dict[str, str]:
+    from fp4audit.checks import RULES
+    from fp4audit.compare import no_memory_saving
+    from fp4audit.render.manual import description
+
+    pages = {rule.RULE: description(rule) for rule in RULES}
+    pages |= {plugin.RULE: description(plugin) for plugin in settings.plugins}
+    pages[no_memory_saving.RULE] = description(no_memory_saving)
+    return {name: pages[name] for name in settings.rule_names}

@@ -4,16 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from fp4audit.audit.costs import FEWEST_TIMED_STEPS, precision_shares
 from fp4audit.audit.model import Audit, Gap
-from fp4audit.checks import no_memory_saving
-from fp4audit.checks.finding import Finding
+from fp4audit.compare import no_memory_saving
 from fp4audit.compare.layers import layer_changes
 from fp4audit.compare.memory import memory
 from fp4audit.compare.results import Comparison, Side
 from fp4audit.compare.runs import View, views
 from fp4audit.compare.waterfall import waterfall
-from fp4audit.settings import Settings
+from fp4audit.costs import FEWEST_TIMED_STEPS, by_rank, precision_shares
+from fp4audit.policy.settings import Settings
+from fp4audit.verdict.finding import Finding
 from fp4audit.wording import duration, some
 
 MAX_SLOWDOWN = "max-slowdown"
@@ -65,7 +65,7 @@ def _side(run: View) -> Side:
         run.name,
         audit.run.command,
         audit.run.gpu,
-        precision_shares(audit),
+        precision_shares(by_rank(audit.gemms)),
         run.step_us,
         losses,
         audit.run.constructed,

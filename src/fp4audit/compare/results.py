@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from fp4audit.audit.model import Gap
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import verdict_on
-from fp4audit.settings import Settings
+from fp4audit.policy.settings import Settings
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import verdict_on
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fp4audit.audit.costs import step_times, timed_steps
 from fp4audit.audit.model import Audit, Gemm, Rank
+from fp4audit.costs import step_times, timed_steps
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from fp4audit.audit.costs import step_budget
 from fp4audit.audit.model import Gemm
 from fp4audit.compare.results import Part
 from fp4audit.compare.runs import View
+from fp4audit.costs import step_budget
 from fp4audit.precision import is_low
 
 _TITLES = {

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp4audit.audit.kernels import Classifier
+from fp4audit.attribution.from_run import audit_run
 from fp4audit.audit.model import Audit
 from fp4audit.capture import nsys
 from fp4audit.capture.session import capture
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import UNKNOWN
-from fp4audit.probe.protocol import Plan
+from fp4audit.probe.events import Plan
 from fp4audit.wording import short_kernel, some
 
 OK, ABSENT, UNPROVEN, WRONG = "ok", "absent", "unproven", "wrong"
 # Blackwell runs block scaling on its MXFP8 kernels.
 _EXPECTED = {"delayed": {"fp8"}, "current": {"fp8"}, "block": {"fp8", "mxfp8"}}
 _TIMEOUT_S = 300
+_NO_TORCH = "not installed; name the job's interpreter with --python"
 
 
 class Result(NamedTuple):
@@ -33,14 +35,8 @@ def examine(
         facts_file = Path(folder, "facts.json")
         command = [python, str(Path(__file__).with_name("known_gemms.py")), str(facts_file)]
         plan = Plan(folder, profiler, warmup=2, steps=2, untraced=0, references=False)
-        audit = capture(
-            command,
-            plan,
-            nsys_path=nsys_path,
-            timeout_s=_TIMEOUT_S,
-            classifier=classifier,
-            say=lambda _: None,
-        )
+        capture(command, plan, nsys_path, _TIMEOUT_S, say=lambda _: None)
+        audit = audit_run(Path(folder), classifier)
         facts = json.loads(facts_file.read_text()) if facts_file.exists() else {}
     return [
         *_environment(audit, facts),
@@ -80,11 +76,7 @@ def _environment(audit: Audit, facts: dict[str, Any]) -> Iterator[Result]:
     for subject, found, otherwise in (
         ("driver", run.versions.get("driver"), "NVML does not answer"),
         ("GPU", gpu, "torch sees none"),
-        (
-            "torch",
-            run.versions.get("torch"),
-            "not installed; name the job's interpreter with --python",
-        ),
+        ("torch", run.versions.get("torch"), _NO_TORCH),
     ):
         yield Result(subject, OK if found else UNPROVEN, found or otherwise)
     if "te_error" in facts or "transformer_engine" not in run.versions:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .gemms import is_capturing
+import torch
 
 # From the weakest sign of a step to the strongest. A stronger one starts the count anew.
 BACKWARD, OPTIMIZER, EXPLICIT = 0, 1, 2
@@ -53,3 +53,7 @@ class Boundaries:
     def replayed(self, graph: Any) -> None:
         for sign, actor in self._in_graphs.get(graph, []):
             self.happened(sign, actor)
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

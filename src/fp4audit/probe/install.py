@@ -1,4 +1,4 @@
-"""Attaches the probe and its adapters as the job imports their libraries."""
+"""Attaches the probe and its hooks as the job imports their libraries."""
 
 import os
 import sys
@@ -7,9 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .adapters import ADAPTERS
+from .events import LOADED_MARKER, PLAN_VARIABLE, Plan
+from .frameworks import FRAMEWORKS
 from .imports import ImportWatcher
-from .protocol import LOADED_MARKER, PLAN_VARIABLE, Plan
 from .record import Record
 
 # The attached probe, for `fp4audit.step()`.
@@ -25,15 +25,15 @@ def install() -> None:
     (folder / LOADED_MARKER).touch()
     record, watcher = Record(plan), ImportWatcher()
 
-    def attach(adapter: str, function: str, module: Any) -> None:
+    def attach(file: str, function: str, module: Any) -> None:
         global probe
         try:
-            probe = probe or import_module(".observer", __package__).Probe(plan, record)
-            getattr(import_module(f".adapters.{adapter}", __package__), function)(probe, module)
+            probe = probe or import_module(".core", __package__).Probe(plan, record)
+            getattr(import_module(f".frameworks.{file}", __package__), function)(probe, module)
         except Exception as error:
             record.problem(f"the probe could not attach to {module.__name__}: {error!r}")
 
     # All at once: it may be one of these libraries that imports torch.
-    for name, adapter, function in ADAPTERS:
-        watcher.when_imported(name, partial(attach, adapter, function))
+    for name, file, function in FRAMEWORKS:
+        watcher.when_imported(name, partial(attach, file, function))
     sys.meta_path.insert(0, watcher)

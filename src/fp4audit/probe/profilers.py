@@ -5,24 +5,11 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from .protocol import CAPTURE_RANGE, KINETO_SUFFIX, Plan
-
-
-class Profiler(Protocol):
-    def push(self, label: str, /) -> None:
-        """Open a range on this thread."""
-
-    def pop(self) -> None: ...
-
-    def on_first_gemm(self) -> None: ...
-
-    def on_first_step(self) -> None: ...
-
-    def stop(self) -> None: ...
+from .events import CAPTURE_RANGE, KINETO_SUFFIX, Plan
 
 
 class Nsys:
@@ -87,6 +74,9 @@ class Kineto:
 
     def pop(self) -> None:
         torch.autograd._record_function_with_args_exit(self._open[threading.get_ident()].pop())
+
+
+Profiler = Nsys | Kineto
 
 
 def make_profiler(plan: Plan) -> Profiler:

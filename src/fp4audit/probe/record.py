@@ -1,12 +1,10 @@
 """One process's record, written as it happens: a rank may be killed at any time."""
 
-import json
 import os
 import time
 from pathlib import Path
-from typing import Any
 
-from .protocol import RECORD_SUFFIX, Plan
+from .events import RECORD_SUFFIX, Event, Note, Plan, Problem
 
 PEER_TIMEOUT_S = 120
 
@@ -18,23 +16,22 @@ class Record:
         self._written: set[str] = set()
         os.register_at_fork(after_in_child=self._written.clear)
 
-    def write(self, event: str, **fields: Any) -> None:
+    def write(self, event: Event) -> None:
         """Append an event, unless the very same one is there already."""
-        if (key := repr((event, fields))) not in self._written:
-            line = json.dumps({"event": event, **fields})
+        if (key := repr((type(event), vars(event)))) not in self._written:
+            line = event.encode()
             self._written.add(key)
             with (self.folder / f"{os.getpid()}{RECORD_SUFFIX}").open("a") as file:
-                file.write(line + "\n")
+                file.write(line)
 
     def problem(self, message: str) -> None:
-        """Report that something could not be observed. This rules out a pass."""
-        self.write("problem", message=message)
+        self.write(Problem(message))
 
     def note(self, message: str, error: Exception | None = None) -> None:
         """Tell the reader something that changes no verdict, with the error behind it."""
         if error is not None:
             message += ": " + (str(error).strip().partition("\n")[0] or type(error).__name__)
-        self.write("note", message=message)
+        self.write(Note(message))
 
     def announce(self, stage: str) -> None:
         (self.folder / f"{os.getpid()}.{stage}").touch()

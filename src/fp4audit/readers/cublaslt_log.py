@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fp4audit.audit.model import LogLine
+from fp4audit.data import load_rules
 from fp4audit.precision import MIXED, UNKNOWN
+from fp4audit.readers.lines import Quote
 
 # Lines of other levels describe the same operands and launch nothing.
 _CALL = re.compile(r"(?=\[Trace\]\[cublasLt\w*Matmul\])")
@@ -18,22 +19,7 @@ _MATMUL = re.compile(
 _OPERAND = re.compile(r"type=(\w+) rows=(\d{1,10}) cols=(\d{1,10})\b")
 _BATCH = re.compile(r"\bbatchCount=([1-9]\d{0,6})\b")
 _POINTER = re.compile(r"0[xX]\w+")
-_TYPES = {
-    "R_16BF": "bf16",
-    "R_16F": "fp16",
-    "R_32F": "fp32",
-    "R_8I": "int8",
-    "R_8F_E4M3": "fp8",
-    "R_8F_E5M2": "fp8",
-    "R_4F_E2M1": "fp4",
-}
-_BLOCK_SCALED = {
-    ("fp4", "VEC16_UE4M3"): "nvfp4",
-    ("fp4", "VEC32_UE8M0"): "mxfp4",
-    ("fp8", "VEC32_UE8M0"): "mxfp8",
-    ("fp8", "VEC32_MN_K4_UE8M0"): "mxfp8",
-}
-_SCALINGS = {"OUTER_VEC_32F": "row-wise", "VEC128_32F": "block", "BLK128x128_32F": "block"}
+_TYPES: dict[str, dict[str, str]] = load_rules("types")["cublaslt"]
 _MOST_QUOTES = 200
 
 
@@ -65,13 +51,13 @@ def quote_kind(precision: str, m: int | None, k: int | None, n: int | None) -> s
     return f"cublaslt {precision} {min(m or 0, n or 0)}x{k}x{max(m or 0, n or 0)}"
 
 
-def pick_lines(lines: Iterable[str]) -> list[LogLine]:
+def pick_lines(lines: Iterable[str]) -> list[Quote]:
     return quotes(Counter(filter(None, map(parse_line, lines))))
 
 
-def quotes(matmuls: Counter[Matmul]) -> list[LogLine]:
+def quotes(matmuls: Counter[Matmul]) -> list[Quote]:
     return [
-        LogLine(quote_kind(matmul.precision, matmul.m, matmul.k, matmul.n), matmul.quote, count)
+        Quote(quote_kind(matmul.precision, matmul.m, matmul.k, matmul.n), matmul.quote, count)
         for matmul, count in matmuls.most_common(_MOST_QUOTES)
     ]
 
@@ -98,10 +84,10 @@ def _matmul(function: str, a_layout: str, b_layout: str, compute: str) -> Matmul
         int(n),
         quote=f"[{function}] {a_layout} {b_layout}",
         batch=int(batch[1]) if batch else 1,
-        scaling=_SCALINGS.get(modes.get("a", "")),
+        scaling=_TYPES["scalings"].get(modes.get("a", "")),
     )
 
 
 def _precision(type_name: str, scale_mode: str) -> str:
-    element = _TYPES.get(type_name, UNKNOWN)
-    return _BLOCK_SCALED.get((element, scale_mode)) or (UNKNOWN if element == "fp4" else element)
+    element = _TYPES["elements"].get(type_name, UNKNOWN)
+    return _TYPES["scaled"].get(f"{element} {scale_mode}", element.replace("fp4", UNKNOWN))

@@ -3,7 +3,8 @@
 import re
 from enum import Enum
 
-from fp4audit.readers import SQLITE_MAGIC, kernel_summary
+from fp4audit import sqlite_file
+from fp4audit.readers import kernel_summary
 from fp4audit.readers.unpack import Contents
 
 # An object's first key or an array of objects. A log's "[2026-" or "[rank0]" is neither.
@@ -26,7 +27,7 @@ def detect(contents: Contents) -> Format:
     head = contents.head
     if not head:
         return Format.EMPTY
-    if head.startswith(SQLITE_MAGIC):
+    if head.startswith(sqlite_file.MAGIC):
         return Format.SQLITE
     if head.startswith(b"NVIDIA Tegra Profiler Report"):
         return Format.NSYS_REPORT

@@ -1,7 +1,7 @@
 """Walks a JSON document of any size, holding a few values at a time.
 
-The values go through the standard decoder. Unlike the streaming libraries, it can be told to accept
-the raw control characters that Kineto leaves in its strings.
+The values go through the standard decoder. ijson refuses the raw control characters that Kineto
+leaves in its strings, and NaN, and takes a gigabyte for 20 kB of nested brackets.
 """
 
 import json

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from fp4audit.errors import InputError
-from fp4audit.readers import UnrelatedFileError
+from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.readers.lines import numbered_lines
 
 _ADVICE = "make one with `nsys stats -r cuda_gpu_kern_sum --format csv`"

@@ -15,11 +15,9 @@ from typing import Any, TextIO
 import numpy as np
 
 from fp4audit.data import load_rules
-from fp4audit.errors import InputError
-from fp4audit.readers import UnrelatedFileError
+from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.readers.json_stream import JsonStream, MalformedError
-from fp4audit.readers.numbering import Numbering
-from fp4audit.readers.trace import ABSENT, Column, Kernels, Ranges, Trace
+from fp4audit.readers.trace import ABSENT, Column, Kernels, Numbering, Ranges, Trace
 from fp4audit.readers.unpack import open_contents
 
 Event = dict[str, Any]
@@ -41,17 +39,13 @@ def parse(path: Path, file: TextIO) -> Trace:
         return _parse(JsonStream(file))
     except MalformedError as error:
         raise InputError(f"{path}: {error}") from error
-    except _NotKinetoError:
+    except UnrelatedFileError:
         raise UnrelatedFileError(f"{path}: JSON, but not a trace of PyTorch's profiler") from None
-
-
-class _NotKinetoError(Exception):
-    pass
 
 
 def _parse(stream: JsonStream) -> Trace:
     events = _Events()
-    header: dict[str, Any] = {}
+    header: Event = {}
     has_events = stream.peek() == "["
     if has_events:
         events.add(stream.items())
@@ -66,7 +60,7 @@ def _parse(stream: JsonStream) -> Trace:
                 stream.value()
     stream.finish()
     if not (events.is_kineto or (has_events and (header or not events.count))):
-        raise _NotKinetoError
+        raise UnrelatedFileError
     return _describe(events.trace(), header, events.device)
 
 
@@ -98,7 +92,7 @@ class _Events:
         for event in events:
             self.count += 1
             if not isinstance(event, dict):
-                raise _NotKinetoError
+                raise UnrelatedFileError
             try:
                 handler = self._handlers.get(event.get("cat", ""))
                 if handler and event.get("ph") == "X":
@@ -189,7 +183,7 @@ def _columns(rows: "array[int]", width: int) -> Column:
     return np.frombuffer(rows, dtype=np.int64).reshape(-1, width).T
 
 
-def _describe(trace: Trace, header: dict[str, Any], device: object) -> Trace:
+def _describe(trace: Trace, header: Event, device: object) -> Trace:
     """Add what the header says of the GPU and of the distributed job."""
     try:
         devices = header.get("deviceProperties") or [{}]
@@ -208,7 +202,7 @@ def _describe(trace: Trace, header: dict[str, Any], device: object) -> Trace:
         raise MalformedError(f"the trace's header is damaged: {error}") from None
 
 
-def _whole(holder: dict[str, Any], key: str) -> int | None:
+def _whole(holder: Event, key: str) -> int | None:
     number = int(float(value)) if (value := holder.get(key)) is not None else ABSENT
     if number > _MOST_RANKS:
         raise ValueError(f"{key} is {number}")

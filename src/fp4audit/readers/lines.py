@@ -2,11 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 _BLOCK = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+
+
+class Quote(NamedTuple):
+    """A line that is worth keeping, and how often it stood in a log."""
+
+    kind: str
+    text: str
+    times: int
 
 
 def numbered_lines(file: TextIO, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[int, str]]:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
-from fp4audit.audit.model import LogLine
 from fp4audit.errors import InputError
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.cublaslt_log import Matmul
-from fp4audit.readers.lines import numbered_lines
+from fp4audit.readers.lines import Quote, numbered_lines
 
 _CUBLASLT, _TE_ATTENTION = "[cublasLt]", "| DotProductAttention"
 
@@ -19,7 +18,7 @@ _CUBLASLT, _TE_ATTENTION = "[cublasLt]", "| DotProductAttention"
 class Log:
     matmuls: Counter[Matmul] = field(default_factory=Counter)
     garbled_matmuls: int = 0
-    te_lines: list[LogLine] = field(default_factory=list)
+    te_lines: list[Quote] = field(default_factory=list)
     is_recognised: bool = False  # either library wrote to it, if nothing of use
 
 

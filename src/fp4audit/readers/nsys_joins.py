@@ -37,19 +37,10 @@ def pid(global_id: Column) -> Column:
     return np.where(global_id == ABSENT, ABSENT, (global_id >> _THREAD_BITS) & _PID_MASK)
 
 
-def factorize(values: Column) -> tuple[Column, Column]:
-    """The distinct values in order, and for each value its index among them."""
-    if len(values) and values.min() >= 0 and values.max() < len(values):
-        present = np.bincount(values) > 0
-        return np.flatnonzero(present), (np.cumsum(present) - 1)[values]
-    distinct = _distinct(values)
-    return distinct, np.searchsorted(distinct, values)
-
-
 def fill_in_process(process: Column, calls: Calls) -> Column:
     """A kernel's process may be NULL, which is no riddle if only one process called CUDA."""
     unknown = process == ABSENT
-    if unknown.any() and len(callers := _distinct(calls.thread >> _THREAD_BITS)) == 1:
+    if unknown.any() and len(callers := distinct(calls.thread >> _THREAD_BITS)) == 1:
         return np.where(unknown, callers[0] << _THREAD_BITS, process)
     return process
 
@@ -102,10 +93,12 @@ class _Index:
 
 def _split_by_process(global_id: Column) -> dict[int, Column]:
     process = global_id >> _THREAD_BITS
-    return {key: np.flatnonzero(process == key) for key in _distinct(process).tolist()}
+    return {key: np.flatnonzero(process == key) for key in distinct(process).tolist()}
 
 
-def _distinct(values: Column) -> Column:
+def distinct(values: Column) -> Column:
+    if len(values) and values.min() >= 0 and values.max() < len(values):
+        return np.flatnonzero(np.bincount(values))
     # Runs are long in a trace, so dropping repeats first leaves little to sort.
     return np.unique(np.append(values[:1], values[1:][values[1:] != values[:-1]]))
 

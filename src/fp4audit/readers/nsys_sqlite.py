@@ -1,16 +1,17 @@
 """Reads the SQLite export of an Nsight Systems report, from version 2023 on."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from fp4audit.errors import InputError
-from fp4audit.readers import UnrelatedFileError, nsys_joins
+from fp4audit.errors import InputError, UnrelatedFileError
+from fp4audit.readers import nsys_joins
 from fp4audit.readers.nsys_joins import Calls, GraphNodes
 from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.sqlite_columns import Database, open_database
-from fp4audit.readers.trace import ABSENT, Column, Kernels, Ranges, Trace
+from fp4audit.readers.trace import ABSENT, Column, Kernels, Numbering, Ranges, Trace
 
 SCHEMA_MAJOR = "3"
 METADATA = ("META_DATA_EXPORT", "EXPORT_META_DATA")  # the second is the older name
@@ -20,12 +21,27 @@ CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"  # holds driver calls too
 GRAPH_NODES = "CUDA_GRAPH_NODE_EVENTS"
 WHOLE_GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 NVTX = "NVTX_EVENTS"
+DIAGNOSTICS = "DIAGNOSTIC_EVENT"
+
+# The columns that are read, which are all that a scrubbed export keeps.
+COLUMNS = {
+    **dict.fromkeys(METADATA, "name value"),
+    KERNELS: "start end deviceId streamId globalPid correlationId graphNodeId demangledName",
+    CALLS: "start globalTid correlationId",
+    GRAPH_NODES: "start globalTid graphNodeId originalGraphNodeId",
+    WHOLE_GRAPHS: "start",
+    NVTX: "start end eventType text textId globalTid endGlobalTid",
+    STRINGS: "id value",
+    DIAGNOSTICS: "severity text",
+    "TARGET_INFO_GPU": "id name computeMajor computeMinor",
+    "TARGET_INFO_CUDA_DEVICE": "pid cudaId gpuId",
+}
 
 _MARK, _PUSH_POP, _START_END = 34, 59, 60
 _WARNING, _ERROR = 2, 3
 # Only a certain loss counts. Most warnings are harmless: each helper process without CUDA draws
 # three, and "not all events might have been collected" follows any recording that is stopped early.
-_LOST_EVENTS = re.compile(
+LOST_EVENTS = re.compile(
     r"CUPTI dropped [1-9]"
     r"|CUPTI events dropped:\s*[1-9]"
     r"|(?:couldn't|cannot) allocate CUPTI buf"
@@ -36,10 +52,13 @@ _LOST_EVENTS = re.compile(
 
 def read(path: Path, progress: Progress = ignore) -> Trace:
     """The kernels and NVTX ranges of an export. The file is never written to."""
-    with open_database(path, progress) as export:
+    with open_database(path, progress) as export, ThreadPoolExecutor(1) as helper:
         version = _product_version(path, export)
+        reading = helper.submit(_ranges, export)
         kernel_names, kernels = _kernels(export)
-        range_names, ranges = _ranges(export, int(kernels.end.max(initial=0)))
+        range_names, ranges = reading.result()
+        last = max(column.max(initial=0) for column in (kernels.end, ranges.start, ranges.end))
+        ranges.end[ranges.end == ABSENT] = last + 1  # never closed
         gpu, compute_capability = _gpu(export)
         return Trace(
             kernel_names=kernel_names,
@@ -72,14 +91,18 @@ def _product_version(path: Path, export: Database) -> str:
 def _kernels(export: Database) -> tuple[list[str], Kernels]:
     node_columns = ["globalTid", "graphNodeId", "originalGraphNodeId", "start"]
     nodes = GraphNodes(*export.columns(GRAPH_NODES, node_columns).columns)
-    wanted = ["demangledName", "globalPid", "start", "end", "correlationId"]
+    wanted = ["demangledName", "globalPid", "start", "[end]", "correlationId"]
     if len(nodes.node) and "graphNodeId" in export.column_names(KERNELS):
         wanted.append("graphNodeId")
     name, process, start, end, correlation, *node = export.columns(KERNELS, wanted).columns
     names, name = _resolve(export, name)
     np.maximum(end, start, out=end)  # a kernel that was still running has no end
 
-    calls = Calls(*export.columns(CALLS, ["globalTid", "correlationId", "start"]).columns)
+    # Half of all calls only ask the driver about a kernel.
+    queries = export.rows(STRINGS, "CAST(id AS INT)", "WHERE value GLOB 'cuKernel[GS]et*' AND id")
+    others = " AND ".join(f"nameId IS NOT {number}" for (number,) in queries) or "true"
+    columns = ["globalTid", "correlationId", "start"]
+    calls = Calls(*export.columns(CALLS, columns, where=others).columns)
     process = nsys_joins.fill_in_process(process, calls)
     thread, launched = nsys_joins.launches(process, correlation, calls)
     time = launched
@@ -92,42 +115,25 @@ def _kernels(export: Database) -> tuple[list[str], Kernels]:
     return names, Kernels(name, nsys_joins.pid(process), start, end, launched, thread, time)
 
 
-def _ranges(export: Database, last_kernel_end: int) -> tuple[list[str], Ranges]:
-    wanted = ["eventType", "endGlobalTid", "globalTid", "start", "end", "textId"]
-    columns, texts = export.columns(NVTX, wanted, text="text")
-    kind, end_thread, thread = columns[:3]
-    on_one_thread = (end_thread == ABSENT) | (end_thread == thread)
-    keep = (kind == _PUSH_POP) | (kind == _MARK) | (kind == _START_END) & on_one_thread
-    is_mark = (kind == _MARK)[keep]
-    del kind, end_thread, columns[:2]
-    thread, start, end, text_id, text = (columns.pop(0)[keep] for _ in range(len(columns)))
-
-    trace_end = max(last_kernel_end, start.max(initial=0), end.max(initial=0))
-    end[end == ABSENT] = trace_end + 1  # never closed
-    end[is_mark] = start[is_mark]
-
-    registered = text == ABSENT
-    registered_texts, index = _resolve(export, text_id[registered])
-    text[registered] = len(texts) + index
-    names, name = _compact(texts + registered_texts, text)
+def _ranges(export: Database) -> tuple[list[str], Ranges]:
+    (thread, start, end, name), names = export.columns(
+        NVTX,
+        ["globalTid", "start", f"CASE eventType WHEN {_MARK} THEN start ELSE [end] END"],
+        text=f"ifnull(text, (SELECT value FROM {STRINGS} WHERE id = textId))",
+        where=f"(eventType IN ({_PUSH_POP}, {_MARK}) OR eventType = {_START_END}"
+        " AND (endGlobalTid IS NULL OR endGlobalTid = globalTid))",
+    )
     return names, Ranges(name, nsys_joins.pid(thread), thread, start, end)
 
 
 def _resolve(export: Database, ids: Column) -> tuple[list[str], Column]:
     """The distinct strings that `ids` refer to, and for each id its index among them."""
-    distinct, index = nsys_joins.factorize(ids)
+    distinct = nsys_joins.distinct(ids)
     listed = ",".join(map(str, distinct.tolist()))
     values = dict(export.rows(STRINGS, "id, CAST(value AS TEXT)", f"WHERE id IN ({listed})"))
-    return _compact([values.get(string_id) or "" for string_id in distinct.tolist()], index)
-
-
-def _compact(names: list[str], index: Column) -> tuple[list[str], Column]:
-    """Drop the names that are repeats or that `index` does not use."""
-    used = np.flatnonzero(np.bincount(index, minlength=len(names)))
-    position: dict[str, int] = {}
-    renumbered = np.zeros(len(names), dtype=np.int64)
-    renumbered[used] = [position.setdefault(names[old], len(position)) for old in used.tolist()]
-    return list(position), renumbered[index]
+    strings = Numbering[str]()
+    numbers = np.array([strings[values.get(each) or ""] for each in distinct.tolist()], np.int64)
+    return list(strings), numbers[np.searchsorted(distinct, ids)]
 
 
 def _optional(export: Database, table: str, column: str) -> str:
@@ -165,11 +171,11 @@ def _gaps(export: Database) -> list[str]:
             " capture again with `nsys profile --cuda-graph-trace=node`"
         )
     diagnostics = export.rows(
-        "DIAGNOSTIC_EVENT",
+        DIAGNOSTICS,
         "DISTINCT CAST(text AS TEXT)",
         f"WHERE severity IN ({_WARNING}, {_ERROR}) AND text IS NOT NULL",
     )
-    if losses := [text for (text,) in diagnostics if _LOST_EVENTS.search(text)]:
+    if losses := [text for (text,) in diagnostics if LOST_EVENTS.search(text)]:
         first_sentence = " ".join(losses[0].split()).partition(".")[0]
         gaps.append(
             f"Nsight Systems lost events ({first_sentence}); capture fewer steps,"

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 
-from fp4audit.audit.model import LogLine
 from fp4audit.data import load_rules
+from fp4audit.readers.lines import Quote
 
 _MOST_LINES = 50
 _LONGEST_LINE = 400
@@ -16,13 +16,13 @@ _PREFIX = re.compile(
 )
 
 
-def pick_lines(lines: Iterable[str]) -> list[LogLine]:
+def pick_lines(lines: Iterable[str]) -> list[Quote]:
     counts: Counter[tuple[str, str]] = Counter()
     for line in lines:
         if kind := kind_of(line):
             prefix = _PREFIX.match(line)
             counts[kind, line[prefix.end() if prefix else 0 :].strip()[:_LONGEST_LINE]] += 1
-    return [LogLine(kind, text, count) for (kind, text), count in counts.items()][:_MOST_LINES]
+    return [Quote(kind, text, count) for (kind, text), count in counts.items()][:_MOST_LINES]
 
 
 def kind_of(text: str) -> str | None:

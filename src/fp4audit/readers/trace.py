@@ -1,12 +1,23 @@
 """The trace type that every reader gives: columns of kernels and of named ranges."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Column = NDArray[np.int64]
 ABSENT = -1
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Numbering(dict[Key, int]):
+    """Gives each distinct key a number, from 0 in the order of first use."""
+
+    def __missing__(self, key: Key) -> int:
+        self[key] = number = len(self)
+        return number
 
 
 @dataclass(frozen=True)

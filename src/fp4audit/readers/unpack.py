@@ -3,9 +3,13 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
+import re
+import shutil
 import sys
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -39,11 +43,11 @@ def open_contents(path: Path, progress: Progress = ignore) -> Iterator["Contents
             packed = stack.enter_context(_Counter(file, lambda read: progress(read / max(size, 1))))
             unpack = next((by for start, by in _FORMATS.items() if magic.startswith(start)), None)
             if unpack is None:
-                yield Contents(packed, is_plain_file=path.is_file())
+                yield Contents(packed, path if path.is_file() else None)
             else:
                 unpacked = stack.enter_context(unpack(packed))
                 limited = _Counter(unpacked, lambda read: _check_limit(path, read, packed.count))
-                yield Contents(limited, is_plain_file=False)
+                yield Contents(limited, None)
     except EOFError as error:
         raise InputError(f"{path}: the compressed file is cut short; copy it again") from error
     except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError, zstd.ZstdError) as e:
@@ -52,18 +56,34 @@ def open_contents(path: Path, progress: Progress = ignore) -> Iterator["Contents
         raise InputError(f"{path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """A temporary folder. Errors about a file in it name the user's file instead."""
+    with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
+        try:
+            yield Path(folder)
+        except InputError as error:
+            inner = re.escape(folder) + r"(/trace\.[\w-]+)?"
+            raise InputError(re.sub(inner, lambda _: str(path), str(error))) from error
+
+
 class Contents(io.BufferedReader):
     """A stream whose first bytes can be looked at before it is read."""
 
-    def __init__(self, raw: "_Counter", is_plain_file: bool) -> None:
+    def __init__(self, raw: "_Counter", plain_file: Path | None) -> None:
         super().__init__(raw, HEAD_BYTES)
         self.head = self.peek(HEAD_BYTES)
-        self.is_plain_file = is_plain_file  # so that a reader may open it again by its path
+        self.encoding = json.detect_encoding(self.head)
+        self._plain_file = plain_file
 
-    @property
-    def encoding(self) -> str:
-        """PowerShell's redirect writes UTF-16, and spreadsheets put a mark before UTF-8."""
-        return "utf-16" if self.head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    def as_file(self, target: Path) -> Path:
+        """For SQLite and nsys, which take no stream."""
+        if self._plain_file:
+            target.symlink_to(self._plain_file.absolute())
+        else:
+            with target.open("wb") as file:
+                shutil.copyfileobj(self, file, 1 << 20)
+        return target
 
     def text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(self, self.encoding, errors="replace")

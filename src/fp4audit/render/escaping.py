@@ -6,7 +6,7 @@ A CI runner obeys any line that starts with "::", and "##[" or "##vso[" anywhere
 import io
 import json
 import re
-from typing import Any, TextIO
+from typing import TextIO
 
 _INLINE_COMMAND = re.compile(r"(##\w*)\[")
 _LINE_COMMAND = re.compile(r"^( *)::", re.MULTILINE)
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
     return _INLINE_COMMAND.sub(r"\1\\[", text)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """JSON that reads back exactly. Its lines cannot start with a colon."""
     text = json.dumps(value, indent=indent)
     return _INLINE_COMMAND.sub(r"\1\\u005b", text) if "##" in text else text

@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp4audit.audit.costs import precision_shares, step_budget, step_times
 from fp4audit.audit.model import Audit
-from fp4audit.checks.verdict import Report
+from fp4audit.costs import step_budget, step_times
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import duration, some
 
 _LEAST_SHOWN_SHARE = 0.005
@@ -17,7 +17,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     audit, default = report.audit, report.intent.default
     if default.precision:
         yield "requested", f"{default.precision.upper()}, by {default.asked_by}"
-    if shares := precision_shares(audit):
+    if shares := report.precision_shares:
         yield "GEMM work", work(shares)
     if audit.ranks:
         yield from _time(audit)

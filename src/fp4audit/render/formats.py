@@ -7,35 +7,18 @@ from typing import TextIO
 
 from fp4audit.errors import InputError
 
-# For each format that a kind of result has, its writer as "module:function" in this package.
+# For each format that a kind of result has, the module whose `write` gives it.
 Writers = Mapping[str, str]
 REPORT: Writers = {
-    "text": "text:write",
-    "json": "json_report:write",
-    "sarif": "sarif:write",
-    "junit": "junit:write",
-    "markdown": "markdown:write",
-    "html": "html:write",
+    "text": "render.text",
+    "json": "render.json_report",
+    "sarif": "render.sarif",
+    "junit": "render.junit",
+    "markdown": "render.markdown",
+    "html": "render.html.audit_page",
 }
-COMPARISON: Writers = {
-    "text": "compare_text:write",
-    "json": "compare_json:write",
-    "html": "html:write_comparison",
-}
-BENCH: Writers = {
-    "text": "bench_text:write",
-    "json": "bench_json:write",
-    "html": "html:write_bench",
-}
-_SUFFIXES = {
-    ".txt": "text",
-    ".json": "json",
-    ".sarif": "sarif",
-    ".xml": "junit",
-    ".md": "markdown",
-    ".html": "html",
-    ".htm": "html",
-}
+_SUFFIXES = {".txt": "text", ".json": "json", ".sarif": "sarif", ".xml": "junit"}
+_SUFFIXES |= {".md": "markdown", ".html": "html", ".htm": "html"}
 
 
 def format_of(path: Path, writers: Writers) -> str:
@@ -48,5 +31,10 @@ def format_of(path: Path, writers: Writers) -> str:
 
 
 def write(result: object, writers: Writers, format_name: str, out: TextIO) -> None:
-    module, _, function = writers[format_name].partition(":")
-    getattr(importlib.import_module(f"{__package__}.{module}"), function)(result, out)
+    importlib.import_module(f"fp4audit.{writers[format_name]}").write(result, out)
+
+
+def views_of(package: str) -> Writers:
+    """The formats of a command that owns its views."""
+    modules = {"text": "text", "json": "json_view", "html": "page"}
+    return {name: f"{package}.views.{module}" for name, module in modules.items()}

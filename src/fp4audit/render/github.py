@@ -4,12 +4,12 @@ import os
 import sys
 from pathlib import Path
 
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import Report
 from fp4audit.render import markdown
 from fp4audit.render.escaping import printable
 from fp4audit.render.location import location_of
 from fp4audit.render.summary import gap_finding, paragraph
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 
 _MESSAGE_ESCAPES = str.maketrans({"%": "%25", "\n": "%0A"})
 _PROPERTY_ESCAPES = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})

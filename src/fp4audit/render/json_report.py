@@ -1,14 +1,14 @@
 """A report as JSON."""
 
 from dataclasses import asdict
-from typing import Any, TextIO
+from typing import TextIO
 
-from fp4audit.audit.costs import precision_shares, step_budget, step_times
 from fp4audit.audit.model import Audit, Gemm
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.intent import Intent
-from fp4audit.checks.verdict import Report
+from fp4audit.costs import step_budget, step_times
+from fp4audit.policy.intent import Intent
 from fp4audit.render.escaping import to_json
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 
 SCHEMA = 1
 _GEMM_KEYS = (
@@ -28,7 +28,7 @@ def write(report: Report, out: TextIO) -> None:
         "gaps": [asdict(gap) for gap in report.gaps],
         "unjudged": report.unjudged,
         "notes": [note.message for note in audit.notes],
-        "work_shares": precision_shares(audit),
+        "work_shares": report.precision_shares,
         "step_budget_us": step_budget(audit, audit.ranks[0].rank) if audit.ranks else {},
         "run": asdict(audit.run),
         "ranks": _ranks(audit),
@@ -43,29 +43,23 @@ def write(report: Report, out: TextIO) -> None:
 
 def write_error(message: str, out: TextIO) -> None:
     """For exit code 2, where there is no verdict."""
-    document: dict[str, Any] = {
-        "schema": SCHEMA,
-        "verdict": None,
-        "error": message,
-        "findings": [],
-        "gemms": [],
-    }
-    out.write(to_json(document, indent=2) + "\n")
+    document = {"schema": SCHEMA, "verdict": None, "error": message}
+    out.write(to_json({**document, "findings": [], "gemms": []}, indent=2) + "\n")
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def _finding(finding: Finding) -> dict[str, object]:
     fields = asdict(finding)
     return {"rule": finding.rule, "severity": finding.severity, **fields.pop("where"), **fields}
 
 
-def _gemm(gemm: Gemm, intent: Intent) -> dict[str, Any]:
+def _gemm(gemm: Gemm, intent: Intent) -> dict[str, object]:
     wanted = intent.of(gemm)
     identity = {"rank": gemm.rank, "module": gemm.module, "pass": gemm.pass_}
     request = {"requested": wanted.precision, "exempt": wanted.exempt}
     return identity | request | {key: getattr(gemm, key) for key in _GEMM_KEYS}
 
 
-def _ranks(audit: Audit) -> list[dict[str, Any]]:
+def _ranks(audit: Audit) -> list[dict[str, object]]:
     traced, untraced = step_times(audit, "measured"), step_times(audit, "untraced")
     return [
         asdict(rank)

@@ -3,21 +3,15 @@
 from typing import TextIO
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import Report
+from fp4audit.render import summary
 from fp4audit.render.escaping import printable, write_markup
-from fp4audit.render.summary import (
-    MISSING_EVIDENCE,
-    by_rule,
-    gap_finding,
-    manual_pages,
-    paragraph,
-)
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 
 
 def write(report: Report, out: TextIO) -> None:
-    findings = by_rule([*report.findings, *map(gap_finding, report.gaps)])
-    cases = [_case(report, rule, findings.get(rule, [])) for rule in manual_pages(report)]
+    findings = summary.by_rule([*report.findings, *map(summary.gap_finding, report.gaps)])
+    cases = [_case(report, rule, findings.get(rule, [])) for rule in summary.manual_pages(report)]
     outcomes = [child.tag for case in cases for child in case]
     counts = {
         "name": "fp4audit",
@@ -53,7 +47,7 @@ def _case(report: Report, rule: str, findings: list[Finding]) -> Element:
     failing_severities = report.settings.failing_severities
     failing = [finding for finding in findings if finding.severity in failing_severities]
     if failing:
-        tag = "error" if rule == MISSING_EVIDENCE else "failure"
+        tag = "error" if rule == summary.MISSING_EVIDENCE else "failure"
         outcome = SubElement(case, tag, type=printable(rule), message=printable(failing[0].message))
         outcome.text = _text(report, failing)
     elif rule in report.unjudged:
@@ -67,4 +61,4 @@ def _case(report: Report, rule: str, findings: list[Finding]) -> Element:
 
 
 def _text(report: Report, findings: list[Finding]) -> str:
-    return "\n\n".join(f"{f.severity}: {paragraph(f, report.audit)}" for f in findings)
+    return "\n\n".join(f"{f.severity}: {summary.paragraph(f, report.audit)}" for f in findings)

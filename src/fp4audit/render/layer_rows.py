@@ -5,13 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
-from fp4audit.audit.costs import LayerCost, by_layer, layer_costs, timed_steps
 from fp4audit.audit.model import PASSES, Gemm
-from fp4audit.checks.verdict import Report
+from fp4audit.costs import LayerCost, layer_costs
 from fp4audit.render.marks import Mark, Marks, urgency
 from fp4audit.render.summary import few_spans
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, duration, fold, split_index
+
+_LOOKS = attrgetter("module", "pass_", "executed", "m", "k", "n")
 
 
 @dataclass(frozen=True)
@@ -113,18 +116,22 @@ class Excerpt:
 def layer_rows(report: Report, apart: Callable[[str], Hashable] = lambda _: None) -> list[Row]:
     """Modules for which `apart` differs never share a row."""
     marks = Marks(report)
-    # A layer's figures are those of the first rank that ran it in this way.
+    # The layers that ran in each way, with the GEMMs of the first rank that ran them so.
     examples: dict[Hashable, list[Gemm]] = {}
     ranks: dict[Hashable, list[int]] = defaultdict(list)
     groups: dict[Hashable, list[Hashable]] = defaultdict(list)
-    for rank, module, gemms in by_layer(report.audit.gemms):
-        way = tuple((g.pass_, g.executed, g.forward_shape[1:], marks.of(g)) for g in gemms)
-        if examples.setdefault((module, way), gemms) is gemms:
-            head, index, tail = split_index(module)
-            groups[head, index is None, tail, way, apart(module)].append((module, way))
-        ranks[module, way].append(rank)
-    timed_ranks = {gemms[0].rank for gemms in examples.values()} & timed_steps(report.audit).keys()
-    costs = {(cost.rank, cost.module): cost for cost in layer_costs(report.audit, timed_ranks)}
+    replicas: dict[Hashable, list[int]] = {}
+    for rank, module, gemms in report.by_layer:
+        looks = (module in marks.modules and (rank,), *map(_LOOKS, gemms))
+        if (alike := replicas.get(looks)) is None:
+            way = tuple((g.pass_, g.executed, g.forward_shape[1:], marks.of(g)) for g in gemms)
+            if examples.setdefault((module, way), gemms) is gemms:
+                head, index, tail = split_index(module)
+                groups[head, index is None, tail, way, apart(module)].append((module, way))
+            alike = replicas[looks] = ranks[module, way]
+        alike.append(rank)
+    shown = ((gemms[0].rank, gemms[0].module or "", gemms) for gemms in examples.values())
+    costs = {(cost.rank, cost.module): cost for cost in layer_costs(shown, report.timed_steps)}
     ways = Counter(gemms[0].module for gemms in examples.values())
     rows = []
     for keys in groups.values():

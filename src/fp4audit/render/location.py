@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit
-from fp4audit.checks.finding import Finding
+from fp4audit.verdict.finding import Finding
 
 
 class Location(NamedTuple):

@@ -5,19 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TextIO
 
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import Report
+from fp4audit.render import summary
 from fp4audit.render.escaping import SafeLines, printable
 from fp4audit.render.facts import facts
 from fp4audit.render.layer_rows import Excerpt, Ran, layer_rows
-from fp4audit.render.summary import (
-    QUOTED_CODE,
-    constructed_notice,
-    details,
-    headline,
-    reason,
-    run_facts,
-)
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, duration
 
 # GitHub refuses a longer comment than 65,536 characters.
@@ -34,10 +27,10 @@ def write(report: Report, out: TextIO) -> None:
 
 def _blocks(report: Report) -> Iterator[str]:
     audit = report.audit
-    yield f"## fp4audit {report.verdict.upper()}: {_text(reason(report))}"
-    if notice := constructed_notice(audit.run.constructed):
+    yield f"## fp4audit {report.verdict.upper()}: {_text(summary.reason(report))}"
+    if notice := summary.constructed_notice(audit.run.constructed):
         yield f"> **{_text(notice.strip())}**"
-    if run := run_facts(audit):
+    if run := summary.run_facts(audit):
         yield " | ".join([_code(run[0]), *map(_text, run[1:])])
     serious = [finding for finding in report.findings if finding.severity != "note"]
     yield from _within_limit(_finding(finding, len(audit.ranks) > 1) for finding in serious)
@@ -45,7 +38,7 @@ def _blocks(report: Report) -> Iterator[str]:
         f"### Missing evidence\n\n{_list([('what', gap.message), ('next', gap.fix)])}"
         for gap in report.gaps
     )
-    notes = [(f.rule, headline(f)) for f in report.findings if f.severity == "note"]
+    notes = [(f.rule, summary.headline(f)) for f in report.findings if f.severity == "note"]
     if figures := [*facts(report), *notes][:_MOST_ROWS]:
         yield f"### The run\n\n{_list(figures)}"
     if rows := layer_rows(report):
@@ -68,7 +61,7 @@ def _within_limit(blocks: Iterable[str]) -> Iterator[str]:
 
 def _finding(finding: Finding, has_ranks: bool) -> str:
     title = f"### {finding.severity.title()} {_code(finding.rule)}: {_text(finding.message)}"
-    return f"{title}\n\n{_list(details(finding, has_ranks))}"
+    return f"{title}\n\n{_list(summary.details(finding, has_ranks))}"
 
 
 def _list(rows: Iterable[tuple[str, str | None]]) -> str:
@@ -121,7 +114,7 @@ def _is_prose(word: str) -> bool:
 
 
 def _unquoted(code: str) -> str:
-    quoted = QUOTED_CODE.fullmatch(code)
+    quoted = summary.QUOTED_CODE.fullmatch(code)
     return quoted[1] if quoted else code
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fp4audit.audit.model import Gemm
 from fp4audit.checks import precision_fallback, unexpected_quantization
-from fp4audit.checks.verdict import Report
+from fp4audit.verdict.judge import Report
 
 
 class Mark(NamedTuple):
@@ -48,6 +48,7 @@ class Marks:
             for module in where.modules if is_of_layers else (*where.modules, None):
                 for pass_ in where.passes:
                     self._claims[module, pass_].append(claim)
+        self.modules = {module for module, _ in self._claims}
 
     def of(self, gemm: Gemm) -> Mark | None:
         for claim in self._claims.get((gemm.module, gemm.pass_), ()):

@@ -2,16 +2,16 @@
 
 import hashlib
 import re
-from typing import Any, TextIO
+from typing import TextIO
 from urllib.parse import quote
 
 from fp4audit import __version__
-from fp4audit.checks import manual
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.verdict import Report
+from fp4audit.render import manual
 from fp4audit.render.escaping import to_json
 from fp4audit.render.location import Location, location_of, location_of_run
 from fp4audit.render.summary import gap_finding, manual_pages, paragraph
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -38,7 +38,7 @@ def write(report: Report, out: TextIO) -> None:
     out.write(to_json({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n")
 
 
-def _rule(rule: str, page: str) -> dict[str, Any]:
+def _rule(rule: str, page: str) -> dict[str, object]:
     summary = {"text": manual.summary(page)}
     return {
         "id": rule,
@@ -48,7 +48,7 @@ def _rule(rule: str, page: str) -> dict[str, Any]:
     }
 
 
-def _invocation(report: Report) -> dict[str, Any]:
+def _invocation(report: Report) -> dict[str, object]:
     return {
         # Otherwise a run that saw nothing would close the alerts of the run before it.
         "executionSuccessful": report.verdict != "inconclusive",
@@ -60,7 +60,7 @@ def _invocation(report: Report) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, report: Report, whole_run: Location) -> dict[str, Any]:
+def _result(finding: Finding, report: Report, whole_run: Location) -> dict[str, object]:
     where = finding.where
     file, line = location_of(finding) or whole_run
     location = {

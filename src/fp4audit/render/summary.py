@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.checks import precision_fallback
-from fp4audit.checks.finding import Finding
-from fp4audit.checks.manual import description
-from fp4audit.checks.registry import all_rules
-from fp4audit.checks.verdict import Report
 from fp4audit.render.escaping import printable
+from fp4audit.render.manual import description
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, fold, some, spans
 
 # How a message sets off a command.
@@ -113,5 +112,5 @@ def by_rule(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
 
 def manual_pages(report: Report) -> dict[str, str]:
     """The page of every rule that had a say in this report."""
-    pages = {rule.RULE: description(rule) for rule in all_rules(report.settings)}
+    pages = {rule.RULE: description(rule) for rule in report.rules}
     return pages | {MISSING_EVIDENCE: _MISSING_EVIDENCE_PAGE}

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from fp4audit.audit.model import Gap
-from fp4audit.checks.finding import Finding
 from fp4audit.render.escaping import SafeLines, printable
 from fp4audit.render.summary import details, headline
+from fp4audit.verdict.finding import Finding
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}

@@ -4,19 +4,12 @@ from typing import NamedTuple, TextIO
 
 from rich.console import Console
 
-from fp4audit.checks.verdict import Report
+from fp4audit.render import terminal
 from fp4audit.render.facts import facts
 from fp4audit.render.layer_rows import Excerpt, layer_rows
 from fp4audit.render.layer_table import print_layer_table
 from fp4audit.render.summary import by_rule, constructed_notice, reason, run_facts
-from fp4audit.render.terminal import (
-    make_console,
-    plain,
-    print_finding,
-    print_gaps,
-    print_rows,
-    print_verdict,
-)
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import count
 
 
@@ -33,30 +26,30 @@ _MOST_FINDINGS_OF_A_RULE = 5
 
 
 def write(report: Report, out: TextIO) -> None:
-    console = make_console(out)
+    console = terminal.make_console(out)
     rows, figures = layer_rows(report), list(facts(report))
     for length in _LENGTHS:
         with console.capture() as captured:
             _print_heading(console, report)
             is_shortened = _print_findings(console, report, length.lesser_labels)
-            print_gaps(console, report.gaps)
+            terminal.print_gaps(console, report.gaps)
             if rows:
                 print_layer_table(console, Excerpt.of(rows, length.layer_rows))
                 console.print()
             rest = [("shortened", "-o report.html shows every finding in full")] * is_shortened
             if figures or rest:
-                print_rows(console, [*figures, *rest], indent=0)
+                terminal.print_rows(console, [*figures, *rest], indent=0)
                 console.print()
-            print_verdict(console, report.verdict, reason(report))
+            terminal.print_verdict(console, report.verdict, reason(report))
         if captured.get().count("\n") <= _MOST_LINES:
             break
     console.file.write(captured.get())
 
 
 def _print_heading(console: Console, report: Report) -> None:
-    console.print(plain("fp4audit: " + " | ".join(run_facts(report.audit)), "dim"))
+    console.print(terminal.plain("fp4audit: " + " | ".join(run_facts(report.audit)), "dim"))
     if notice := constructed_notice(report.audit.run.constructed):
-        console.print(plain(notice, "bold magenta"))
+        console.print(terminal.plain(notice, "bold magenta"))
     console.print()
 
 
@@ -70,10 +63,10 @@ def _print_findings(console: Console, report: Report, lesser: tuple[str, ...] | 
         is_spaced = severity != "note" and labels != ()
         for rule, findings in by_rule(f for f in report.findings if f.severity == severity).items():
             for finding in findings[:_MOST_FINDINGS_OF_A_RULE]:
-                print_finding(console, finding, has_ranks, labels)
+                terminal.print_finding(console, finding, has_ranks, labels)
                 console.line(is_spaced)
             if hidden := len(findings[_MOST_FINDINGS_OF_A_RULE:]):
-                console.print(plain(f"and {count(hidden, f'more {rule} finding')}"))
+                console.print(terminal.plain(f"and {count(hidden, f'more {rule} finding')}"))
                 console.line(is_spaced)
                 is_shortened = True
         console.line(not is_spaced)

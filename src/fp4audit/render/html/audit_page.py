@@ -2,21 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TextIO
 
-from fp4audit.audit.costs import precision_shares, timed_steps
 from fp4audit.audit.model import Audit
 from fp4audit.checks import dgrad_slowdown, quantization_dominated
-from fp4audit.checks.verdict import Report
 from fp4audit.precision import is_low
 from fp4audit.render import facts
 from fp4audit.render.html.audit_charts import budget_chart, casts_chart, dgrad_chart, memory_chart
 from fp4audit.render.html.charts import precision_colour
 from fp4audit.render.html.heat_map import layer_map, rank_map
-from fp4audit.render.html.page import Tile
+from fp4audit.render.html.page import Tile, write_page
 from fp4audit.render.layer_rows import Excerpt, layer_rows
 from fp4audit.render.marks import Mark, Marks
 from fp4audit.render.summary import reason, run_facts
+from fp4audit.verdict.judge import Report
 from fp4audit.wording import duration
 
 _MOST_LAYER_ROWS, _MOST_KERNELS, _MOST_LOG_LINES = 100, 20, 50
@@ -30,7 +29,11 @@ class GemmKernel(NamedTuple):
     share: float  # of all ranks' GEMM time
 
 
-def audit_page(report: Report) -> dict[str, Any]:
+def write(report: Report, out: TextIO) -> None:
+    write_page(__package__, "templates/audit.html", _values(report), out)
+
+
+def _values(report: Report) -> dict[str, object]:
     audit, marks = report.audit, Marks(report)
     slow_casts = _named_by(report, quantization_dominated.RULE)
     slow_dgrad = _named_by(report, dgrad_slowdown.RULE)
@@ -45,7 +48,7 @@ def audit_page(report: Report) -> dict[str, Any]:
         "findings": report.findings,
         "gaps": report.gaps,
         "has_ranks": len(audit.ranks) > 1,
-        "is_unsteady": audit.run.is_probed and not timed_steps(audit),
+        "is_unsteady": audit.run.is_probed and not report.timed_steps,
         "has_steps": any(rank.steps for rank in audit.ranks),
         "layer_map": layer_map(audit, marks),
         "rank_map": rank_map(audit, marks),
@@ -69,7 +72,7 @@ def _tiles(report: Report) -> Iterator[Tile]:
     audit, default = report.audit, report.intent.default
     if default.precision:
         yield Tile("Requested", default.precision.upper(), f"by {default.asked_by}")
-    if shares := precision_shares(audit):
+    if shares := report.precision_shares:
         low = sum(share for precision, share in shares.items() if is_low(precision))
         is_met = default.precision in shares
         name = (default.precision or "").upper() if is_met else "low precision"

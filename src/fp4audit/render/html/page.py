@@ -1,9 +1,9 @@
 """Fills a template. Every value is escaped, and a misspelt name is an error."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fp4audit import __version__, wording
@@ -26,9 +26,10 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
-def write_page(template: str, values: dict[str, Any], out: TextIO) -> None:
+def write_page(package: str, template: str, values: dict[str, object], out: TextIO) -> None:
+    """The template lies in `package`, and builds on those in this one."""
     environment = Environment(
-        loader=PackageLoader(__package__),
+        loader=ChoiceLoader([PackageLoader(package, ""), PackageLoader(__package__)]),
         autoescape=True,
         finalize=_as_text,
         undefined=StrictUndefined,

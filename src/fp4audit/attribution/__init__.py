@@ -1,0 +1,1 @@
+"""A run folder or a trace in, an audit out."""

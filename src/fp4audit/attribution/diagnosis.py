@@ -1,0 +1,96 @@
+"""Explains a run that did not go to plan: the cause, and the next step."""
+
+import re
+import signal
+from collections.abc import Iterator
+
+from fp4audit.audit.model import Audit, Gap, Note
+from fp4audit.capture.nsys import INSTALL_ADVICE
+from fp4audit.capture.run_folder import NO_NSYS, UNDER_NSYS, Manifest
+from fp4audit.data import load_rules
+from fp4audit.readers.run_folder import ProcessRecord, RunFolder
+
+_REFUSALS = {
+    UNDER_NSYS: (
+        "fp4audit is itself running under nsys; nothing was started.",
+        "Run fp4audit without the outer nsys, or give that profile to `fp4audit report`.",
+    ),
+    NO_NSYS: ("nsys was not found; nothing was started.", INSTALL_ADVICE),
+}
+_NO_STEP_ADVICE = (
+    "A step is an optimizer step, or else a backward pass; "
+    "name another with --step-on MODULE:FUNCTION."
+)
+
+
+def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> None:
+    """Put the gaps that explain the others first."""
+    manifest = folder.manifest
+    plan, ending, gpu_problem = manifest.plan, manifest.ending, manifest.gpu_problem
+    steps = min((record.step_count for record in trainers), default=0)
+    causes = list(_early_end(folder, steps))
+    has_ended_well = not causes
+    has_crashed = ending.reason == "exited" and ending.exit_code
+    if gpu_problem and not audit.kernels:
+        advice = "Run `check` on a GPU machine. `report` judges saved audits anywhere."
+        causes.append(Gap(f"No NVIDIA GPU was found ({gpu_problem}).", advice))
+    elif trainers and not audit.kernels and not has_crashed:
+        causes.append(_no_kernels(manifest, trainers))
+    if has_ended_well and steps < plan.total_steps:
+        message = (
+            f"The job ended by itself after {steps} steps; a full audit takes {plan.total_steps}."
+        )
+        audit.notes.append(Note(message))
+    audit.gaps[:0] = causes
+
+
+def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
+    plan, ending = folder.manifest.plan, folder.manifest.ending
+    when = f"after {steps} of {plan.total_steps} steps"
+    if not ending.has_started:
+        yield Gap(*_REFUSALS[ending.reason])
+    elif ending.reason == "interrupted":
+        yield Gap(f"Interrupted {when}.", "Run it again and let it finish.")
+    elif ending.reason == "timeout":
+        advice = "Its output shows where it was. Raise --timeout if it is only slow."
+        yield Gap(f"The job timed out {when}.", advice if steps else f"{advice} {_NO_STEP_ADVICE}")
+    elif ending.reason == "finished":
+        if steps < plan.total_steps:
+            yield Gap(f"The probe's record is cut short {when}.", "Copy the whole run again.")
+    elif ending.exit_code:
+        yield _crash(folder, when)
+    elif not folder.has_probe:
+        yield Gap(
+            "The probe was never loaded.",
+            "It enters through PYTHONPATH: run fp4audit inside the container and on the node "
+            "that trains, with Python 3.10 or newer, and without python's -I, -E or -S.",
+        )
+    elif not steps:
+        yield Gap("The job ended before its first training step.", _NO_STEP_ADVICE)
+    elif steps <= plan.warmup:
+        yield Gap(
+            f"The job ended after {steps} steps, before any was measured.",
+            f"Let it run {plan.total_steps} steps, or lower --warmup (now {plan.warmup}).",
+        )
+
+
+def _crash(folder: RunFolder, when: str) -> Gap:
+    ending = folder.manifest.ending
+    if error := ending.error:
+        row = next(r for r in load_rules("crashes")["crash"] if re.search(r["match"], error, re.I))
+        return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:300]}", row["advice"])
+    if ending.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        advice = "That is how the system ends a process that runs out of memory; see dmesg."
+        return Gap(f"The job was killed {when}.", advice)
+    if ending.was_silent and not folder.has_probe and (said := ending.profiler_said):
+        return Gap(f"The job did not start. nsys said: {said}", "Try --profiler torch.")
+    return Gap(f"The job failed with exit code {ending.exit_code} {when}.", "See the job's output.")
+
+
+def _no_kernels(manifest: Manifest, trainers: list[ProcessRecord]) -> Gap:
+    if not any(record.process.gpu for record in trainers):
+        return Gap("The job did not use the GPU.", "Check its device and CUDA_VISIBLE_DEVICES.")
+    other = "torch" if manifest.plan.profiler == "nsys" else "nsys"
+    said = manifest.ending.profiler_said
+    message = "The profiler recorded no kernels." + (f" nsys said: {said}" if said else "")
+    return Gap(message, f"Run `fp4audit doctor`, or try --profiler {other}.")

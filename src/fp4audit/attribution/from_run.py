@@ -1,0 +1,156 @@
+"""Builds the audit of a run folder."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from fp4audit.attribution.calls import Attribution, Attributor
+from fp4audit.attribution.diagnosis import diagnose
+from fp4audit.attribution.gemm_rows import gemm_rows
+from fp4audit.attribution.merge import add_new
+from fp4audit.attribution.samples import add_samples
+from fp4audit.attribution.timeline import NS_PER_US, busy_us, kernel_totals
+from fp4audit.attribution.unrecognised import unrecognised_kernels
+from fp4audit.audit import model
+from fp4audit.audit.model import Audit, Gap, Rank, Run
+from fp4audit.capture.redaction import without_paths
+from fp4audit.errors import InputError
+from fp4audit.kernels.classifier import Classifier
+from fp4audit.probe import events
+from fp4audit.readers import cublaslt_log, te_log
+from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
+
+_MOST_CALLS_WITHOUT_KERNELS = 0.05
+
+
+def audit_run(path: Path, classifier: Classifier) -> Audit:
+    folder = RunFolder(path)
+    manifest, trainers = folder.manifest, _training_processes(folder.records)
+    profiler = manifest.plan.profiler if manifest.ending.has_started else None
+    audit = Audit(Run("probe", manifest.command, profiler, manifest.created))
+    audit.run.versions |= manifest.versions
+    attributors = _attributors(audit, folder, classifier)
+    for record in trainers or folder.records:
+        add_new(audit, _declarations(audit.run, record))
+    for record in trainers:
+        attributor = next((a for a in attributors if record.pid in a.trace.ranges.process), None)
+        _add_rank(audit, record, attributor)
+    stepped = [record.rank for record in folder.records if record.steps]
+    if len(stepped) > len(set(stepped)):
+        audit.gaps.append(
+            Gap(
+                "Several processes trained as the same rank; only the last was judged.",
+                "Audit one training run at a time, with the launcher's restarts turned off.",
+            )
+        )
+    audit.add_remarks(unrecognised_kernels(audit))
+    add_samples(audit, trainers, manifest)
+    quotes = te_log.pick_lines(folder.job_output()) + cublaslt_log.pick_lines(
+        folder.cublaslt_logs()
+    )
+    audit.log_lines = [model.LogLine(*quote) for quote in quotes]
+    diagnose(audit, folder, trainers)
+    return audit
+
+
+def _training_processes(records: list[ProcessRecord]) -> list[ProcessRecord]:
+    """One process for each rank. A launcher or a preprocessing script may multiply matrices too."""
+    candidates = [record for record in records if len(record.of(events.Site)) or record.steps]
+    candidates.sort(key=lambda record: record.steps[0].time if record.steps else 0)
+    by_rank = {record.rank: record for record in candidates}
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _attributors(audit: Audit, folder: RunFolder, classifier: Classifier) -> list[Attributor]:
+    attributors = []
+    for path in folder.trace_files():
+        try:
+            trace = read_trace(path)
+        except InputError as error:
+            audit.gaps.append(Gap(f"The trace cannot be read: {without_paths(str(error))}"))
+            continue
+        audit.run.versions |= {"profiler": trace.producer} if trace.producer else {}
+        audit.gaps += map(Gap, trace.gaps)
+        attributors.append(Attributor(trace, classifier))
+    return attributors
+
+
+def _declarations(run: Run, record: ProcessRecord) -> Audit:
+    audit, process = Audit(run), record.process
+    audit.requests += [model.Request(**vars(event)) for event in record.of(events.Request)]
+    audit.recipes += [model.Recipe(**vars(event)) for event in record.of(events.Recipe)]
+    audit.notes += [model.Note(without_paths(note.message)) for note in record.of(events.Note)]
+    audit.gaps += [
+        Gap(f"Not everything was observed: {without_paths(problem.message)}.")
+        for problem in record.of(events.Problem)
+    ]
+    run.gpu = run.gpu or process.gpu
+    run.compute_capability = run.compute_capability or process.compute_capability
+    run.world_size = max(run.world_size or 0, process.world_size) or None
+    run.versions |= process.versions
+    run.settings |= process.settings
+    return audit
+
+
+def _add_rank(audit: Audit, record: ProcessRecord, attributor: Attributor | None) -> None:
+    rank = Rank(record.rank, allocator_peak_bytes=record.process.allocator_peak_bytes)
+    audit.ranks.append(rank)
+    timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
+    audit.steps += [
+        model.Step(rank.rank, step.number, step.phase, *timings.get(step.number, ()))
+        for step in record.steps
+    ]
+    audit.attention += [model.Attention(rank.rank, **vars(e)) for e in record.of(events.Attention)]
+    for unused in record.of(events.UnusedWeights)[-1:]:
+        audit.unused_weights += [model.UnusedWeight(rank.rank, name) for name in unused.modules]
+    if attributor is None:
+        audit.gaps.append(
+            Gap(f"The profiler recorded nothing of rank {rank.rank}.", "Run `fp4audit doctor`.")
+        )
+        return
+    step_ends = attributor.step_ends(record.pid)
+    measured = [step for step in record.measured_steps if {step - 1, step} <= step_ends.keys()]
+    window = (step_ends[measured[0] - 1], step_ends[measured[-1]]) if measured else None
+    if record.measured_steps and not measured:
+        audit.gaps.append(Gap(f"The trace holds none of rank {rank.rank}'s measured steps."))
+    found = attributor.attribute(record.pid, window)
+    rank.steps = len(measured)
+    layers = _layers(record)
+    names = {number: layer.module for number, layer in layers.items()}
+    gemms = gemm_rows(record, names, attributor, found)
+    audit.gemms += gemms
+    in_window = {gemm.module for gemm in gemms}
+    audit.layers += [layer for layer in layers.values() if layer.module in in_window]
+    if len(found.kernels):
+        _add_kernels(audit, rank, attributor, found)
+        audit.gaps += _lost_calls(record, found)
+
+
+def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attribution) -> None:
+    trace = attributor.trace
+    start, end = trace.kernels.start[found.kernels], trace.kernels.end[found.kernels]
+    rank.window_us = float(end.max() - start.min()) / NS_PER_US
+    rank.busy_us = busy_us(start, end)
+    audit.kernels += kernel_totals(trace, attributor.classes, found.kernels, found.roles, rank.rank)
+
+
+def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
+    states = {n: state for each in record.of(events.Gradients) for n, state in each.states.items()}
+    layers = {}
+    for facts in map(asdict, record.of(events.Layer)):
+        number = facts.pop("id")
+        layers[number] = model.Layer(record.rank, **facts, gradient=states.get(number))
+    return layers
+
+
+def _lost_calls(record: ProcessRecord, found: Attribution) -> list[Gap]:
+    # A call that is being captured launches nothing, and one on the CPU never will.
+    launching = {site.id for site in record.of(events.Site) if site.on_gpu and not site.captured}
+    made = sum(count for site, count in found.launches.items() if site in launching)
+    lost = made - sum(call.site in launching for call in found.calls)
+    gaps = []
+    if lost > made * _MOST_CALLS_WITHOUT_KERNELS:
+        message = f"The trace has no kernel for {lost} of rank {record.rank}'s {made} GEMM calls."
+        gaps.append(Gap(message, "Run `fp4audit doctor`, or measure fewer --steps."))
+    if {call.site for call in found.calls} - {site.id for site in record.of(events.Site)}:
+        gaps.append(Gap(f"The record of rank {record.rank} lacks GEMMs that the trace holds."))
+    return gaps

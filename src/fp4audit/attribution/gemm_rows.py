@@ -1,0 +1,136 @@
+"""Sums up a process's GEMM calls: one row for each layer, pass and precision."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fp4audit.attribution.calls import Attribution, Attributor, GemmCall
+from fp4audit.attribution.timeline import busy_us
+from fp4audit.audit.model import Gemm
+from fp4audit.precision import UNKNOWN, executed_precision
+from fp4audit.probe.events import Reference, Site
+from fp4audit.readers.run_folder import ProcessRecord
+
+_OF_THE_SITE = ("groups", "operands", "scaling", "backend", "source", "recomputed", "captured")
+_SLOW_PATH_TAGS = {"generic-cast", "unfused-hadamard"}
+
+
+@dataclass
+class _Row:
+    sites: list[Site] = field(default_factory=list)  # one for each call
+    calls: list[GemmCall] = field(default_factory=list)
+
+
+def gemm_rows(
+    record: ProcessRecord, names: dict[int, str], attributor: Attributor, found: Attribution
+) -> list[Gemm]:
+    """`names` holds the module of each of the record's layers."""
+    sites = {site.id: site for site in record.of(Site)}
+    trained = {site.layer for site in sites.values() if not site.evaluating}
+    # An evaluation between two steps says nothing of how a layer is trained.
+    sites = {i: s for i, s in sites.items() if not (s.evaluating and s.layer in trained)}
+    rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
+    for call in found.calls:
+        if site := sites.get(call.site):
+            _, executed = _main_kernel(attributor, call)
+            row = rows[_key(site), executed]
+            row.sites.append(site)
+            row.calls.append(call)
+    executed_keys = {key for key, _ in rows}
+    for number, launches in found.launches.items():
+        if (site := sites.get(number)) and _key(site) not in executed_keys:
+            rows[_key(site), None].sites += [site] * launches
+    ordered = sorted(rows.values(), key=lambda row: (row.sites[0].layer, row.sites[0].id))
+    gemms = [_summarize(record, names, attributor, row) for row in ordered]
+    return gemms + list(_stray_rows(record.rank, attributor, found.stray_gemms))
+
+
+def _key(site: Site) -> tuple[object, ...]:
+    # Not the token count: an expert's changes from call to call.
+    features = site.m if site.pass_ == "wgrad" else site.k, site.n
+    return site.layer, site.pass_, site.precision, features, site.scope.state
+
+
+def _main_kernel(attributor: Attributor, call: GemmCall) -> tuple[int, str]:
+    """The kernel that did a call's multiplication, and the precision in its name."""
+    kernels = attributor.trace.kernels
+
+    def weight(kernel: int) -> tuple[bool, int]:
+        return attributor.class_of(kernel).is_gemm, int(kernels.end[kernel] - kernels.start[kernel])
+
+    main = max(call.kernels, key=weight)
+    return main, attributor.class_of(main).precision or UNKNOWN
+
+
+def _summarize(
+    record: ProcessRecord, names: dict[int, str], attributor: Attributor, row: _Row
+) -> Gemm:
+    site = row.sites[-1]
+    gemm = Gemm(record.rank, names.get(site.layer), site.pass_, UNKNOWN, len(row.sites))
+    for axis in "mkn":
+        setattr(gemm, axis, round(statistics.fmean(getattr(each, axis) for each in row.sites)))
+    for column in _OF_THE_SITE:
+        setattr(gemm, column, getattr(site, column))
+    gemm.dispatched = site.precision
+    gemm.autocast, gemm.recipe, gemm.autocast_source, gemm.backward_override = site.scope[:4]
+    if row.calls:
+        _add_kernel(gemm, attributor, row.calls)
+        _add_times(gemm, attributor, row, len(record.measured_steps))
+        gemm.bf16_us = _reference(record, gemm, quantized=False)
+        gemm.quantized_us = _reference(record, gemm, quantized=True)
+    return gemm
+
+
+def _add_kernel(gemm: Gemm, attributor: Attributor, calls: list[GemmCall]) -> None:
+    trace = attributor.trace
+    kernels = trace.kernels
+    mains = [_main_kernel(attributor, call) for call in calls]
+    name, _ = Counter(int(kernels.name[kernel]) for kernel, _ in mains).most_common(1)[0]
+    gemm.kernel, named = trace.kernel_names[name], mains[0][1]
+    gemm.executed, gemm.inferred = executed_precision(named, gemm.dispatched)
+    gemm.scaling = gemm.scaling or attributor.classes[name].scaling
+    casts = (kernel for call in calls for kernel in call.casts)
+    gemm.weight_casts = sum(call.cast_weight for call in calls)
+    slow = (kernel for kernel in casts if attributor.class_of(kernel).tags & _SLOW_PATH_TAGS)
+    gemm.slow_cast = next((trace.kernel_names[int(kernels.name[kernel])] for kernel in slow), None)
+
+
+def _add_times(gemm: Gemm, attributor: Attributor, row: _Row, steps: int) -> None:
+    kernels = attributor.trace.kernels
+
+    def time_of(indices: list[int]) -> float:
+        return busy_us(kernels.start[indices], kernels.end[indices])
+
+    # Scaled to the mean shape, so that a changing token count does not pass for noise.
+    work = np.array([site.m * site.k * site.n for site in row.sites], dtype=float)
+    times = np.array([time_of(call.kernels) for call in row.calls]) * work.mean() / work
+    low, median, high = np.percentile(times, (25, 50, 75)).tolist()
+    gemm.gemm_us, gemm.spread_us = round(median, 2), round(high - low, 2)
+    # The mean within a step, because a cached weight is cast in only one of its calls.
+    casts = np.array([time_of(call.casts) for call in row.calls])
+    by_step = np.array_split(casts, min(steps, len(casts)) or 1)
+    gemm.quantize_us = round(statistics.median(float(step.mean()) for step in by_step), 2)
+
+
+def _reference(record: ProcessRecord, gemm: Gemm, quantized: bool) -> float | None:
+    for timed in record.of(Reference) if gemm.groups == 1 else []:
+        time = timed.pass_us.get(gemm.base_pass)
+        if time and (timed.shape, timed.quantized) == (gemm.forward_shape, quantized):
+            return round(time, 2)
+    return None
+
+
+def _stray_rows(rank: int, attributor: Attributor, stray: list[int]) -> Iterator[Gemm]:
+    kernels = attributor.trace.kernels
+    by_name: dict[int, list[int]] = defaultdict(list)
+    for kernel in stray:
+        by_name[int(kernels.name[kernel])].append(kernel)
+    for name, members in by_name.items():
+        named = attributor.classes[name]
+        gemm = Gemm(rank, None, "unknown", named.precision or UNKNOWN, len(members))
+        gemm.kernel, gemm.scaling = attributor.trace.kernel_names[name], named.scaling
+        gemm.gemm_us = round(busy_us(kernels.start[members], kernels.end[members]) / gemm.calls, 2)
+        yield gemm

@@ -1,0 +1,51 @@
+"""Joins the audits of several nodes into the audit of one job."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fp4audit.audit.model import Audit
+from fp4audit.audit.store import TABLES
+from fp4audit.errors import InputError
+
+# Every rank reports these alike.
+_SHARED_TABLES = ("requests", "recipes", "log_lines", "gaps", "notes")
+
+
+def add_new(audit: Audit, part: Audit, tables: Iterable[str] = _SHARED_TABLES) -> None:
+    """The rows of `part` that `audit` lacks. Rows are not hashable."""
+    for table in tables:
+        known = set(map(repr, getattr(audit, table)))
+        getattr(audit, table).extend([r for r in getattr(part, table) if repr(r) not in known])
+
+
+def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
+    """`parts` pairs each audit with the name of its file."""
+    merged: Audit | None = None
+    file_of_rank: dict[int, str] = {}
+    for name, part in parts:
+        if merged is None:
+            merged = Audit(replace(part.run))
+        merged.format = min(filter(None, (merged.format, part.format)), default=None)
+        sizes = {merged.run.world_size, part.run.world_size} - {None}
+        if len(sizes) > 1:
+            raise InputError(
+                f"{name} is of a job with {part.run.world_size} ranks, the files before it of one "
+                f"with {merged.run.world_size}. Give the files of one job at a time."
+            )
+        merged.run.world_size = next(iter(sizes), None)
+        merged.run.constructed = merged.run.constructed or part.run.constructed
+        for rank in part.ranks:
+            if rank.rank in file_of_rank:
+                raise InputError(
+                    f"{file_of_rank[rank.rank]} and {name} both hold rank {rank.rank}. Give the "
+                    "files of one run at a time, or set two runs side by side with "
+                    "`fp4audit compare`."
+                )
+            file_of_rank[rank.rank] = name
+        add_new(merged, part)
+        for table in TABLES.keys() - _SHARED_TABLES:
+            getattr(merged, table).extend(getattr(part, table))
+    if merged is None:
+        raise InputError("no audit files were given")
+    merged.ranks.sort(key=lambda rank: rank.rank)
+    return merged

@@ -1,0 +1,101 @@
+"""Turns one file or run folder, of whichever format, into an audit.
+
+Readers of traces are imported where they are used: saved audits need neither them nor numpy.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from fp4audit.attribution.from_text import audit_log, audit_summary
+from fp4audit.attribution.signatures import apply_signatures
+from fp4audit.audit import store
+from fp4audit.audit.model import Audit
+from fp4audit.capture import nsys
+from fp4audit.capture.run_folder import is_run_folder
+from fp4audit.errors import UnrelatedFileError
+from fp4audit.kernels.classifier import Classifier
+from fp4audit.readers import kernel_summary, logs
+from fp4audit.readers.formats import Format, detect
+from fp4audit.readers.progress import Begin
+from fp4audit.readers.unpack import Contents, open_contents, scratch_for
+
+_READABLE = (
+    "fp4audit reads audits, kept runs, nsys reports and their SQLite exports, PyTorch profiler "
+    "traces, `nsys stats` kernel summaries as CSV, and the logs of cuBLASLt and Transformer Engine"
+)
+_REFUSALS = {
+    Format.EMPTY: "the file is empty",
+    Format.BINARY: f"not a known format; {_READABLE}",
+}
+
+
+class Part(NamedTuple):
+    """What one file adds to a job."""
+
+    path: Path
+    format: Format
+    audit: Audit
+    is_saved: bool = False  # an audit file or a run, which is complete as it is
+    rank: int | None = None  # of a trace that says which rank of its job it is
+
+
+@dataclass(frozen=True)
+class Loader:
+    classifier: Classifier
+    nsys_path: Path | None
+    begin: Begin
+
+    def load(self, path: Path) -> list[Part]:
+        """Only an archive gives more than one."""
+        advance = self.begin(f"reading {path.name}")
+        if is_run_folder(path):
+            from fp4audit.attribution.from_run import audit_run
+
+            return [Part(path, Format.TAR, audit_run(path, self.classifier), is_saved=True)]
+        with open_contents(path, advance) as contents:
+            format_ = detect(contents)
+            if format_ is not Format.TAR:
+                return [self._file(path, contents, format_)]
+            from fp4audit.readers.run_folder import unpacked_runs
+
+            with unpacked_runs(path, contents) as runs:
+                return [part._replace(path=path) for run in runs for part in self.load(run)]
+
+    def _file(self, path: Path, contents: Contents, format_: Format) -> Part:
+        if format_ in _REFUSALS:
+            raise UnrelatedFileError(f"{path}: {_REFUSALS[format_]}")
+        if format_ is Format.SQLITE and store.is_audit(contents.head):
+            with scratch_for(path) as scratch:
+                audit = store.load(contents.as_file(scratch / "trace.sqlite"))
+            apply_signatures(audit, self.classifier)
+            return Part(path, format_, audit, is_saved=True)
+        if format_ in (Format.JSON, Format.SQLITE, Format.NSYS_REPORT):
+            return self._trace(path, contents, format_)
+        return Part(path, format_, self._text(path, contents, format_))
+
+    def _trace(self, path: Path, contents: Contents, format_: Format) -> Part:
+        from fp4audit.attribution.from_trace import audit_trace
+        from fp4audit.readers import kineto, nsys_sqlite
+
+        if format_ is Format.JSON:
+            trace = kineto.parse(path, contents.text())
+        else:
+            with scratch_for(path) as scratch:
+                # nsys goes by the suffix, and would write its export beside the report.
+                file, export = scratch / f"trace.{format_.value}", scratch / "trace.sqlite"
+                if contents.as_file(file) != export:
+                    self.begin(f"exporting {path.name} with nsys")
+                    nsys.export(self.nsys_path, file, export)
+                trace = nsys_sqlite.read(export, self.begin(f"reading {path.name}"))
+        self.begin(f"attributing {len(trace.kernels):,} kernels")
+        audit = audit_trace(trace, "kineto" if format_ is Format.JSON else "nsys", self.classifier)
+        return Part(path, format_, audit, rank=trace.rank)
+
+    def _text(self, path: Path, contents: Contents, format_: Format) -> Audit:
+        if format_ is Format.SUMMARY:
+            return audit_summary(kernel_summary.parse(path, contents.text()), self.classifier)
+        log = logs.parse(path, contents.text())
+        if not log.is_recognised:
+            raise UnrelatedFileError(f"{path}: a text file with nothing to judge; {_READABLE}")
+        return audit_log(log)

@@ -1,0 +1,40 @@
+"""Arithmetic on kernels' times."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp4audit.audit.model import ROLES, Kernel
+from fp4audit.kernels.classifier import KernelClass
+from fp4audit.readers.trace import Column, Trace
+
+NS_PER_US = 1e3
+
+
+def busy_us(start: Column, end: Column) -> float:
+    """The time during which at least one of these ran. Kernels on other streams overlap."""
+    if not len(start):
+        return 0.0
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    idle = np.maximum(start[1:] - reach[:-1], 0).sum()
+    return float(reach[-1] - start[0] - idle) / NS_PER_US
+
+
+def kernel_totals(
+    trace: Trace, classes: list[KernelClass], chosen: Column, roles: NDArray[np.integer], rank: int
+) -> list[Kernel]:
+    """Calls and time of the chosen kernels by name and role. `roles` are indices into ROLES."""
+    kernels = trace.kernels
+    keys = kernels.name[chosen] * len(ROLES) + roles
+    calls = np.bincount(keys)
+    time = np.bincount(keys, kernels.end[chosen] - kernels.start[chosen]) / NS_PER_US
+    totals = []
+    for key in np.flatnonzero(calls).tolist():
+        name, role = divmod(key, len(ROLES))
+        tags = " ".join(sorted(classes[name].tags))
+        totals.append(
+            Kernel(
+                rank, trace.kernel_names[name], ROLES[role], int(calls[key]), float(time[key]), tags
+            )
+        )
+    return sorted(totals, key=lambda kernel: -kernel.total_us)

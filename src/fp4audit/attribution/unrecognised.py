@@ -1,0 +1,59 @@
+"""Weighs the kernels that no signature knows: any of them may be a GEMM in 16 bits."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fp4audit.audit.model import Audit, Gap, Kernel, Note, UnusedWeight
+from fp4audit.costs import MATERIAL_SHARE, by_rank
+from fp4audit.precision import nominal_speed
+from fp4audit.wording import duration, fold, short_kernel, some
+
+# From this share of the work on, they could fail a process all by themselves.
+_DECISIVE_SHARE = 0.20
+_REMARK = re.compile(r"Kernels of unknown purpose take .*?(?: used the weights of (.*)\.)?")
+
+
+def unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
+    """A weight that no known GEMM used makes such kernels suspect."""
+    unused = [weight.module for weight in job.unused_weights]
+    kernels: dict[int, list[Kernel]] = defaultdict(list)
+    for kernel in job.kernels:
+        if kernel.role == "other" and "unrecognised" in kernel.tags and kernel.total_us:
+            kernels[kernel.rank].append(kernel)
+    if not kernels:
+        return
+    time = {rank: sum(kernel.total_us for kernel in own) for rank, own in kernels.items()}
+    work = {
+        rank: sum(gemm.total_gemm_us * nominal_speed(gemm.executed) for gemm in gemms)
+        for rank, gemms in by_rank(job.gemms).items()
+    }
+    # A process without GEMMs, such as a data loader, is weighed against the busiest one.
+    most_work = max(work.values(), default=0.0)
+    share = {rank: time[rank] / (time[rank] + work.get(rank, most_work)) for rank in kernels}
+    rank = max(share, key=share.__getitem__)
+    longest = sorted(kernels[rank], key=lambda kernel: -kernel.total_us)
+    total = sum(kernel.total_us for kernel in job.kernels if kernel.rank == rank)
+    where = f" on rank {rank}" if len(job.ranks) > 1 else ""
+    message = (
+        f"Kernels of unknown purpose take {duration(time[rank])}, {time[rank] / total:.1%} of "
+        f"kernel time{where}: {some((short_kernel(kernel.name) for kernel in longest), 2)}."
+    )
+    if unused:
+        message += f" No known GEMM used the weights of {some(fold(unused), 2)}."
+    if job.gemms and share[rank] > (MATERIAL_SHARE if unused else _DECISIVE_SHARE):
+        yield Gap(message, "They may be GEMMs: add their signatures to fp4audit.toml.")
+    else:
+        yield Note(message)
+
+
+def weigh_again(job: Audit) -> None:
+    """Replace what was said of such kernels, now that some have a signature."""
+    remarks: list[Gap | Note] = [*job.gaps, *job.notes]
+    job.gaps, job.notes = [], []
+    for remark in remarks:
+        if not (said := _REMARK.fullmatch(remark.message)):
+            job.add_remarks([remark])
+        elif said[1] and not job.unused_weights:  # the first format has them only in these words
+            job.unused_weights.append(UnusedWeight(job.ranks[0].rank, said[1]))
+    job.add_remarks(unrecognised_kernels(job))

@@ -1,0 +1,26 @@
+"""What the job and the profiler said of their end."""
+
+import re
+from collections import deque
+from pathlib import Path
+
+from fp4audit.capture.redaction import without_paths
+from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending
+
+_EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)\b.*)")
+_COMPLAINT = re.compile(r"error|fail|unable|unrecog|not found", re.IGNORECASE)
+
+
+def read_ending(folder: Path, reason: str, exit_code: int | None) -> Ending:
+    lines = _last_lines(folder / JOB_LOG)
+    errors = [match[1] for line in lines if (match := _EXCEPTION.match(line))]
+    # A launcher's own error only says that a rank failed.
+    errors = [error for error in errors if "ChildFailedError" not in error] or errors
+    complaint = next(filter(_COMPLAINT.search, _last_lines(folder / PROFILER_LOG)), None)
+    error = without_paths(errors[-1]) if errors and exit_code else None
+    return Ending(reason, exit_code, error, complaint and without_paths(complaint)[:300], not lines)
+
+
+def _last_lines(path: Path) -> list[str]:
+    with path.open(errors="replace") as file:
+        return [line.strip() for line in deque(file, 2000) if line.strip()]

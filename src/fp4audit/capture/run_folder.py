@@ -1,0 +1,72 @@
+"""What a run folder holds beside the probe's own files. Attribution needs nothing else."""
+
+import json
+import shutil
+import tempfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from fp4audit.probe.events import Plan
+
+MANIFEST = "fp4audit-run.json"
+JOB_LOG, PROFILER_LOG, NSYS_EXPORT = "job.log", "nsys.log", "trace.sqlite"
+FORMAT_VERSION = 1
+# Why nothing was started.
+UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
+
+
+@dataclass
+class Ending:
+    reason: str  # finished (the probe ended it), exited, timeout, interrupted, or as above
+    exit_code: int | None = None
+    error: str | None = None  # the last exception in the job's output
+    profiler_said: str | None = None  # its first complaint
+    was_silent: bool = False
+
+    @property
+    def has_started(self) -> bool:
+        return self.reason not in (UNDER_NSYS, NO_NSYS)
+
+
+@dataclass
+class Reading:
+    """Of one GPU, by NVML."""
+
+    time: float
+    gpu_uuid: str
+    bytes_by_pid: dict[int, int]
+    device_bytes: int | None
+    sm_mhz: int | None
+    watts: float | None
+    throttled: str
+
+
+@dataclass
+class Manifest:
+    """What only the process that started the job knows. It holds no secret and no folder."""
+
+    command: str
+    created: str
+    started: float
+    plan: Plan
+    ending: Ending
+    versions: dict[str, str]
+    gpu_problem: str | None = None  # why there are no readings
+    readings: list[Reading] = field(default_factory=list)
+    format: int = FORMAT_VERSION
+
+    def save(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def keep(folder: Path, target: Path) -> Path:
+    """Copy a run folder. It replaces an earlier run there, and goes beside anything else."""
+    if target.exists() and not is_run_folder(target):
+        target = Path(tempfile.mkdtemp(target.suffix, f"{target.stem}-", target.parent))
+    if target.exists():
+        shutil.rmtree(target)
+    return Path(shutil.copytree(folder, target))

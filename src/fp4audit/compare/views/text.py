@@ -1,0 +1,141 @@
+"""A comparison for the terminal: findings, the waterfall, layers, memory and loss."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TextIO
+
+from rich.console import Console
+
+from fp4audit.compare.results import Comparison, Memory, Side
+from fp4audit.render import terminal
+from fp4audit.render.columns import bar, print_heading, print_table
+from fp4audit.render.summary import constructed_notice, tally
+from fp4audit.wording import count, duration, fold, some
+
+_MOST_LAYER_ROWS = 16
+_MOST_LOSSES = 6
+_MIB = 2**20
+
+
+def write(comparison: Comparison, out: TextIO) -> None:
+    console = terminal.make_console(out)
+    sides = {"base": comparison.base, "candidate": comparison.candidate}
+    terminal.print_rows(
+        console, [(label, _describe(side)) for label, side in sides.items()], indent=0
+    )
+    console.print()
+    for warning in comparison.warnings:
+        console.print(
+            terminal.plain("warning", terminal.SEVERITY_STYLES["warning"])
+            + terminal.plain(f": {warning}")
+        )
+    if comparison.warnings:
+        console.print()
+    for finding in comparison.findings:
+        terminal.print_finding(console, finding)
+        console.print()
+    terminal.print_gaps(console, comparison.gaps)
+    _print_waterfall(console, comparison)
+    _print_layers(console, comparison)
+    _print_losses(console, comparison.base.losses, comparison.candidate.losses)
+    rows = [*_memory_rows(comparison.memory), *(("note", note) for note in comparison.notes)]
+    if rows:
+        terminal.print_rows(console, rows, indent=0)
+        console.print()
+    terminal.print_verdict(console, comparison.verdict, _reason(comparison))
+
+
+def _describe(side: Side) -> str:
+    work = ", ".join(f"{share:.0%} {name.upper()}" for name, share in side.work_shares.items())
+    parts = (side.name, side.command, side.gpu, work, constructed_notice(side.constructed))
+    return " | ".join(filter(None, parts))
+
+
+def _print_waterfall(console: Console, comparison: Comparison) -> None:
+    parts, base_us = comparison.waterfall, comparison.base.step_us
+    if not (parts and base_us):
+        return
+    levels = list(accumulate((part.change_us for part in parts), initial=base_us))
+    top = max(levels)
+    rows = [
+        (
+            part.title,
+            *_times(part.base_us, part.candidate_us),
+            f"{part.speedup_so_far:.2f}x" if part.speedup_so_far else "",
+            bar(console, after / top, start=before / top) if part.change_us else "",
+        )
+        for part, before, after in zip(parts, levels, levels[1:], strict=False)
+    ]
+    whole = (*_times(base_us, levels[-1]), f"{comparison.speedup:.2f}x")
+    rows.append(("step", *whole, bar(console, levels[-1] / top)))
+    print_heading(console, "where the speedup went", "each speedup includes the rows above it")
+    print_table(console, ("ms", "Base", "Candidate", "Change", "Speedup", ""), rows, left=(0, 5))
+    console.print()
+
+
+def _times(base_us: float, candidate_us: float) -> tuple[str, str, str]:
+    change_us = candidate_us - base_us
+    return f"{base_us / 1000:.2f}", f"{candidate_us / 1000:.2f}", f"{change_us / 1000:+.2f}"
+
+
+def _print_layers(console: Console, comparison: Comparison) -> None:
+    changes = comparison.layers
+    if not changes:
+        return
+    rows = [
+        (
+            some(fold(change.modules), 2),
+            f"{change.base} -> {change.candidate}" if change.changed_precision else change.base,
+            *_times(change.base_us, change.candidate_us)[:2],
+            f"{change.speedup:.2f}x" if change.speedup else "",
+        )
+        for change in changes[:_MOST_LAYER_ROWS]
+    ]
+    hidden = len(changes) - len(rows)
+    more = [(f"and {count(hidden, 'row')} more in --format json",)] if hidden else []
+    print_heading(console, "layers that changed", "ms in one step, with casts")
+    print_table(console, ("", "Precision", "Base", "Candidate", "Speedup"), rows + more, (0, 1))
+    console.print()
+
+
+def _print_losses(console: Console, base: dict[int, float], candidate: dict[int, float]) -> None:
+    steps = sorted(base.keys() | candidate.keys())
+    if not steps:
+        return
+    shown = min(len(steps), _MOST_LOSSES)
+    steps = [steps[round(i * (len(steps) - 1) / max(shown - 1, 1))] for i in range(shown)]
+    rows = [
+        (label, *(f"{losses[step]:#.4g}" if step in losses else "-" for step in steps))
+        for label, losses in (("base", base), ("candidate", candidate))
+    ]
+    print_heading(console, "loss", "a sanity check; so few steps say nothing of convergence")
+    print_table(console, ("step", *map(str, steps)), rows)
+    console.print()
+
+
+def _memory_rows(memory: Memory) -> Iterator[tuple[str, str]]:
+    for peak in memory.peaks:
+        both = f"{peak.base_bytes / _MIB:,.0f} -> {peak.candidate_bytes / _MIB:,.0f} MiB"
+        yield "memory", f"{peak.meter} peak {both} ({_growth(peak.saved_bytes)})"
+    if memory.predicted_bytes is not None and memory.peaks:
+        yield (
+            "memory",
+            f"the formats predict {_growth(memory.predicted_bytes)} MiB: "
+            f"{_growth(memory.weights_saved_bytes or 0)} in weights and their copies, "
+            f"{_growth(memory.inputs_saved_bytes or 0)} in saved inputs",
+        )
+
+
+def _growth(saved_bytes: int) -> str:
+    return f"{round(-saved_bytes / _MIB):+,}"
+
+
+def _reason(comparison: Comparison) -> str:
+    parts = tally(comparison.findings, bool(comparison.gaps))
+    base_us, candidate_us = comparison.base.step_us, comparison.candidate.step_us
+    if base_us and candidate_us:
+        step = f"{duration(base_us)} -> {duration(candidate_us)}"
+        parts.insert(0, f"a step went {step}, {comparison.speedup:.2f}x")
+    if comparison.warnings:
+        parts.append("but the runs may not be comparable")
+    return ", ".join(parts)

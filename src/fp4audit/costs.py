@@ -1,0 +1,136 @@
+"""Figures that checks and reports both derive from an audit."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from fp4audit.audit.model import ROLES, Audit, Gemm
+from fp4audit.precision import LOW, nominal_speed
+
+# The fewest measured steps from which a timing is judged.
+FEWEST_TIMED_STEPS = 3
+# Alone on a GPU, a GEMM's time spreads by 1-2%. On a shared one, the others' turns fall into it.
+MOST_SPREAD = 0.08
+# A pass leaves no more than this of a process's GEMM work unexplained.
+MATERIAL_SHARE = 0.02
+LayerGemms = tuple[int, str, list[Gemm]]  # of one rank and module
+
+
+class LayerCost(NamedTuple):
+    """One step's time in the quantized passes of a layer."""
+
+    rank: int
+    module: str
+    gemms: list[Gemm]
+    gemm_us: float
+    quantize_us: float
+    bf16_us: float
+    measured: bool  # otherwise `bf16_us` assumes that the GEMMs reach their nominal speedup
+
+    @property
+    def speedup(self) -> float:
+        return self.bf16_us / (self.gemm_us + self.quantize_us)
+
+    @property
+    def basis(self) -> str:
+        return "measured" if self.measured else "estimated"
+
+
+def by_rank(gemms: Iterable[Gemm]) -> dict[int, list[Gemm]]:
+    grouped: dict[int, list[Gemm]] = defaultdict(list)
+    for rank, rows in groupby(gemms, key=attrgetter("rank")):
+        grouped[rank] += rows
+    return grouped
+
+
+def by_layer(gemms: Iterable[Gemm]) -> Iterator[LayerGemms]:
+    for rank, rows in by_rank(gemms).items():
+        modules: dict[str | None, list[Gemm]] = defaultdict(list)
+        for gemm in rows:
+            modules[gemm.module].append(gemm)
+        yield from [(rank, module, own) for module, own in modules.items() if module is not None]
+
+
+def timed_steps(audit: Audit, gemms: Mapping[int, list[Gemm]] | None = None) -> dict[int, int]:
+    """The measured steps of each rank whose timings can be trusted."""
+    gemms = gemms or by_rank(audit.gemms)
+    return {
+        rank.rank: rank.steps
+        for rank in audit.ranks
+        if rank.steps >= FEWEST_TIMED_STEPS
+        and rank.busy_us
+        and _is_steady(gemms.get(rank.rank, []))
+    }
+
+
+def _is_steady(gemms: list[Gemm]) -> bool:
+    spread = sum([gemm.spread_us or 0 for gemm in gemms])
+    return spread <= MOST_SPREAD * sum([gemm.gemm_us or 0 for gemm in gemms])
+
+
+def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Iterator[LayerCost]:
+    """Of the ranks in `steps`. A large job has a million GEMMs, hence the plain loop."""
+    for rank, module, gemms in layers:
+        low, gemm_us, quantize_us, bf16_us, measured = [], 0.0, 0.0, 0.0, True
+        for gemm in gemms:
+            if gemm.gemm_us and gemm.executed in LOW:
+                low.append(gemm)
+                gemm_us += gemm.calls * gemm.gemm_us
+                quantize_us += gemm.calls * (gemm.quantize_us or 0.0)
+                bf16_us += gemm.calls * (
+                    gemm.bf16_us or gemm.gemm_us * nominal_speed(gemm.executed)
+                )
+                measured = measured and bool(gemm.bf16_us)
+        if gemm_us and (n := steps.get(rank)):
+            yield LayerCost(rank, module, low, gemm_us / n, quantize_us / n, bf16_us / n, measured)
+
+
+def work_shares(gemms: list[Gemm]) -> list[float]:
+    """Each row's share of the work: by shapes if all are known, else by time at nominal speed."""
+    work: list[float] = [g.calls * g.m * g.k * g.n for g in gemms if g.m and g.k and g.n]
+    if len(work) < len(gemms):
+        work = [gemm.total_gemm_us * nominal_speed(gemm.executed) for gemm in gemms]
+    total = sum(work)
+    return [part / total if total else 1 / len(work) for part in work]
+
+
+def precision_shares(ranks: Mapping[int, list[Gemm]]) -> dict[str, float]:
+    """The share of GEMM work in each precision, the largest first; the mean over ranks."""
+    shares: dict[str, float] = defaultdict(float)
+    for gemms in ranks.values():
+        for gemm, share in zip(gemms, work_shares(gemms), strict=True):
+            shares[gemm.executed] += share
+    return {name: shares[name] / len(ranks) for name in sorted(shares, key=lambda n: -shares[n])}
+
+
+def step_times(audit: Audit, phase: str) -> dict[int, float]:
+    """Each rank's median step in a phase."""
+    durations: dict[int, list[float]] = defaultdict(list)
+    for step in audit.steps:
+        if step.phase == phase and step.duration_us:
+            durations[step.rank].append(step.duration_us)
+    return {rank: statistics.median(values) for rank, values in durations.items()}
+
+
+def step_budget(audit: Audit, rank_number: int) -> dict[str, float]:
+    """Where a step's time goes, by role and "idle"; of the whole trace where it has no steps.
+
+    Where streams overlap, the roles share the GPU's busy time in proportion. Idle time is what
+    an untraced step takes beyond that, because tracing itself slows the host.
+    """
+    rank = next((rank for rank in audit.ranks if rank.rank == rank_number), None)
+    totals = dict.fromkeys(ROLES, 0.0)
+    for kernel in audit.kernels:
+        if kernel.rank == rank_number:
+            totals[kernel.role] += kernel.total_us
+    if rank is None or not (total := sum(totals.values())):
+        return {}
+    steps = rank.steps or 1
+    busy = (rank.busy_us or total) / steps
+    whole = step_times(audit, "untraced").get(rank_number) or (rank.window_us or 0) / steps
+    return {role: busy * time / total for role, time in totals.items()} | {
+        "idle": max(whole - busy, 0.0)
+    }

@@ -1,0 +1,1 @@
+"""Kernel signatures, and what they say of a name."""

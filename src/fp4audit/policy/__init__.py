@@ -1,0 +1,1 @@
+"""What was meant: settings, presets, intent and exemptions."""

@@ -1,0 +1,50 @@
+"""The probe of one process: its parts, as the frameworks' hooks reach them."""
+
+from .boundaries import Boundaries
+from .events import Plan, Request
+from .hooks import Hooks
+from .instruments.casts import Casts
+from .instruments.clock import Clock
+from .instruments.cublaslt_log import CublasLtLog
+from .instruments.gemms import Gemms
+from .instruments.gradients import Gradients
+from .instruments.layers import Descriptions
+from .instruments.process import ProcessFacts
+from .instruments.references import References
+from .layers.callers import callers
+from .layers.owners import Layers
+from .profilers import make_profiler
+from .record import Record
+from .schedule import Schedule
+
+
+class Probe:
+    def __init__(self, plan: Plan, record: Record) -> None:
+        self.plan = plan
+        self.record = record
+        self.hooks = Hooks(record)
+        self.profiler = make_profiler(plan)
+        self.layers = Layers()
+        self.clock = Clock(record)
+        self.casts = Casts(self.profiler)
+        self.gemms = Gemms(record, self.profiler, self.layers, self.casts)
+        self.descriptions = Descriptions(record, self.layers)
+        self.schedule = Schedule(plan, record, self.hooks, self.profiler)
+        self.schedule.instruments += [
+            self.clock,
+            self.casts,
+            self.gemms,
+            ProcessFacts(record),
+            self.descriptions,
+            Gradients(record, self.layers),
+            CublasLtLog(record),
+            *([References(record, self.gemms)] if plan.references else []),
+        ]
+        self.is_tracing = self.schedule.is_tracing
+        self.boundaries = Boundaries(self.schedule.end_step, self.schedule.restart)
+        self.optimizer_depth = 0
+
+    def request(self, precision: str, origin: str, detail: str, source: str | None = None) -> None:
+        """Record that the job asked for a precision, by default at the line that is running."""
+        if self.schedule.tracing:
+            self.record.write(Request(precision, origin, detail, source or callers().source))

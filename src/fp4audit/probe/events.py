@@ -1,0 +1,225 @@
+"""All that the probe shares with the rest: its plan, its files, its ranges' labels and its events.
+
+Events are stored in run folders, so a field that is added needs a default.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+PLAN_VARIABLE = "FP4AUDIT_PLAN"
+LOADED_MARKER = "loaded"
+RECORD_SUFFIX = ".jsonl"
+CUBLASLT_SUFFIX = ".cublaslt.log"
+KINETO_SUFFIX = ".kineto.json"
+
+# nsys records while this range is open.
+CAPTURE_RANGE = "fp4audit"
+# "fp4audit gemm 12 7,8" is call site 12, whose weights came from casts 7 and 8.
+LABEL = re.compile(r"fp4audit (gemm|cast|step|optimizer) (\d+)(?: ([\d,]+))?")
+
+WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspected"
+
+
+def label(kind: str, number: int, weight_casts: Sequence[int] = ()) -> str:
+    text = f"fp4audit {kind} {number}"
+    return f"{text} {','.join(map(str, weight_casts))}" if weight_casts else text
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: str
+    profiler: str
+    warmup: int = 3
+    steps: int = 5
+    untraced: int = 3
+    step_on: str | None = None
+    references: bool = True
+    wraps_launcher: bool = True  # false if a launcher started one fp4audit for each rank
+
+    @property
+    def last_traced_step(self) -> int:
+        return self.warmup + self.steps
+
+    @property
+    def total_steps(self) -> int:
+        # Looking at gradients costs time, so it gets a step of its own.
+        return self.last_traced_step + self.untraced + 1
+
+    def phase(self, step: int) -> str:
+        """The phase of a step, counted from 1."""
+        if step <= self.warmup:
+            return WARMUP
+        if step <= self.last_traced_step:
+            return MEASURED
+        return UNTRACED if step < self.total_steps else INSPECTED
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str) -> "Plan":
+        return cls(**json.loads(text))
+
+
+class Event:
+    """A line of a process's record: a JSON object whose "event" names its class."""
+
+    def encode(self) -> str:
+        return json.dumps({"event": type(self).__name__, **vars(self)}) + "\n"
+
+
+@dataclass
+class Process(Event):
+    """The latest counts."""
+
+    rank: int
+    world_size: int
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    gpu: str | None = None
+    gpu_uuid: str | None = None
+    compute_capability: str | None = None
+    allocator_peak_bytes: int | None = None
+
+
+@dataclass
+class Step(Event):
+    number: int
+    count: int  # since the count last began
+    phase: str
+    time: float
+
+
+@dataclass
+class Restart(Event):
+    """A better sign of a step was found, so the count begins again."""
+
+    after: int
+
+
+@dataclass
+class Timing(Event):
+    step: int
+    duration_us: float | None
+    loss: float | None
+
+
+class Scope(NamedTuple):
+    """The state of te.autocast at a call."""
+
+    # outside, on, disabled, default-recipe, positional-recipe or calibrating
+    state: str = "outside"
+    recipe: str | None = None
+    source: str | None = None
+    backward_override: str | None = None
+    fp8_attention: bool = False
+
+
+@dataclass
+class Site(Event):
+    """A way in which a GEMM was called. The labels of its ranges hold its id."""
+
+    id: int
+    layer: int
+    pass_: str
+    m: int
+    k: int
+    n: int
+    groups: int
+    backend: str
+    precision: str
+    operands: str
+    scaling: str | None
+    on_gpu: bool
+    scope: Scope
+    source: str | None
+    recomputed: bool
+    evaluating: bool
+    captured: bool
+
+
+@dataclass
+class Layer(Event):
+    """Its fields are explained with the audit's table of layers."""
+
+    id: int
+    module: str
+    kind: str
+    type: str | None
+    in_features: int
+    out_features: int
+    coarse: bool = False
+    maps_to_vocabulary: bool = False
+    maps_to_experts: bool = False
+    converted: str | None = None
+    quantized_weight: bool = False
+    emulated: bool = False
+    declared: str | None = None
+    declared_by: str | None = None
+
+
+@dataclass
+class UnusedWeights(Event):
+    """The modules with a weight matrix that no GEMM has used so far."""
+
+    modules: list[str]
+
+
+@dataclass
+class Gradients(Event):
+    states: dict[int, str]  # of each layer that has one: alive, zero or non-finite
+
+
+@dataclass
+class Reference(Event):
+    """A shape timed by itself: in BF16, or with its casts in the job's recipe."""
+
+    shape: tuple[int, int, int]  # tokens, inputs and outputs
+    quantized: bool
+    pass_us: dict[str, float]
+
+
+@dataclass
+class Request(Event):
+    precision: str
+    origin: str
+    detail: str
+    source: str | None = None
+
+
+@dataclass
+class Recipe(Event):
+    name: str
+    precision: str | None
+    scaling: str | None
+    options: dict[str, str | bool | int | float | None]
+
+
+@dataclass
+class Attention(Event):
+    pass_: str
+    fp8: bool
+    requested: bool
+
+
+@dataclass
+class Problem(Event):
+    """Something could not be observed. This rules out a pass."""
+
+    message: str
+
+
+@dataclass
+class Note(Event):
+    message: str
+
+
+@dataclass
+class Finished(Event):
+    """The probe has all that it came for."""
+
+
+EVENTS = {kind.__name__: kind for kind in Event.__subclasses__()}

@@ -1,0 +1,166 @@
+"""Transformer Engine's GEMMs, casts and fused attention, seen where Python calls its extension."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from ..core import Probe
+from ..events import Attention
+from ..hooks import After
+from ..instruments.gemms import Call
+from ..layers.callers import Callers, callers
+from ..layers.owners import LINEAR, Layer, matrices
+from .formats import combine
+from .te_storage import Operand, read_custom, read_operand, storage_of_class
+
+# At this boundary the layout is the pass. TE's C++ then rewrites most layouts to TN.
+_PASSES = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}
+_NEWER_GEMMS = tuple(
+    f"te_general_grouped_gemm_for_{form}"
+    for form in ("grouped_tensor", "discrete_in", "discrete_out")
+)
+_MULTI_TENSOR_CASTS = ("split_quantize", "multi_tensor_quantize", "group_quantize")
+
+
+def attach(probe: Probe, _te: Any) -> None:
+    patch, partial = probe.hooks.patch, functools.partial
+    extension = sys.modules["transformer_engine_torch"]
+    # Some of TE's modules reach the extension through this package's copy of its names.
+    reexport = sys.modules["transformer_engine.pytorch.cpp_extensions"]
+    patch(extension, "generic_gemm", partial(_gemm, probe))
+    for name in ("te_general_grouped_gemm", *_NEWER_GEMMS):
+        patch(extension, name, partial(_grouped_gemm, probe), optional=name in _NEWER_GEMMS)
+    for owner in (extension, reexport):
+        patch(owner, "quantize", partial(_quantize, probe))
+        for name in _MULTI_TENSOR_CASTS:
+            patch(owner, name, partial(_cast, probe), optional=True)
+    for name, pass_ in (("fused_attn_fwd", "fprop"), ("fused_attn_bwd", "dgrad")):
+        patch(extension, name, partial(_attention, probe, pass_))
+    patch(reexport.gemm, "custom_gemm", partial(_custom_gemm, probe), optional=True)
+
+
+def _gemm(
+    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
+) -> After | None:
+    """The hottest hook, so it is spared the handling of groups."""
+    if not probe.is_tracing():
+        return None
+    layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
+    return _open(probe, _describe("te", layout, read_operand(a), read_operand(b), 1), layout, [a])
+
+
+def _grouped_gemm(
+    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
+) -> After | None:
+    if not probe.is_tracing():
+        return None
+    layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
+    (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
+    if layout != "NT":
+        # Each group has a weight of its own, but the groups share out the tokens.
+        left = left._replace(rows=left.rows // groups)
+    call = _describe("te", layout, left, right, groups)
+    return _open(probe, call, layout, a if isinstance(a, list | tuple) else [a])
+
+
+def _custom_gemm(probe: Probe, a: Any, b: Any, *args: Any, **kwargs: Any) -> After | None:
+    if not probe.is_tracing():
+        return None
+    layout = kwargs.get("layout") or next(x for x in args if isinstance(x, str) and x in _PASSES)
+    call = _describe("emulated", layout, read_custom(a), read_custom(b), 1)
+    if call.precision != "unknown":
+        probe.request(call.precision, "converted", f"{type(a).__name__} operands")
+    # What the quantizer's own GEMM is given is not known; only its kernels tell.
+    return _open(probe, call._replace(precision="unknown"), layout, [a])
+
+
+def _read_groups(operand: Any) -> tuple[Operand, int]:
+    if not isinstance(operand, list | tuple):
+        return read_operand(operand), getattr(operand, "num_tensors", 1)
+    groups = [read_operand(part) for part in operand]
+    largest = max(groups, key=lambda group: group.rows)
+    return largest._replace(rows=sum(group.rows for group in groups)), len(groups)
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(backend: str, layout: str, a: Operand, b: Operand, groups: int) -> Call:
+    m, k, n = {
+        "TN": (b.rows, a.columns, a.rows),
+        "NN": (b.rows, a.rows, a.columns),
+        "NT": (a.columns, a.rows, b.columns),
+    }[layout]
+    precision, operands, scaling = combine(b.format, a.format)
+    return Call(backend, m, k, n, precision, operands, scaling, groups)
+
+
+def _open(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
+    gemms, pass_ = probe.gemms, _PASSES[layout]
+    if gemms.thread.in_range or not (call.m and call.k and call.n):
+        return None
+    if pass_ == "fprop":
+        where = callers(up_to_module=True)
+        return gemms.forward(call, _layer(probe, where, call), where, weights)
+    node = torch._C._current_autograd_node()
+    if node is not None:
+        forwards = gemms.tape.of_node(node)
+    else:
+        module = callers(up_to_module=True).module
+        forwards = [] if module is None else gemms.tape.of_module(module)
+    features = (call.n, call.k) if pass_ == "dgrad" else (call.m, call.n)
+    if match := gemms.tape.claim([(f, pass_) for f in forwards if (f.k, f.n) == features]):
+        forward, tokens = match[0], call.m if pass_ == "dgrad" else call.k
+        if forward.tokens != tokens:
+            forward = forward._replace(tokens=tokens)
+        return gemms.open(call, forward, pass_)
+    where = callers()
+    layer = probe.layers.get(LINEAR, None, node.name() if node else "te.gemm", *features)
+    return gemms.unmatched(call, layer, pass_, where)
+
+
+def _layer(probe: Probe, where: Callers, call: Call) -> Layer:
+    layers, module, k, n = probe.layers, where.module, call.k, call.n
+    if module is None:
+        return layers.get(LINEAR, None, f"{k}x{n}@{where.source}", k, n)
+    if where.compiled:
+        return layers.in_compiled_region(module, k, n)
+    if "basic_ops" in module._modules:
+        # te.ops fuses on the fly; the operation that holds the weight is the one in the model.
+        holders = [
+            op
+            for op in module.basic_ops
+            if any(w.shape[-2:] == (n, k) for w in matrices(op).values())
+        ]
+        return layers.get(
+            LINEAR, layers.take_turn(module, holders, k, n) if holders else module, "", k, n
+        )
+    if "fc1_weight" in (weights := module._parameters):
+        names = [name for name in ("fc1", "fc2") if weights[f"{name}_weight"].shape == (n, k)]
+        return layers.get(
+            LINEAR, module, layers.take_turn(module, names or ["fc1", "fc2"], k, n), k, n
+        )
+    return layers.get(LINEAR, module, "", k, n)
+
+
+def _quantize(
+    probe: Probe, _tensor: Any, _quantizer: Any, _output: Any = None, noop: Any = None, **_: Any
+) -> After | None:
+    # In a CUDA graph a cached weight's cast is still launched, with a flag that makes it return.
+    return probe.casts.open(may_be_skipped=noop is not None) if probe.is_tracing() else None
+
+
+def _cast(probe: Probe, *_: Any, **__: Any) -> After | None:
+    return probe.casts.open() if probe.is_tracing() else None
+
+
+def _attention(probe: Probe, pass_: str, *args: Any, **_: Any) -> None:
+    if probe.is_tracing():
+        requested = probe.gemms.scopes[-1].fp8_attention
+        _record_attention(probe, pass_, frozenset(map(type, args)), requested)
+
+
+@functools.cache
+def _record_attention(probe: Probe, pass_: str, types: frozenset[type], requested: bool) -> None:
+    is_fp8 = any(issubclass(each, torch.Tensor) and storage_of_class(each) for each in types)
+    probe.record.write(Attention(pass_, is_fp8, requested))

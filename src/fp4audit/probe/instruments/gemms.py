@@ -1,0 +1,111 @@
+"""Gives each GEMM a range in the trace, and each call site a record."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..events import WARMUP, Scope, Site, label
+from ..hooks import After
+from ..instrument import Instrument
+from ..layers.callers import Callers, callers
+from ..layers.owners import Layer, Layers
+from ..layers.tape import Forward, Tape
+from ..profilers import Profiler
+from ..record import Record
+from .casts import Casts
+
+
+class Call(NamedTuple):
+    """What a library was given. M, K and N are those of the product itself."""
+
+    backend: str  # te, torch or emulated
+    m: int
+    k: int
+    n: int
+    precision: str
+    operands: str  # "e5m2 x e4m3"
+    scaling: str | None = None
+    groups: int = 1
+    on_gpu: bool = True
+
+
+class Gemms(Instrument):
+    def __init__(self, record: Record, profiler: Profiler, layers: Layers, casts: Casts) -> None:
+        self.layers = layers
+        self.tape = Tape()
+        self.scopes = [Scope()]
+        self.thread = casts.thread
+        self._casts = casts
+        self._record = record
+        self._profiler = profiler
+        self._sites: dict[tuple[Any, ...], int] = {}
+        self._sources: dict[tuple[Layer, Scope, bool, bool], str | None] = {}
+
+    def forward(
+        self, call: Call, layer: Layer, where: Callers, weights: Sequence[Any] = ()
+    ) -> After:
+        owner, scope, source = layer.owner(), self.scopes[-1], where.source
+        recomputed = torch._C._current_autograd_node() is not None
+        evaluating = owner is not None and not owner.training
+        if where.is_partial:
+            # Reading the whole stack is the dearest part of a hook, and finds the same line again.
+            if (key := (layer, scope, recomputed, evaluating)) not in self._sources:
+                self._sources[key] = callers().source
+            source = self._sources[key]
+        forward = Forward(layer, call.m, call.k, call.n, scope, source, recomputed, evaluating)
+        self.tape.add(forward, owner)
+        casts = self._casts.claim(weights)
+        return self.open(call, forward, "recompute" if recomputed else "fprop", casts)
+
+    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After:
+        """A GEMM outside the forward pass that has no forward GEMM."""
+        m, k, n = call.m, call.k, call.n
+        tokens, k, n = {"dgrad": (m, n, k), "wgrad": (k, m, n)}.get(pass_, (m, k, n))
+        return self.open(call, Forward(layer, tokens, k, n, self.scopes[-1], where.source), pass_)
+
+    def open(
+        self, call: Call, forward: Forward, pass_: str, weight_casts: Sequence[int] = ()
+    ) -> After:
+        captured = call.on_gpu and torch.cuda.is_current_stream_capturing()
+        key = (call, forward, pass_, captured)
+        if (site := self._sites.get(key)) is None:
+            site = self._sites[key] = len(self._sites)
+            m, k, n = forward.shape_of(pass_)
+            described = Site(
+                **call._replace(m=m, k=k, n=n)._asdict(),
+                id=site,
+                layer=forward.layer.id,
+                pass_=pass_,
+                scope=forward.scope,
+                source=forward.source,
+                recomputed=forward.recomputed,
+                evaluating=forward.evaluating,
+                captured=captured,
+            )
+            self._record.write(described)
+        self._profiler.push(label("gemm", site, weight_casts))
+        self.thread.in_range = True
+        return self._leave
+
+    def forward_shapes(self) -> dict[tuple[int, int, int, int], set[str]]:
+        """Tokens, inputs, outputs and groups of each linear layer, with the precisions seen."""
+        shapes: dict[tuple[int, int, int, int], set[str]] = {}
+        for call, forward, _, _ in self._sites:
+            if forward.layer.kind == "linear":
+                shape = (forward.tokens, forward.k, forward.n, call.groups)
+                shapes.setdefault(shape, set()).add(call.precision)
+        return shapes
+
+    def recipes_in_force(self) -> set[str | None]:
+        return {forward.scope.recipe for _, forward, _, _ in self._sites}
+
+    def end_step(self, number: int, following: str) -> None:
+        self.layers.forget_addresses()
+        # Setting up may call a layer from other lines than training does.
+        if following == WARMUP:
+            self._sources.clear()
+
+    def _leave(self, _result: Any) -> None:
+        self.thread.in_range = False
+        self._profiler.pop()

@@ -1,0 +1,66 @@
+"""What the record says of each layer: its path, its structure and what frameworks declare."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import events
+from ..instrument import Instrument
+from ..layers import naming
+from ..layers.naming import Placement
+from ..layers.owners import LINEAR, Layer, Layers, matrices
+from ..record import Record
+
+# Adds what a framework declares of the layer that is so placed.
+Describer = Callable[[events.Layer, Placement], None]
+# Narrower parameters are mostly gates, filters and state, and too small to matter if they are not.
+_NARROWEST_WEIGHT = 128
+
+
+class Descriptions(Instrument):
+    def __init__(self, record: Record, layers: Layers) -> None:
+        self.describers: list[Describer] = []
+        self._record, self._layers = record, layers
+        self._written = 0
+
+    def write(self) -> None:
+        """Record the new layers. It takes all of them to give each a path of its own."""
+        layers = self._layers.all
+        first, self._written = self._written, len(layers)
+        if first == len(layers):
+            return
+        placements = naming.place(layers)
+        described = list(map(_described, layers))
+        vocabularies: dict[int, list[int]] = {}
+        for layer, placed in placements.items():
+            own = described[layer.id]
+            own.maps_to_vocabulary = naming.maps_to_vocabulary(layer, placed, vocabularies)
+            own.maps_to_experts = naming.maps_to_experts(layer, placed)
+            for describer in self.describers:
+                describer(own, placed)
+        for layer, path in naming.paths(placements).items():
+            described[layer.id].module = path
+        for own in described[first:]:
+            self._record.write(own)
+        self._record.write(events.UnusedWeights(list(_unused(placements))))
+
+
+def _described(layer: Layer) -> events.Layer:
+    name, features = layer.suffix or layer.type_name or "", (layer.in_features, layer.out_features)
+    return events.Layer(layer.id, name, layer.kind, layer.type_name, *features, layer.coarse)
+
+
+def _unused(placements: dict[Layer, Placement]) -> Iterator[str]:
+    """The modules with a weight matrix that no GEMM has used, in the models that run GEMMs."""
+    owners = {id(placed.chain[-1]) for layer, placed in placements.items() if layer.kind == LINEAR}
+    roots = {id(placed.chain[0]): placed.chain[0] for placed in placements.values()}
+    for root in roots.values():
+        for placed in naming.below(root):
+            module = placed.chain[-1]
+            # An owner may use its children's weights, as a compiled region does.
+            if owners.isdisjoint(map(id, placed.chain)) and _has_weight(module):
+                yield placed.path or type(module).__name__
+
+
+def _has_weight(module: Any) -> bool:
+    sizes = (min(matrix.shape[-2:]) for matrix in matrices(module).values())
+    return "num_embeddings" not in vars(module) and max(sizes, default=0) >= _NARROWEST_WEIGHT

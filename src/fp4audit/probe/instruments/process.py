@@ -1,0 +1,66 @@
+"""Facts about the process: its rank, GPU, library versions and precision settings."""
+
+import os
+import platform
+import re
+import sys
+
+import torch
+
+from ..events import Process
+from ..instrument import Instrument
+from ..record import Record
+
+# The only part of the environment that is ever recorded.
+PRECISION_SETTINGS = re.compile(
+    r"NVTE_(BACKWARD_OVERRIDE|(NVFP4|FP8|DPA)_\w+|(FLASH|FUSED|UNFUSED)_ATTN|DISABLE_NVRTC"
+    r"|ALLOW_NONDETERMINISTIC_ALGO|NORM_FWD_USE_CUDNN|USE_CUTLASS_GROUPED_GEMM|UnfusedDPA_\w+)"
+    r"|ACCELERATE_(MIXED_PRECISION|FP8_(BACKEND|FORMAT))|NVIDIA_TF32_OVERRIDE"
+)
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_LIBRARIES = ("torch", "transformer_engine", "megatron.core", "torchao", "accelerate", "lightning")
+
+
+class ProcessFacts(Instrument):
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def begin(self) -> None:
+        self.write()
+
+    def write(self) -> None:
+        self._record.write(_describe())
+
+
+def _describe() -> Process:
+    # vars(), because a lazy module would import things to answer getattr.
+    versions = {
+        name: vars(sys.modules[name]).get("__version__")
+        for name in _LIBRARIES
+        if name in sys.modules
+    }
+    versions |= {"python": platform.python_version(), "cuda": torch.version.cuda}
+    process = Process(
+        *_rank_and_world_size(),
+        versions={name: str(version) for name, version in versions.items() if version},
+        settings={k: v for k, v in os.environ.items() if PRECISION_SETTINGS.fullmatch(k)},
+    )
+    if torch.cuda.is_initialized():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        process.gpu, process.gpu_uuid = gpu.name, str(getattr(gpu, "uuid", ""))
+        process.compute_capability = f"{gpu.major}.{gpu.minor}"
+        process.allocator_peak_bytes = torch.cuda.max_memory_allocated()
+    return process
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    for rank, world_size in _RANK_VARIABLES:
+        if os.environ.get(rank, "").isdigit() and os.environ.get(world_size, "").isdigit():
+            return int(os.environ[rank]), int(os.environ[world_size])
+    return 0, 1

@@ -1,0 +1,1 @@
+"""Who owns a GEMM, and what it is called."""

@@ -1,0 +1,125 @@
+"""Who called: modules and the user's line, read off the Python stack.
+
+Module hooks would tell the same, but they change what torch.compile compiles.
+"""
+
+import sys
+import sysconfig
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from traceback import walk_stack
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+_FRAMEWORKS = {"accelerate", "lightning", "megatron", "pytorch_lightning", "transformer_engine"}
+_FRAMEWORKS |= {"fp4audit", "fp4audit_probe", "torch", "torchao"}
+_COMPILER = ("torch._inductor", "torch._functorch._aot_autograd")
+_TE_LAYERS = ("transformer_engine.pytorch.module", "transformer_engine.pytorch.ops")
+# te.ops and delayed Wgrad reach their GEMMs without Module.__call__.
+_TE_METHODS = {"forward", "fuser_forward", "backward_dw"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_START_FOLDER = Path.cwd()
+
+
+@dataclass(frozen=True)
+class _Code:
+    code: CodeType
+    user_file: str | None
+    runs_module: bool
+    starts_backward: bool
+    in_te_layer: bool
+    compiled: bool
+
+
+@dataclass
+class Callers:
+    module: Any = None  # the innermost one that is running
+    root: Any = None  # the outermost
+    source: str | None = None  # "train.py:12"
+    # Both tell of the frames between the call and the innermost module.
+    in_te_layer: bool = False
+    compiled: bool = False
+    is_partial: bool = False  # `root` is unknown, and `source` may be
+
+
+# By id, because hashing a code object reads all of it. Each entry keeps its code alive.
+_known: dict[int, _Code] = {}
+
+
+def callers(*, up_to_module: bool = False) -> Callers:
+    """With `up_to_module`, the frames above the innermost module are left unread."""
+    found = Callers()
+    module_frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = _known.get(id(frame.f_code)) or _describe(frame)
+        # On a GPU the backward pass has a thread of its own; elsewhere, stop where it began.
+        if code.starts_backward:
+            break
+        if found.module is None:
+            found.in_te_layer |= code.in_te_layer
+            found.compiled |= code.compiled
+        if code.runs_module:
+            module_frames.append(frame)
+            if found.module is None:
+                found.module = _first_module([frame])
+                if up_to_module and found.module is not None:
+                    found.is_partial = True
+                    return found
+        elif found.source is None and code.user_file:
+            found.source = f"{code.user_file}:{frame.f_lineno}"
+        frame = frame.f_back
+    found.root = _first_module(reversed(module_frames))
+    return found
+
+
+def calling_package() -> str:
+    """The top-level package of the nearest frame outside the probe and contextlib."""
+    packages = (_module_name(frame).partition(".")[0] for frame, _ in walk_stack(sys._getframe(1)))
+    return next((p for p in packages if p not in ("fp4audit_probe", "contextlib")), "")
+
+
+def called_from(function_suffix: str) -> bool:
+    return any(
+        frame.f_code.co_name.endswith(function_suffix) for frame, _ in walk_stack(sys._getframe(1))
+    )
+
+
+def _first_module(frames: Iterable[FrameType]) -> Any:
+    for frame in frames:
+        # Reading locals keeps them alive until the frame ends; these hold only its inputs.
+        module = frame.f_locals.get("self")
+        if isinstance(module, torch.nn.Module) and not isinstance(module, torch.fx.GraphModule):
+            return module
+    return None
+
+
+def _module_name(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _describe(frame: FrameType) -> _Code:
+    code, module = frame.f_code, _module_name(frame)
+    in_te_layer = module.startswith(_TE_LAYERS)
+    is_te_method = in_te_layer and code.co_name in _TE_METHODS and code.co_varnames[:1] == ("self",)
+    _known[id(code)] = _Code(
+        code,
+        user_file=_user_file(code.co_filename, module),
+        runs_module=is_te_method or code.co_name == "_wrapped_call_impl",
+        starts_backward=code.co_name == "_engine_run_backward",
+        in_te_layer=in_te_layer,
+        compiled=module.startswith(_COMPILER),
+    )
+    return _known[id(code)]
+
+
+def _user_file(filename: str, module: str) -> str | None:
+    """The file as it may stand in a shared audit, or None if it is a library's."""
+    is_library = module.partition(".")[0] in _FRAMEWORKS or "-packages/" in filename
+    if is_library or filename.startswith(("<", _STANDARD_LIBRARY)):
+        return None
+    path = (_START_FOLDER / filename).resolve()
+    return str(path.relative_to(_START_FOLDER)) if path.is_relative_to(_START_FOLDER) else path.name

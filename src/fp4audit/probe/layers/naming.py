@@ -1,0 +1,122 @@
+"""Paths and structural facts of layers.
+
+Resolved late: when a CUDA graph is captured, the model that holds a layer has not run yet.
+"""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .owners import Layer
+
+_WRAPPERS = {"_checkpoint_wrapped_module", "_forward_module", "_fsdp_wrapped_module", "_orig_mod"}
+# Vocabularies are padded for alignment, at most by about this much.
+_VOCABULARY_PADDING = 1024
+
+
+@dataclass
+class Placement:
+    """Where a layer sits. Frameworks read it, and may renumber its path."""
+
+    chain: list[Any]  # from the root down to the layer's module
+    names: list[str]  # the attribute that leads to each of chain[1:]
+
+    @property
+    def path(self) -> str:
+        names = [name for name in self.names if name not in _WRAPPERS]
+        while names[:1] == ["module"]:
+            del names[0]
+        # A te.ops.Linear keeps its GEMM in an operation of its own.
+        return ".".join(names[:-2] if names[-2:-1] == ["basic_ops"] else names)
+
+
+def place(layers: list[Layer]) -> dict[Layer, Placement]:
+    """The placement of every layer whose module is still alive, under its largest root."""
+    # Only the collector knows a module's parents, short of patching torch.nn.Module.
+    modules = [o for o in gc.get_objects() if issubclass(type(o), torch.nn.Module)]
+    owners = {layer: layer.owner() for layer in layers if layer.owner() is not None}
+    children = {id(child) for module in modules for _, child in _children(module)}
+    roots = [module for module in modules if id(module) not in children]
+    trees = [{id(placed.chain[-1]): placed for placed in below(root)} for root in roots]
+    trees.sort(key=len, reverse=True)
+    placements = {}
+    for layer, owner in owners.items():
+        found = next((tree[id(owner)] for tree in trees if id(owner) in tree), None)
+        names = list(found.names) if found else []
+        placements[layer] = Placement(found.chain if found else [owner], names)
+    return placements
+
+
+def below(root: Any) -> Iterator[Placement]:
+    """The placement of a module and of each one in it. A shared module has its first only."""
+    return _walk(Placement([root], []), set())
+
+
+def paths(placements: dict[Layer, Placement]) -> dict[Layer, str]:
+    """Module paths. Where two models would share one, each is prefixed with its class."""
+    owners = {(p.path, id(p.chain[-1])) for p in placements.values()}
+    uses = Counter(path for path, _ in owners)
+    clashing = {id(p.chain[0]) for p in placements.values() if uses[p.path] > 1}
+    prefixes: dict[int, str] = {}
+    classes: Counter[str] = Counter()
+    result = {}
+    for layer, placement in placements.items():
+        root = placement.chain[0]
+        class_name = type(root).__name__
+        if id(root) in clashing and id(root) not in prefixes:
+            prefixes[id(root)] = f"{class_name}#{classes[class_name]}"
+            classes[class_name] += 1
+        parts = (prefixes.get(id(root)), placement.path, layer.suffix)
+        result[layer] = ".".join(filter(None, parts)) or class_name
+    return result
+
+
+def maps_to_vocabulary(
+    layer: Layer, placement: Placement, vocabularies: dict[int, list[int]]
+) -> bool:
+    """Whether the layer has one output for each entry of an embedding in its model."""
+    root = placement.chain[0]
+    if id(root) not in vocabularies:
+        shapes = [
+            (vars(m).get("num_embeddings"), vars(m).get("embedding_dim")) for m in root.modules()
+        ]
+        # A table of positions may be as long as the model is wide.
+        vocabularies[id(root)] = [
+            size for size, width in shapes if isinstance(size, int) and size != width
+        ]
+    return any(
+        0 <= layer.out_features - size <= min(_VOCABULARY_PADDING, size // 8)
+        for size in vocabularies[id(root)]
+    )
+
+
+def maps_to_experts(layer: Layer, placement: Placement) -> bool:
+    """Whether the layer has one output for each expert that stands beside it."""
+    if len(placement.chain) < 2:
+        return False
+    for _, sibling in _children(placement.chain[-2]):
+        attributes = vars(sibling)
+        counts = [attributes.get(name) for name in ("num_gemms", "num_groups", "num_experts")]
+        if isinstance(sibling, torch.nn.ModuleList):
+            counts.append(len(sibling))
+        if layer.out_features in [count for count in counts if isinstance(count, int)]:
+            return True
+    return False
+
+
+def _children(module: Any) -> list[tuple[str, Any]]:
+    # A module that is being built or unpickled may have no attributes yet.
+    return [item for item in vars(module).get("_modules", {}).items() if item[1] is not None]
+
+
+def _walk(placed: Placement, seen: set[int]) -> Iterator[Placement]:
+    module = placed.chain[-1]
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield placed
+        for name, child in _children(module):
+            yield from _walk(Placement([*placed.chain, child], [*placed.names, name]), seen)

@@ -1,0 +1,96 @@
+"""Finds the forward GEMM behind a backward one, by autograd's sequence numbers."""
+
+import bisect
+import operator
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from ..events import Scope
+from .owners import Layer
+
+# A bound for jobs whose steps are never found.
+_MOST_ENTRIES = 400_000
+_number = operator.itemgetter(0)
+
+
+class Forward(NamedTuple):
+    """A forward GEMM, with what its backward GEMMs inherit."""
+
+    layer: Layer
+    tokens: int
+    k: int
+    n: int
+    scope: Scope
+    source: str | None
+    recomputed: bool = False
+    evaluating: bool = False
+
+    def shape_of(self, pass_: str) -> tuple[int, int, int]:
+        if pass_ == "dgrad":
+            return self.tokens, self.n, self.k
+        if pass_ == "wgrad":
+            return self.k, self.tokens, self.n
+        return self.tokens, self.k, self.n
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entries: list[tuple[int, Forward]] = []
+        self.nested_backwards = 0
+        self.node: tuple[int, int] | None = None
+        self.matched: set[tuple[int, str]] = set()
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.thread = _Thread()
+        self._forward_entries: list[tuple[int, Forward]] = []
+        self._latest: dict[int, dict[Layer, Forward]] = {}
+
+    def add(self, forward: Forward, owner: Any) -> None:
+        entries = self.thread.entries
+        if len(entries) > _MOST_ENTRIES:
+            del entries[: _MOST_ENTRIES // 2]
+        entries.append((torch.autograd._get_sequence_nr(), forward))
+        if not forward.recomputed:
+            self._forward_entries = entries
+        self._latest.setdefault(id(owner), {})[forward.layer] = forward
+
+    def of_node(self, node: Any) -> list[Forward]:
+        """The forward GEMMs of an autograd node, in the order of its backward."""
+        thread, number = self.thread, node._sequence_nr()
+        execution = (torch._C._current_graph_task_id(), number)
+        if thread.node != execution:
+            thread.node, thread.matched = execution, set()
+        # Each thread numbers its own nodes. A reentrant checkpoint makes nodes on the autograd
+        # thread and runs them in a nested backward; all others come from the forward thread.
+        is_nested = thread.nested_backwards and thread.entries
+        entries = thread.entries if is_nested else self._forward_entries
+        # A node takes its number before its forward runs, so its GEMMs are the next ones.
+        first = bisect.bisect_right(entries, number, key=_number)
+        if first == len(entries):
+            return []
+        is_custom_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+        end = bisect.bisect_right(entries, entries[first][0], key=_number)
+        return [
+            forward
+            for _, forward in reversed(entries[first : end if is_custom_function else first + 1])
+        ]
+
+    def of_module(self, module: Any) -> list[Forward]:
+        """The same for a delayed Wgrad, which runs outside autograd."""
+        return list(reversed(self._latest.get(id(module), {}).values()))
+
+    def claim(self, candidates: list[tuple[Forward, str]]) -> tuple[Forward, str] | None:
+        """The first of these passes that has not run yet in this node."""
+        keys = [(id(forward), pass_) for forward, pass_ in candidates]
+        matched = self.thread.matched
+        if matched.issuperset(keys):
+            matched.difference_update(keys)
+        for key, candidate in zip(keys, candidates, strict=True):
+            if key not in matched:
+                matched.add(key)
+                return candidate
+        return None

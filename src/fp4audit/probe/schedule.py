@@ -1,0 +1,123 @@
+"""Takes a process through the phases of an audit, calls the instruments, and ends it."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .boundaries import is_capturing
+from .events import Finished, Plan, Restart, Step, label
+from .hooks import Hooks
+from .instrument import FINISHED, Instrument
+from .profilers import Profiler
+from .record import Record
+
+
+class Schedule:
+    def __init__(self, plan: Plan, record: Record, hooks: Hooks, profiler: Profiler) -> None:
+        self.instruments: list[Instrument] = []
+        self.when_tracing_ends: list[Callable[[], None]] = []
+        self.tracing = True
+        self._plan, self._record, self._hooks, self._profiler = plan, record, hooks, profiler
+        self._count = 0  # finished steps since the count last began
+        self._steps = 0  # finished steps in all
+        self._begun = False
+        self._ended = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def is_tracing(self) -> bool:
+        """Whether GEMMs are being recorded. The first one to ask starts the recording."""
+        if not self._begun:
+            self._begun = True
+            if torch.utils.data.get_worker_info() is not None:
+                self._hooks.enabled = self.tracing = False
+            else:
+                atexit.register(self._hooks.guarded, self._at_exit)
+                self._profiler.on_first_gemm()
+                self._tell("begin")
+        return self.tracing
+
+    def before_update(self, optimizer: Any = None) -> None:
+        if not (self._ended or is_capturing()):
+            self._tell("before_update", self._plan.phase(self._count + 1), optimizer)
+
+    def end_step(self) -> None:
+        if self._ended:
+            # The script swallowed SystemExit and trained on.
+            sys.stdout.flush()
+            os._exit(0)
+        self._count += 1
+        self._steps += 1
+        tracing = self.is_tracing()
+        phase, following = map(self._plan.phase, (self._count, self._count + 1))
+        self._tell("end_step", self._steps, following)
+        self._record.write(Step(self._steps, self._count, phase, time.time()))
+        if self._steps == 1:
+            self._record.announce("stepping")
+            self._tell("write")
+            self._profiler.on_first_step()
+        if tracing:
+            self._profiler.push(label("step", self._steps))
+            self._profiler.pop()
+        if self._count == self._plan.last_traced_step and tracing:
+            self._hooks.guarded(self._end_tracing)
+        if self._count == self._plan.total_steps:
+            self._ended = True
+            self._hooks.guarded(self._finish)
+            raise SystemExit(0)
+        if following != phase or self._steps == 1:
+            self._tell("enter", following)
+
+    def restart(self) -> None:
+        """The steps so far were none."""
+        if self._count and self.tracing:
+            self._record.write(Restart(self._steps))
+            self._count = 0
+
+    def _tell(self, moment: str, *arguments: Any) -> None:
+        for instrument in self.instruments:
+            self._hooks.guarded(getattr(instrument, moment), *arguments)
+
+    def _end_tracing(self) -> None:
+        self.tracing = False
+        _synchronize()
+        self._tell("write")
+        # The first process to stop nsys stops it for all.
+        self._record.meet_peers("measured")
+        self._profiler.stop()
+        for undo in self.when_tracing_ends:
+            undo()
+        self._record.meet_peers("untraced")
+
+    def _finish(self) -> None:
+        _synchronize()
+        self._tell("write")
+        self._tell("enter", FINISHED)
+        self._record.write(Finished())
+        self._record.meet_peers("finished")
+
+    def _at_exit(self) -> None:
+        """Keep what a job that ends by itself has shown so far."""
+        if self._ended:
+            return
+        # After a CUDA error, which is the job's to report, every call fails.
+        with suppress(RuntimeError):
+            _synchronize()
+            if self._plan.profiler == "torch":
+                self._profiler.stop()
+        self._tell("write")
+
+    def _after_fork(self) -> None:
+        # A child of a training process is a worker. One forked before any GEMM may be a rank.
+        if self._begun:
+            self._hooks.enabled = False
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""Times GEMMs by themselves, for the references of `check` and for `bench`."""

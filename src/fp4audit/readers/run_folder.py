@@ -1,0 +1,147 @@
+"""Reads a run folder: its manifest, the probe's record of each process, traces and logs."""
+
+import json
+import shutil
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import TypeVar, cast
+
+import msgspec
+
+from fp4audit.capture.run_folder import FORMAT_VERSION, JOB_LOG, MANIFEST, NSYS_EXPORT, Manifest
+from fp4audit.errors import InputError, UnrelatedFileError
+from fp4audit.probe import events
+from fp4audit.probe.events import Event, Problem, Process, Step
+from fp4audit.readers import kineto, nsys_sqlite
+from fp4audit.readers.trace import Trace
+from fp4audit.readers.unpack import Contents, scratch_for
+
+Kind = TypeVar("Kind", bound=Event)
+
+
+@dataclass
+class ProcessRecord:
+    pid: int
+    _events: dict[type[Event], list[Event]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, event: Event) -> None:
+        self._events[type(event)].append(event)
+
+    def of(self, kind: type[Kind]) -> list[Kind]:
+        return cast(list[Kind], self._events[kind])
+
+    @property
+    def process(self) -> Process:
+        return (self.of(Process) or [Process(rank=0, world_size=0)])[-1]
+
+    @property
+    def rank(self) -> int:
+        return self.process.rank
+
+    @property
+    def steps(self) -> list[Step]:
+        """Steps that were counted before the probe found a better sign of one are warm-up."""
+        recounted = max((restart.after for restart in self.of(events.Restart)), default=0)
+        return [
+            replace(step, phase=events.WARMUP) if step.number <= recounted else step
+            for step in self.of(Step)
+        ]
+
+    @property
+    def measured_steps(self) -> list[int]:
+        return [step.number for step in self.steps if step.phase == events.MEASURED]
+
+    @property
+    def step_count(self) -> int:
+        return self.steps[-1].count if self.steps else 0
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = _read_manifest(path / MANIFEST)
+        self.records = [_read_record(file) for file in self.files(events.RECORD_SUFFIX)]
+        self.has_probe = (path / events.LOADED_MARKER).exists()
+
+    def files(self, suffix: str) -> list[Path]:
+        """One for each process. An archive made on macOS holds others that end alike."""
+        found = self.path.glob(f"*{suffix}")
+        return sorted(path for path in found if path.name.removesuffix(suffix).isdecimal())
+
+    def trace_files(self) -> list[Path]:
+        return [*self.path.glob(NSYS_EXPORT), *self.files(events.KINETO_SUFFIX)]
+
+    def job_output(self) -> Iterator[str]:
+        return _lines(list(self.path.glob(JOB_LOG)))
+
+    def cublaslt_logs(self) -> Iterator[str]:
+        return _lines(self.files(events.CUBLASLT_SUFFIX))
+
+
+def read_trace(path: Path) -> Trace:
+    return nsys_sqlite.read(path) if path.name == NSYS_EXPORT else kineto.read(path)
+
+
+@contextmanager
+def unpacked_runs(path: Path, contents: Contents) -> Iterator[list[Path]]:
+    """The run folders in a tar archive. Only plain files are taken, and none leaves the folder."""
+    with scratch_for(path) as scratch:
+        try:
+            with tarfile.open(fileobj=contents, mode="r|") as archive:
+                for member in archive:
+                    if member.isfile() and not member.issparse():
+                        _extract(archive, member, scratch)
+            contents.read()  # which tests a compressed file's checksum
+        except tarfile.TarError as error:
+            raise InputError(f"{path}: the tar archive is cut short or damaged: {error}") from error
+        if not (runs := sorted(file.parent for file in scratch.rglob(MANIFEST))):
+            raise UnrelatedFileError(
+                f"{path}: a tar archive that holds no run of `check`; unpack it and name its "
+                "files or their folder"
+            )
+        yield runs
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    parts = (part for part in PurePosixPath(member.name).parts if part.strip("./"))
+    target = folder.joinpath(*parts)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source := archive.extractfile(member):
+        with target.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["format"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path.parent}: recorded by a newer fp4audit (format {version}; this one reads "
+                f"up to {FORMAT_VERSION}). Upgrade fp4audit."
+            )
+        return msgspec.convert(document, Manifest, str_keys=True)
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read: {error}") from error
+
+
+def _read_record(path: Path) -> ProcessRecord:
+    record = ProcessRecord(int(path.stem))
+    # The last line is unfinished if the job was killed as it wrote.
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        try:
+            fields = json.loads(line)
+            record.add(msgspec.convert(fields, events.EVENTS[fields["event"]], str_keys=True))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            record.add(Problem(f"line {number} of {path.name} is damaged ({error})"))
+            break
+    return record
+
+
+def _lines(paths: list[Path]) -> Iterator[str]:
+    for path in paths:
+        with path.open(errors="replace") as file:
+            yield from file

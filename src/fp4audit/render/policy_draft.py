@@ -1,0 +1,81 @@
+"""Writes a first settings file from a judged run."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fp4audit.audit.model import PASSES
+from fp4audit.checks import precision_fallback, unexpected_quantization
+from fp4audit.patterns import exact_patterns
+from fp4audit.policy.schema import EXPECTABLE, MAPPABLE
+from fp4audit.precision import BITS
+from fp4audit.toml_text import toml_comment, toml_list, toml_string
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report
+
+_HEADING = """\
+# Written by `fp4audit init`. Review and commit it: `check` and `report` then fail when a layer
+# runs above or below its precision here. Of two entries for one layer, the later counts."""
+Asked = tuple[str, str | None]  # a precision, and why it is not the default
+
+
+def draft(report: Report, preset: str | None) -> str:
+    default, allowance = report.intent.default.precision, report.settings.allow_high_precision
+    top = [f"preset = {toml_string(preset)}"] if preset else []
+    top += [f"expect = {toml_string(default)}"] if default in EXPECTABLE else []
+    top += [f"allow_high_precision = {allowance:g}"] if allowance is not None else []
+    parts = [_HEADING, "\n".join(top), *_entries(report), *_inactive_waivers(report)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def departures(report: Report) -> list[Finding]:
+    """The findings on layers that did not run as requested."""
+    rules = (precision_fallback.RULE, unexpected_quantization.RULE)
+    return [each for each in report.findings if each.rule in rules and each.where.modules]
+
+
+def _entries(report: Report) -> Iterator[str]:
+    groups: dict[tuple[Asked, tuple[str, ...]], list[str]] = defaultdict(list)
+    for module, by_pass in _asked(report).items():
+        # What ranks or calls disagree on has no one entry, and stays with the default.
+        agreed = {pass_: next(iter(found)) for pass_, found in by_pass.items() if len(found) == 1}
+        for asked in dict.fromkeys(agreed.values()):
+            passes = tuple(pass_ for pass_ in PASSES if agreed.get(pass_) == asked)
+            groups[asked, passes if len(passes) < len(by_pass) else ()].append(module)
+    for (precision, why), passes in sorted(groups, key=lambda group: BITS[group[0][0]]):
+        patterns = exact_patterns(groups[(precision, why), passes])
+        lines = ["[[precision]]" + (f"  {toml_comment(why)}" if why else ""), _modules(patterns)]
+        lines += [f"passes = {toml_list(passes)}"] if passes else []
+        yield "\n".join([*lines, f"expect = {toml_string(precision)}"])
+
+
+def _asked(report: Report) -> dict[str, dict[str, set[Asked]]]:
+    """What was requested, not what ran: only a layer that may run high is taken at its word."""
+    asked: dict[str, dict[str, set[Asked]]] = defaultdict(lambda: defaultdict(set))
+    for gemm in report.audit.gemms:
+        layer, wanted = report.intent.layer_of(gemm), report.intent.of(gemm)
+        if layer and layer.kind == "linear":
+            precision = gemm.executed if wanted.exempt else wanted.precision
+            found = asked[layer.module][gemm.pass_]
+            if precision in MAPPABLE:
+                found.add((precision, wanted.exempt or layer.declared_by))
+    return asked
+
+
+def _modules(patterns: list[str]) -> str:
+    if len(patterns) == 1:
+        return f"modules = {toml_list(patterns)}"
+    return "\n".join(["modules = [", *(f"    {toml_string(each)}," for each in patterns), "]"])
+
+
+def _inactive_waivers(report: Report) -> Iterator[str]:
+    advice = report.waiver_advice
+    for finding in departures(report):
+        lines = [
+            f"FAILING: {finding.message}.",
+            *([f"Cause: {finding.cause}."] if finding.cause else []),
+            "Mend it; or if it is meant, uncomment this table and give the reason.",
+            "[[allow]]",
+            *advice.lines(finding.rule, finding.where),
+            'reason = ""',
+        ]
+        yield "\n".join(map(toml_comment, lines))

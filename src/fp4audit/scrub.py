@@ -1,0 +1,139 @@
+"""Packs run folders for a bug report: all that attribution reads, and nothing else."""
+
+import json
+import shutil
+import sqlite3
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from fp4audit.capture.redaction import without_paths
+from fp4audit.capture.run_folder import JOB_LOG, NSYS_EXPORT, is_run_folder
+from fp4audit.errors import InputError
+from fp4audit.probe import events
+from fp4audit.readers import kineto, te_log
+from fp4audit.readers.nsys_sqlite import (
+    CALLS,
+    COLUMNS,
+    DIAGNOSTICS,
+    KERNELS,
+    LOST_EVENTS,
+    METADATA,
+    NVTX,
+    STRINGS,
+)
+from fp4audit.readers.run_folder import RunFolder, unpacked_runs
+from fp4audit.readers.trace import ABSENT
+from fp4audit.readers.unpack import open_contents
+
+
+def pack(paths: Sequence[Path], target: Path) -> None:
+    """`paths` are run folders, or archives of them."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="fp4audit-") as scratch:
+            runs = Path(scratch, "runs")
+            for number, source in enumerate(_runs(paths)):
+                (runs / str(number)).mkdir(parents=True)
+                _scrub(RunFolder(source), runs / str(number))
+            with tarfile.open(packed := Path(scratch, "packed"), "w:xz") as archive:
+                archive.add(runs, "runs", filter=_anonymous)
+            shutil.move(packed, target)
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(f"{target}: cannot pack the run: {error}") from error
+
+
+def _runs(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        if is_run_folder(path):
+            yield path
+        elif path.is_file() and tarfile.is_tarfile(path):
+            with open_contents(path) as contents, unpacked_runs(path, contents) as runs:
+                yield from runs
+        else:
+            raise InputError(f"{path}: --share needs a run that `check --keep-trace` kept")
+
+
+def _scrub(run: RunFolder, target: Path) -> None:
+    used = dict.fromkeys(filter(None, (record.process.gpu_uuid for record in run.records)))
+    gpus = {uuid: f"GPU {number}" for number, uuid in enumerate(used)}
+    readings = [each for each in run.manifest.readings if each.gpu_uuid in gpus]
+    readings = [replace(each, gpu_uuid=gpus[each.gpu_uuid]) for each in readings]
+    replace(run.manifest, readings=readings).save(target)
+    if run.has_probe:
+        (target / events.LOADED_MARKER).touch()
+    for record in run.records:
+        for process in record.of(events.Process):
+            process.gpu_uuid = gpus.get(process.gpu_uuid or "")
+        for problem in record.of(events.Problem):
+            problem.message = without_paths(problem.message)
+        for note in record.of(events.Note):
+            note.message = without_paths(note.message)
+        lines = (event.encode() for kind in events.EVENTS.values() for event in record.of(kind))
+        (target / f"{record.pid}{events.RECORD_SUFFIX}").write_text("".join(lines))
+    quotes = te_log.pick_lines(run.job_output())
+    (target / JOB_LOG).write_text("".join(f"{each.text}\n" * each.times for each in quotes))
+    for log in run.files(events.CUBLASLT_SUFFIX):
+        shutil.copyfile(log, target / log.name)
+    for trace in run.trace_files():
+        (_scrub_export if trace.name == NSYS_EXPORT else _scrub_kineto)(trace, target / trace.name)
+
+
+def _scrub_export(source: Path, target: Path) -> None:
+    """A new file, as deleted rows would stay in the old one's free pages."""
+    with closing(sqlite3.connect(target.as_uri(), uri=True)) as db:
+        db.create_function("scrub", 1, lambda text: text and without_paths(str(text)))
+        db.create_function("is_loss", 1, lambda text: bool(LOST_EVENTS.search(text or "")))
+        db.execute("ATTACH ? AS raw", (f"{source.resolve().as_uri()}?mode=ro",))
+        tables = {name for (name,) in db.execute("SELECT name FROM raw.sqlite_master")}
+
+        def used(column: str, table: str) -> str:
+            return f"(SELECT {column} FROM raw.{table})" if table in tables else "()"
+
+        conditions = {
+            **dict.fromkeys(METADATA, "name LIKE 'EXPORT_%_VERSION'"),
+            CALLS: f"correlationId IN {used('correlationId', KERNELS)}",
+            STRINGS: f"id IN {used('demangledName', KERNELS)} OR id IN {used('textId', NVTX)}",
+            DIAGNOSTICS: "is_loss(text)",
+        }
+        for table in filter(tables.__contains__, COLUMNS):
+            columns = db.execute("SELECT name, type FROM pragma_table_info(?, 'raw')", (table,))
+            selected = ", ".join(
+                f'scrub("{name}") AS "{name}"' if kind == "TEXT" else f'"{name}"'
+                for name, kind in columns
+                if name in COLUMNS[table].split()
+            )
+            rows = f"SELECT {selected} FROM raw.{table} WHERE {conditions.get(table, 'true')}"
+            db.execute(f"CREATE TABLE main.{table} AS {rows}")
+        db.execute(f"CREATE INDEX main.ids ON {STRINGS} (id)")
+
+
+def _scrub_kineto(source: Path, target: Path) -> None:
+    """The trace as it was read, written again."""
+    trace = kineto.read(source)
+    kernels, ranges = trace.kernels, trace.ranges
+    spans = []
+
+    def add(category: str, name: str, *place: int, correlation: int = ABSENT) -> None:
+        pid, thread, start, end = map(int, place)
+        span = {"ph": "X", "cat": category, "name": without_paths(name), "pid": pid, "tid": thread}
+        times = {"ts": start / 1000, "dur": (end - start) / 1000}
+        spans.append(span | times | {"args": {"correlation": correlation}})
+
+    for at, name in enumerate(kernels.name):
+        pid, thread, launched = kernels.process[at], kernels.origin_thread[at], kernels.launched[at]
+        span = (kernels.start[at], kernels.end[at])
+        add("kernel", trace.kernel_names[name], 0, 0, *span, correlation=at)
+        if launched != ABSENT:
+            add("cuda_runtime", "launch", pid, thread, launched, launched, correlation=at)
+    for name, *place in zip(*vars(ranges).values(), strict=True):
+        add("user_annotation", trace.range_names[name], *place)
+    target.write_text(json.dumps({"schemaVersion": 1, "traceEvents": spans}))
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = member.mtime = 0
+    member.uname = member.gname = ""
+    return member

@@ -1,0 +1,1 @@
+"""Findings, gaps, and running the rules."""

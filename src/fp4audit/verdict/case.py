@@ -1,0 +1,46 @@
+"""What a rule is given: an audit, the settings, and all that several rules derive from them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from fp4audit import costs
+from fp4audit.audit import store
+from fp4audit.audit.model import Audit, Gemm
+from fp4audit.policy.blocks import missing_ranks
+from fp4audit.policy.intent import Intent
+from fp4audit.policy.settings import Settings
+from fp4audit.verdict.finding import Unjudged
+from fp4audit.verdict.waivers import WaiverAdvice
+
+
+class Case:
+    def __init__(self, audit: Audit, settings: Settings) -> None:
+        self.audit = audit
+        self.settings = settings
+        self.intent = Intent(audit, settings)
+        self.missing_ranks = missing_ranks(audit)
+        self.by_rank: Mapping[int, list[Gemm]] = costs.by_rank(audit.gemms)
+        self.waiver_advice = WaiverAdvice(audit)
+
+    @cached_property
+    def by_layer(self) -> list[costs.LayerGemms]:
+        return list(costs.by_layer(self.audit.gemms))
+
+    @cached_property
+    def timed_steps(self) -> dict[int, int]:
+        return costs.timed_steps(self.audit, self.by_rank)
+
+    @cached_property
+    def precision_shares(self) -> dict[str, float]:
+        return costs.precision_shares(self.by_rank)
+
+    def lacks(self, need: str) -> Unjudged | None:
+        """A need is "probe", "timing", or a "table" or "table.column" that old files lack."""
+        if need in ("probe", "timing") and not self.audit.run.is_probed:
+            return Unjudged("needs the layers that `check` records")
+        if need == "timing" and not self.timed_steps:
+            steps = costs.FEWEST_TIMED_STEPS
+            return Unjudged(f"needs {steps} steadily timed steps on an unshared GPU")
+        if need not in ("probe", "timing") and store.lacks(self.audit, need):
+            return Unjudged("needs evidence that this older audit lacks; run `check` again")
+        return None

@@ -1,0 +1,90 @@
+"""Finds where an audit shows too little for a pass."""
+
+from collections.abc import Iterator
+
+from fp4audit.audit.model import Audit, Gap
+from fp4audit.costs import MATERIAL_SHARE, work_shares
+from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
+from fp4audit.verdict.case import Case
+from fp4audit.wording import count, short_kernel, some, spans
+
+_KNOWN = {*BITS, MIXED}
+
+
+def missing_evidence(case: Case) -> Iterator[Gap]:
+    audit, intent = case.audit, case.intent
+    yield from audit.gaps
+    yield from _missing_ranks(audit, case.missing_ranks)
+    if not any(gemm.executed != UNKNOWN for gemm in audit.gemms) and audit.gaps:
+        return
+    if not audit.gemms:
+        yield Gap("No GEMM was seen.", "Capture whole training steps, with CUDA kernels traced.")
+        return
+    if intent.default.precision is None:
+        yield Gap(
+            "No low precision was requested or seen.",
+            "If some was meant, say which with --expect nvfp4, mxfp8 or fp8.",
+        )
+    idle = [rank.rank for rank in audit.ranks if not rank.steps or rank.rank not in case.by_rank]
+    if idle and audit.run.is_probed and not audit.gaps:
+        yield Gap(f"No GEMM of rank {spans(idle)} was measured after warm-up.")
+    if not case.precision_shares.keys() <= _KNOWN:
+        yield from _unknown_precision(case)
+    yield from _disagreeing_witnesses(case)
+
+
+def unmet_request(case: Case) -> Iterator[Gap]:
+    """A pass says that the request ran. Waivers, maps and severities cannot make that true."""
+    requested = case.intent.default.precision
+    ran = case.precision_shares
+    if requested and not any(is_low(each) and not falls_short(each, requested) for each in ran):
+        yield Gap(
+            f"No GEMM is known to have run in {requested.upper()}.",
+            "If the settings allow every layer something else, narrow them or expect that instead.",
+        )
+
+
+def _missing_ranks(audit: Audit, missing: set[int]) -> Iterator[Gap]:
+    if missing and (audit.ranks or audit.gemms):
+        advice = (
+            "Run `check` on every node with --save DIR, then judge them together: "
+            "fp4audit report DIR."
+            if audit.run.is_probed
+            else "Profile every rank, and give `report` all of their traces."
+        )
+        yield Gap(
+            f"{count(len(missing), 'rank')} of {audit.run.world_size} did not report: "
+            f"{spans(missing)}.",
+            advice,
+        )
+
+
+def _unknown_precision(case: Case) -> Iterator[Gap]:
+    intent = case.intent
+    for rank, gemms in case.by_rank.items():
+        unknown = [
+            (gemm, share)
+            for gemm, share in zip(gemms, work_shares(gemms), strict=True)
+            if gemm.executed not in _KNOWN and not intent.of(gemm).exempt
+        ]
+        share = sum(share for _, share in unknown)
+        layers = [gemm.module for gemm, _ in unknown if gemm.module and intent.layer_of(gemm)]
+        if layers or share > MATERIAL_SHARE:
+            names = some(layers or (short_kernel(gemm.kernel) for gemm, _ in unknown), 2)
+            yield Gap(
+                f"The precision of {share:.0%} of rank {rank}'s GEMM work is unknown: {names}.",
+                "If these are kernels of your own, add their signatures to fp4audit.toml.",
+            )
+            return
+
+
+def _disagreeing_witnesses(case: Case) -> Iterator[Gap]:
+    for gemm in [gemm for gemm in case.audit.gemms if gemm.dispatched != gemm.executed]:
+        if gemm.dispatched in BITS and BITS.get(gemm.executed) not in (None, BITS[gemm.dispatched]):
+            yield Gap(
+                f"{gemm.module or 'A GEMM'} was given {gemm.dispatched.upper()} operands, but its "
+                f"kernel reads as {gemm.executed.upper()}: {short_kernel(gemm.kernel)}.",
+                "Run `fp4audit doctor`; if the kernel is misread, add its signature to "
+                "fp4audit.toml.",
+            )
+            return

@@ -1,0 +1,42 @@
+"""How much of a step is lost to GEMMs that ran above their requested precision."""
+
+from fp4audit.audit.model import Audit, Gemm
+from fp4audit.costs import step_times
+from fp4audit.precision import falls_short, lowest, nominal_speed
+from fp4audit.wording import duration
+
+# Of a nominal speedup, about this much is left after quantization.
+_REALISED_SPEEDUP = 0.8
+
+
+def fallback_cost(
+    audit: Audit, gemms: list[Gemm], requested: str, timed: dict[int, int]
+) -> str | None:
+    """Of these GEMMs on their first rank. `timed` holds each steady rank's steps."""
+    rank = gemms[0].rank
+    step = step_times(audit, "measured").get(rank)
+    steps = timed.get(rank)
+    if not (step and steps):
+        return None
+    # A layer of the same shape that did run as requested shows what this one would take.
+    peers = {
+        (gemm.pass_, gemm.m, gemm.k, gemm.n): gemm.gemm_us + (gemm.quantize_us or 0)
+        for gemm in audit.gemms
+        if gemm.rank == rank and gemm.gemm_us and not falls_short(gemm.executed, requested)
+    }
+    # `quantized_us` was timed in the job's own lowest recipe, which may not be what is requested.
+    is_timed_as_requested = (
+        lowest({recipe.precision or "" for recipe in audit.recipes}) == requested
+    )
+    lost, basis = 0.0, "measured"
+    for gemm in (gemm for gemm in gemms if gemm.rank == rank):
+        now = (gemm.gemm_us or 0) + (gemm.quantize_us or 0)
+        reference = gemm.quantized_us if is_timed_as_requested else None
+        low = peers.get((gemm.base_pass, gemm.m, gemm.k, gemm.n), reference)
+        if low is None:
+            speedup = nominal_speed(requested) / nominal_speed(gemm.executed) * _REALISED_SPEEDUP
+            low, basis = now / max(speedup, 1), "estimated"
+        lost += gemm.calls * (now - low) / steps
+    if lost <= 0:
+        return f"no time: {requested.upper()} would not be faster here ({basis})"
+    return f"about {duration(lost)} of a {duration(step)} step ({basis})"

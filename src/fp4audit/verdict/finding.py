@@ -1,0 +1,52 @@
+"""What a check can say."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from fp4audit.audit.model import PASSES, Audit, Gap, Gemm
+
+
+@dataclass(frozen=True)
+class Where:
+    modules: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    source: str | None = None  # "train.py:12"
+
+    @classmethod
+    def of(cls, gemms: Iterable[Gemm]) -> "Where":
+        gemms = list(gemms)
+        passes = {gemm.pass_ for gemm in gemms}
+        return cls(
+            tuple(dict.fromkeys(gemm.module for gemm in gemms if gemm.module is not None)),
+            tuple(name for name in PASSES if name in passes),
+            tuple(sorted({gemm.rank for gemm in gemms})),
+            next((gemm.source for gemm in gemms if gemm.source), None),
+        )
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    message: str
+    where: Where = field(default_factory=Where)
+    cause: str | None = None
+    evidence: tuple[str, ...] = ()
+    cost: str | None = None
+    fix: str | None = None
+    severity: str = "warning"  # replaced by the rule's setting
+
+
+@dataclass(frozen=True)
+class Unjudged:
+    """The audit lacks what this rule needs. Unlike a gap, this does not rule out a pass."""
+
+    reason: str
+
+
+Results = Iterator[Finding | Gap | Unjudged]
+
+
+def quoted_lines(audit: Audit, *kinds: str) -> tuple[str, ...]:
+    """Transformer Engine's own words on a matter."""
+    return tuple(f"TE: {line.text}" for line in audit.log_lines if line.kind in kinds)[:3]

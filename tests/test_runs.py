@@ -1,0 +1,92 @@
+"""Real runs on a GPU, replayed from their traces down to layers and passes."""
+
+import json
+import lzma
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+from cases import CASES, assert_expected
+from support import ROOT, RUNS, fp4audit, real
+
+from fp4audit.audit import store
+
+ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(RUNS.glob("*.tar.xz"))}
+
+
+def report(path, *options):
+    return fp4audit("report", "--format", "json", *options, path)
+
+
+def rows(result):
+    keys = ("rank", "module", "pass", "m", "k", "n", "calls", "dispatched", "executed")
+    return [tuple(gemm[key] for key in keys) for gemm in result.json["gemms"]]
+
+
+@pytest.mark.parametrize("name", sorted(ARCHIVES.keys() & CASES.keys()))
+def test_a_run_has_the_verdict_and_the_gemms_of_its_example(name):
+    words = CASES[name]["run"].split()
+
+    result = report(ARCHIVES[name], *words[:2] * (words[0] == "--expect"))
+
+    assert_expected(CASES[name], result)
+    # The recording is of another run, on another GPU.
+    assert rows(result) == rows(report(real(name)))
+
+
+def test_a_run_gives_what_check_saved_of_it(tmp_path):
+    report(ARCHIVES["two_ranks"], "--save", tmp_path / "again")
+
+    saved = store.load(ROOT / "tests" / "data" / "formats" / "v2.fp4audit")
+    again = store.load(tmp_path / "again")
+    assert len(saved.samples) > 10
+    assert replace(again, format=saved.format) == saved
+
+
+def test_the_runs_are_small_and_scrubbed():
+    assert sum(path.stat().st_size for path in ARCHIVES.values()) < 3_000_000
+    for path in ARCHIVES.values():
+        contents = lzma.decompress(path.read_bytes())
+        assert not re.search(rb"/(tmp|home|root|opt|usr|work)/|PATH|GPU-[0-9a-f]{8}", contents)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.unpack_archive(ARCHIVES["compiled"], tmp_path, filter="data")
+    return tmp_path / "runs" / "0"
+
+
+def drop_sites(text):
+    return "".join(line for line in text.splitlines(True) if '"Site", "id": 3,' not in line)
+
+
+@pytest.mark.parametrize(
+    ("file", "spoil", "code", "cause"),
+    [
+        ("*.jsonl", lambda text: text.replace('"k": ', '"k": "x", "_": ', 1), 3, "is damaged"),
+        ("*.jsonl", lambda text: text[: len(text) // 8], 3, "record is cut short"),
+        ("*.jsonl", drop_sites, 3, "lacks GEMMs that the trace holds"),
+        ("*.jsonl", None, 3, "after 0 of 12 steps"),
+        ("*.sqlite", None, 3, "recorded no kernels"),
+        ("*.json", lambda text: text[:-9], 2, "cannot be read"),
+        ("*.json", lambda text: text.replace('"format": 1', '"format": 99'), 2, "newer fp4audit"),
+    ],
+)
+def test_a_damaged_run_never_passes(folder, file, spoil, code, cause):
+    assert report(folder).code == 0
+    (path,) = folder.glob(file)
+    path.write_text(spoil(path.read_text())) if spoil else path.unlink()
+
+    result = report(folder)
+
+    assert (result.code, cause in json.dumps(result.json)) == (code, True), result.stdout[:2000]
+
+
+def test_a_cut_archive_is_refused(tmp_path):
+    whole = lzma.decompress(ARCHIVES["compiled"].read_bytes())
+    (tmp_path / "cut.tar").write_bytes(whole[: len(whole) // 2])
+
+    result = report(tmp_path / "cut.tar")
+
+    assert (result.code, "cut short" in result.stderr) == (2, True)
