@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from fp4audit.audit.model import ROLES, Audit, Gemm
+from fp4audit.audit.model import Audit, Gemm
 from fp4audit.precision import LOW, nominal_speed
 
 # The fewest measured steps from which a timing is judged.
@@ -113,24 +113,3 @@ def step_times(audit: Audit, phase: str) -> dict[int, float]:
         if step.phase == phase and step.duration_us:
             durations[step.rank].append(step.duration_us)
     return {rank: statistics.median(values) for rank, values in durations.items()}
-
-
-def step_budget(audit: Audit, rank_number: int) -> dict[str, float]:
-    """Where a step's time goes, by role and "idle"; of the whole trace where it has no steps.
-
-    Where streams overlap, the roles share the GPU's busy time in proportion. Idle time is what
-    an untraced step takes beyond that, because tracing itself slows the host.
-    """
-    rank = next((rank for rank in audit.ranks if rank.rank == rank_number), None)
-    totals = dict.fromkeys(ROLES, 0.0)
-    for kernel in audit.kernels:
-        if kernel.rank == rank_number:
-            totals[kernel.role] += kernel.total_us
-    if rank is None or not (total := sum(totals.values())):
-        return {}
-    steps = rank.steps or 1
-    busy = (rank.busy_us or total) / steps
-    whole = step_times(audit, "untraced").get(rank_number) or (rank.window_us or 0) / steps
-    return {role: busy * time / total for role, time in totals.items()} | {
-        "idle": max(whole - busy, 0.0)
-    }

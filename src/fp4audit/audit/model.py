@@ -150,6 +150,8 @@ class Kernel:
     calls: int
     total_us: float
     tags: str = ""  # those of its signature, separated by spaces
+    # Its share of the GPU's busy time. Communication has none while anything else runs.
+    exposed_us: float | None = field(default=None, metadata={"since": 2})
 
 
 @dataclass(slots=True)

@@ -28,6 +28,7 @@ judging_options = options.together(
         help="The least severity that fails. Default: error.",
     ),
     options.allowance_option,
+    click.option("--ranks", metavar="LIST", help="Only these were meant to be recorded: 0,8-15."),
     click.option(
         "--save",
         metavar="FILE",
@@ -46,6 +47,7 @@ class Judging:
     outputs: tuple[Path, ...]
     fail_on: str | None
     allow_high_precision: float | None
+    ranks: str | None
     save: str | None
     share: Path | None
     config: Path | None = None
@@ -68,6 +70,7 @@ class Judging:
             expect=self.expect,
             fail_on=self.fail_on,
             allow_high_precision=self.allow_high_precision,
+            ranks=self.ranks,
         )
 
     def save_path(self, stem: str) -> Path:

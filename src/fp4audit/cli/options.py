@@ -51,7 +51,7 @@ profiler_options = together(
 )
 expect_option = click.option(
     "--expect",
-    type=click.Choice(["nvfp4", "mxfp8", "fp8"], case_sensitive=False),
+    type=click.Choice(["nvfp4", "mxfp8", "fp8", "bf16"], case_sensitive=False),
     help="The precision that every linear layer must run in. Default: what the job asks for.",
 )
 preset_option = click.option(

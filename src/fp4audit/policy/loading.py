@@ -19,6 +19,7 @@ def load_settings(
     expect: str | None = None,
     fail_on: str | None = None,
     allow_high_precision: float | None = None,
+    ranks: str | None = None,
 ) -> Settings:
     """The settings in `path`, or else in the nearest file that has some. Keywords override them."""
     path = find_config(Path.cwd()) if path is None else Path(path)
@@ -28,6 +29,7 @@ def load_settings(
         expect=expect,
         fail_on=fail_on,
         allow_high_precision=allow_high_precision,
+        ranks=ranks,
     )
 
 

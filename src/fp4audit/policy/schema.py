@@ -1,5 +1,6 @@
 """The keys of a settings file, and how each refines the settings beneath it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from fp4audit.policy.settings import SEVERITIES, Expectation, Settings, Waiver
 from fp4audit.policy.table import Table
 from fp4audit.precision import BITS, LOW
 
-EXPECTABLE = ("nvfp4", "mxfp8", "fp8")
+EXPECTABLE = ("nvfp4", "mxfp8", "fp8", "bf16")
 MAPPABLE = (*LOW, *(name for name, bits in BITS.items() if bits >= 16))
-_SCALARS = ("preset", "expect", "fail_on", "allow_high_precision")
+_SCALARS = ("preset", "expect", "fail_on", "allow_high_precision", "ranks")
 _TABLES = ("precision", "allow", "rules", "kernel")
 
 
@@ -26,6 +27,8 @@ def refine(settings: Settings, table: Table) -> Settings:
         settings = replace(settings, expect=expect, expected_by=source)
     if (percent := table.number("allow_high_precision", 0, 100)) is not None:
         settings = replace(settings, allow_high_precision=percent)
+    if "ranks" in table.values:
+        settings = replace(settings, ranks=_ranks(table))
     rules = settings.rule_names
     entries = [
         _expectation(row, f"[[precision]] {number} of {source}")
@@ -43,6 +46,15 @@ def refine(settings: Settings, table: Table) -> Settings:
         precision_map=(*settings.precision_map, *entries),
         waivers=(*settings.waivers, *waivers),
     )
+
+
+def _ranks(table: Table) -> frozenset[int]:
+    text = str(table.values["ranks"]).strip("[]")
+    spans = [re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
+    if not all(ranges):
+        table.refuse(f"ranks must be numbers and rising ranges, such as 0,8-15, not {text!r}")
+    return frozenset(rank for each in ranges for rank in each)
 
 
 def _expectation(row: Table, origin: str) -> Expectation:

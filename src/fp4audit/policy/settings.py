@@ -61,6 +61,7 @@ class Settings:
     waivers: Sequence[Waiver] = ()
     plugins: Sequence[Plugin] = ()  # the rules of other packages
     expected_by: str = "--expect"  # where `expect` was set
+    ranks: frozenset[int] | None = None  # only these were meant to be recorded
 
     @property
     def failing_severities(self) -> tuple[str, ...]:

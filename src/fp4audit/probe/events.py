@@ -218,6 +218,21 @@ class Note(Event):
 
 
 @dataclass
+class Wrote(Event):
+    """The job opened a file for writing, or moved one into place."""
+
+    path: str
+    replaced: bool
+
+
+@dataclass
+class Uncaught(Event):
+    """An exception ended the process."""
+
+    error: str
+
+
+@dataclass
 class Finished(Event):
     """The probe has all that it came for."""
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from . import ending
 from .events import LOADED_MARKER, PLAN_VARIABLE, Plan
 from .frameworks import FRAMEWORKS
 from .imports import ImportWatcher
@@ -24,6 +25,7 @@ def install() -> None:
         return
     (folder / LOADED_MARKER).touch()
     record, watcher = Record(plan), ImportWatcher()
+    ending.watch(record)
 
     def attach(file: str, function: str, module: Any) -> None:
         global probe

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import ending
 from .boundaries import is_capturing
 from .events import Finished, Plan, Restart, Step, label
 from .hooks import Hooks
@@ -48,9 +48,7 @@ class Schedule:
 
     def end_step(self) -> None:
         if self._ended:
-            # The script swallowed SystemExit and trained on.
-            sys.stdout.flush()
-            os._exit(0)
+            ending.end_at_once(self._record)
         self._count += 1
         self._steps += 1
         tracing = self.is_tracing()
@@ -69,7 +67,7 @@ class Schedule:
         if self._count == self._plan.total_steps:
             self._ended = True
             self._hooks.guarded(self._finish)
-            raise SystemExit(0)
+            ending.end_job(self._record)
         if following != phase or self._steps == 1:
             self._tell("enter", following)
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Audit
-from fp4audit.costs import step_budget, step_times
+from fp4audit.budget import step_budget
+from fp4audit.costs import step_times
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import duration, some
 

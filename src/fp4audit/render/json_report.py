@@ -4,7 +4,8 @@ from dataclasses import asdict
 from typing import TextIO
 
 from fp4audit.audit.model import Audit, Gemm
-from fp4audit.costs import step_budget, step_times
+from fp4audit.budget import step_budget
+from fp4audit.costs import step_times
 from fp4audit.policy.intent import Intent
 from fp4audit.render.escaping import to_json
 from fp4audit.verdict.finding import Finding
@@ -24,6 +25,7 @@ def write(report: Report, out: TextIO) -> None:
         "verdict": report.verdict,
         "requested": report.intent.default.precision,
         "requested_by": report.intent.default.asked_by,
+        "unrecorded_ranks": len(report.missing_ranks),
         "findings": [_finding(f) | {"waived": f in report.waived} for f in report.findings],
         "gaps": [asdict(gap) for gap in report.gaps],
         "unjudged": report.unjudged,

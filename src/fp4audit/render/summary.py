@@ -53,6 +53,9 @@ def reason(report: Report) -> str:
     parts = tally(report.findings, bool(report.gaps))
     if report.waived:
         parts.append(f"{count(len(report.waived), 'finding')} waived")
+    if report.settings.ranks and report.missing_ranks and not report.gaps:
+        recorded = few_spans((rank.rank for rank in report.audit.ranks), 4)
+        parts.append(f"judged on rank {recorded} of {report.audit.run.world_size} only")
     if report.verdict == "pass":
         requested = (report.intent.default.precision or "").upper() or "low precision"
         # The settings can grade a fallback so low that it passes.

@@ -18,6 +18,7 @@ class Case:
         self.audit = audit
         self.settings = settings
         self.intent = Intent(audit, settings)
+        # Of the whole job; the verdict needs only those that were meant to be recorded.
         self.missing_ranks = missing_ranks(audit)
         self.by_rank: Mapping[int, list[Gemm]] = costs.by_rank(audit.gemms)
         self.waiver_advice = WaiverAdvice(audit)

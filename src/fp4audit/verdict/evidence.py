@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit, Gap
+from fp4audit.audit.model import Gap
 from fp4audit.costs import MATERIAL_SHARE, work_shares
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.verdict.case import Case
@@ -14,7 +14,7 @@ _KNOWN = {*BITS, MIXED}
 def missing_evidence(case: Case) -> Iterator[Gap]:
     audit, intent = case.audit, case.intent
     yield from audit.gaps
-    yield from _missing_ranks(audit, case.missing_ranks)
+    yield from _missing_ranks(case)
     if not any(gemm.executed != UNKNOWN for gemm in audit.gemms) and audit.gaps:
         return
     if not audit.gemms:
@@ -44,16 +44,18 @@ def unmet_request(case: Case) -> Iterator[Gap]:
         )
 
 
-def _missing_ranks(audit: Audit, missing: set[int]) -> Iterator[Gap]:
+def _missing_ranks(case: Case) -> Iterator[Gap]:
+    audit, meant = case.audit, case.settings.ranks
+    missing = case.missing_ranks if meant is None else meant - {rank.rank for rank in audit.ranks}
     if missing and (audit.ranks or audit.gemms):
         advice = (
             "Run `check` on every node with --save DIR, then judge them together: "
             "fp4audit report DIR."
             if audit.run.is_probed
-            else "Profile every rank, and give `report` all of their traces."
+            else "Give `report` every rank's trace, or name the profiled ones with --ranks."
         )
         yield Gap(
-            f"{count(len(missing), 'rank')} of {audit.run.world_size} did not report: "
+            f"{count(len(missing), 'rank')} of {len(meant) if meant else audit.run.world_size} did not report: "
             f"{spans(missing)}.",
             advice,
         )

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from fp4audit.audit.model import Audit
-from fp4audit.costs import step_budget
+from fp4audit.budget import step_budget
 from fp4audit.precision import is_low
 from fp4audit.render.facts import gib, role_title
 from fp4audit.render.html.charts import Axis, Band, Bar, BarChart, LineChart, Segment, Series, timed
