@@ -54,11 +54,8 @@ def _missing_ranks(case: Case) -> Iterator[Gap]:
             if audit.run.is_probed
             else "Give `report` every rank's trace, or name the profiled ones with --ranks."
         )
-        yield Gap(
-            f"{count(len(missing), 'rank')} of {len(meant) if meant else audit.run.world_size} did not report: "
-            f"{spans(missing)}.",
-            advice,
-        )
+        among = f"{count(len(missing), 'rank')} of {len(meant) if meant else audit.run.world_size}"
+        yield Gap(f"{among} did not report: {spans(missing)}.", advice)
 
 
 def _unknown_precision(case: Case) -> Iterator[Gap]:
