@@ -35,6 +35,10 @@ class LayerCost(NamedTuple):
         return self.bf16_us / (self.gemm_us + self.quantize_us)
 
     @property
+    def is_overlapped(self) -> bool:
+        return any(gemm.overlapped for gemm in self.gemms)
+
+    @property
     def basis(self) -> str:
         return "measured" if self.measured else "estimated"
 
@@ -62,6 +66,7 @@ def timed_steps(audit: Audit, gemms: Mapping[int, list[Gemm]] | None = None) -> 
         for rank in audit.ranks
         if rank.steps >= FEWEST_TIMED_STEPS
         and rank.busy_us
+        and not rank.shares_gpu
         and _is_steady(gemms.get(rank.rank, []))
     }
 
@@ -74,16 +79,19 @@ def _is_steady(gemms: list[Gemm]) -> bool:
 def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Iterator[LayerCost]:
     """Of the ranks in `steps`. A large job has a million GEMMs, hence the plain loop."""
     for rank, module, gemms in layers:
-        low, gemm_us, quantize_us, bf16_us, measured = [], 0.0, 0.0, 0.0, True
+        low, gemm_us, quantize_us, bf16_us, peak_us, measured = [], 0.0, 0.0, 0.0, 0.0, True
         for gemm in gemms:
             if gemm.gemm_us and gemm.executed in LOW:
                 low.append(gemm)
                 gemm_us += gemm.calls * gemm.gemm_us
                 quantize_us += gemm.calls * (gemm.quantize_us or 0.0)
-                bf16_us += gemm.calls * (
-                    gemm.bf16_us or gemm.gemm_us * nominal_speed(gemm.executed)
-                )
+                nominal_us = gemm.gemm_us * nominal_speed(gemm.executed)
+                peak_us += gemm.calls * nominal_us
+                bf16_us += gemm.calls * (gemm.bf16_us or nominal_us)
                 measured = measured and bool(gemm.bf16_us)
+        # A gain beyond the tensor cores' own is a slow reference, not a fast layer.
+        if bf16_us * gemm_us > peak_us * (gemm_us + quantize_us):
+            bf16_us, measured = peak_us, False
         if gemm_us and (n := steps.get(rank)):
             yield LayerCost(rank, module, low, gemm_us / n, quantize_us / n, bf16_us / n, measured)
 

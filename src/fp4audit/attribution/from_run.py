@@ -1,5 +1,6 @@
 """Builds the audit of a run folder."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -30,7 +31,9 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit.run.versions |= manifest.versions
     attributors = _attributors(audit, folder, classifier)
     for record in trainers or folder.records:
-        add_new(audit, _declarations(audit.run, record))
+        declared = _declarations(audit.run, record)
+        add_new(audit, declared)
+        add_new(audit, declared, ("options", "selectors"))
     for record in trainers:
         attributor = next((a for a in attributors if record.pid in a.trace.ranges.process), None)
         _add_rank(audit, record, attributor)
@@ -78,6 +81,8 @@ def _declarations(run: Run, record: ProcessRecord) -> Audit:
     audit, process = Audit(run), record.process
     audit.requests += [model.Request(**vars(event)) for event in record.of(events.Request)]
     audit.recipes += [model.Recipe(**vars(event)) for event in record.of(events.Recipe)]
+    audit.options += [model.Option(**vars(event)) for event in record.of(events.Option)]
+    audit.selectors += [model.Selector(**vars(event)) for event in record.of(events.Selector)]
     audit.notes += [model.Note(without_paths(note.message)) for note in record.of(events.Note)]
     audit.gaps += [
         Gap(f"Not everything was observed: {without_paths(problem.message)}.")
@@ -96,7 +101,9 @@ def _add_rank(audit: Audit, record: ProcessRecord, attributor: Attributor | None
     audit.ranks.append(rank)
     timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
     audit.steps += [
-        model.Step(rank.rank, step.number, step.phase, *timings.get(step.number, ()))
+        model.Step(
+            rank.rank, record.as_counted(step.number), step.phase, *timings.get(step.number, ())
+        )
         for step in record.steps
     ]
     audit.attention += [model.Attention(rank.rank, **vars(e)) for e in record.of(events.Attention)]
@@ -115,8 +122,7 @@ def _add_rank(audit: Audit, record: ProcessRecord, attributor: Attributor | None
     found = attributor.attribute(record.pid, window)
     rank.steps = len(measured)
     layers = _layers(record)
-    names = {number: layer.module for number, layer in layers.items()}
-    gemms = gemm_rows(record, names, attributor, found)
+    gemms = gemm_rows(record, layers, attributor, found)
     audit.gemms += gemms
     in_window = {gemm.module for gemm in gemms}
     audit.layers += [layer for layer in layers.values() if layer.module in in_window]
@@ -134,12 +140,27 @@ def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attrib
 
 
 def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
-    states = {n: state for each in record.of(events.Gradients) for n, state in each.states.items()}
+    states = _gradient_states(record.of(events.Gradients))
     layers = {}
     for facts in map(asdict, record.of(events.Layer)):
         number = facts.pop("id")
         layers[number] = model.Layer(record.rank, **facts, gradient=states.get(number))
     return layers
+
+
+def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
+    """Those of the last look. A step may have no signal, so it takes two to call them zero."""
+    by_step: dict[int, dict[int | None, str]] = defaultdict(dict)
+    for look in looks:
+        for layer, state in look.states.items():
+            if by_step[layer].get(look.step, "zero") == "zero":
+                by_step[layer][look.step] = state
+    histories = {layer: list(states.values()) for layer, states in by_step.items()}
+    return {
+        layer: states[-2] if states[-1] == "zero" else states[-1]
+        for layer, states in histories.items()
+        if states != ["zero"]
+    }
 
 
 def _lost_calls(record: ProcessRecord, found: Attribution) -> list[Gap]:

@@ -8,13 +8,23 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fp4audit.attribution.calls import Attribution, Attributor, GemmCall
+from fp4audit.attribution.sites import Sites
 from fp4audit.attribution.timeline import busy_us
-from fp4audit.audit.model import Gemm
+from fp4audit.audit.model import ROLES, Gemm, Layer
 from fp4audit.precision import UNKNOWN, executed_precision
-from fp4audit.probe.events import Reference, Site
+from fp4audit.probe.events import Instructions, Reference, Site
 from fp4audit.readers.run_folder import ProcessRecord
 
-_OF_THE_SITE = ("groups", "operands", "scaling", "backend", "source", "recomputed", "captured")
+_OF_THE_SITE: tuple[str, ...] = (
+    "groups",
+    "operands",
+    "scaling",
+    "backend",
+    "source",
+    "recomputed",
+    "captured",
+)
+_OF_THE_SITE += ("evaluating", "untraced")
 _SLOW_PATH_TAGS = {"generic-cast", "unfused-hadamard"}
 
 
@@ -25,33 +35,50 @@ class _Row:
 
 
 def gemm_rows(
-    record: ProcessRecord, names: dict[int, str], attributor: Attributor, found: Attribution
+    record: ProcessRecord, layers: dict[int, Layer], attributor: Attributor, found: Attribution
 ) -> list[Gemm]:
-    """`names` holds the module of each of the record's layers."""
-    sites = {site.id: site for site in record.of(Site)}
-    trained = {site.layer for site in sites.values() if not site.evaluating}
-    # An evaluation between two steps says nothing of how a layer is trained.
-    sites = {i: s for i, s in sites.items() if not (s.evaluating and s.layer in trained)}
+    sites = Sites(record.of(Site), layers)
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     for call in found.calls:
-        if site := sites.get(call.site):
+        if site := sites.by_id.get(call.site):
             _, executed = _main_kernel(attributor, call)
-            row = rows[_key(site), executed]
+            row = rows[sites.key(site), executed]
             row.sites.append(site)
             row.calls.append(call)
     executed_keys = {key for key, _ in rows}
     for number, launches in found.launches.items():
-        if (site := sites.get(number)) and _key(site) not in executed_keys:
-            rows[_key(site), None].sites += [site] * launches
-    ordered = sorted(rows.values(), key=lambda row: (row.sites[0].layer, row.sites[0].id))
-    gemms = [_summarize(record, names, attributor, row) for row in ordered]
-    return gemms + list(_stray_rows(record.rank, attributor, found.stray_gemms))
+        if (site := sites.by_id.get(number)) and sites.key(site) not in executed_keys:
+            rows[sites.key(site), None].sites += [site] * launches
+    for site in sites.new_after_the_trace([row.sites[0] for row in rows.values()]):
+        rows[sites.key(site), None].sites.append(site)
+    communication = _Communication(attributor, found)
+    gemms = []
+    for row in sorted(rows.values(), key=lambda row: (row.sites[0].layer, row.sites[0].id)):
+        site = row.sites[-1]
+        gemm = _summarize(record, layers.get(site.layer), attributor, row)
+        gemm.forward_only = sites.is_forward_only(site)
+        gemm.overlapped = site.overlapped or communication.overlaps(row.calls)
+        if step := sites.changed_in(site):
+            gemm.since_step = record.as_counted(step)
+        gemms.append(gemm)
+    return gemms + list(_stray_rows(record, attributor, found.stray_gemms))
 
 
-def _key(site: Site) -> tuple[object, ...]:
-    # Not the token count: an expert's changes from call to call.
-    features = site.m if site.pass_ == "wgrad" else site.k, site.n
-    return site.layer, site.pass_, site.precision, features, site.scope.state
+class _Communication:
+    def __init__(self, attributor: Attributor, found: Attribution) -> None:
+        self._kernels = kernels = attributor.trace.kernels
+        own = found.kernels[found.roles == ROLES.index("communication")]
+        own = own[np.argsort(kernels.start[own])]
+        self._start, self._reach = kernels.start[own], np.maximum.accumulate(kernels.end[own])
+
+    def overlaps(self, calls: list[GemmCall]) -> bool:
+        """Whether it ran in the middle of at least half of these, and so sets their median."""
+        if not (calls and len(self._start)):
+            return False
+        first = [call.kernels[0] for call in calls]
+        middle = (self._kernels.start[first] + self._kernels.end[first]) // 2
+        latest = np.searchsorted(self._start, middle) - 1
+        return bool(np.mean((latest >= 0) & (self._reach[latest] > middle)) >= 0.5)
 
 
 def _main_kernel(attributor: Attributor, call: GemmCall) -> tuple[int, str]:
@@ -66,10 +93,10 @@ def _main_kernel(attributor: Attributor, call: GemmCall) -> tuple[int, str]:
 
 
 def _summarize(
-    record: ProcessRecord, names: dict[int, str], attributor: Attributor, row: _Row
+    record: ProcessRecord, layer: Layer | None, attributor: Attributor, row: _Row
 ) -> Gemm:
     site = row.sites[-1]
-    gemm = Gemm(record.rank, names.get(site.layer), site.pass_, UNKNOWN, len(row.sites))
+    gemm = Gemm(record.rank, layer.module if layer else None, site.pass_, UNKNOWN, len(row.sites))
     for axis in "mkn":
         setattr(gemm, axis, round(statistics.fmean(getattr(each, axis) for each in row.sites)))
     for column in _OF_THE_SITE:
@@ -81,6 +108,8 @@ def _summarize(
         _add_times(gemm, attributor, row, len(record.measured_steps))
         gemm.bf16_us = _reference(record, gemm, quantized=False)
         gemm.quantized_us = _reference(record, gemm, quantized=True)
+    elif site.untraced and site.on_gpu:
+        gemm.executed, gemm.inferred = executed_precision(UNKNOWN, site.precision)
     return gemm
 
 
@@ -91,6 +120,8 @@ def _add_kernel(gemm: Gemm, attributor: Attributor, calls: list[GemmCall]) -> No
     name, _ = Counter(int(kernels.name[kernel]) for kernel, _ in mains).most_common(1)[0]
     gemm.kernel, named = trace.kernel_names[name], mains[0][1]
     gemm.executed, gemm.inferred = executed_precision(named, gemm.dispatched)
+    if gemm.backend == "triton":  # read from its instructions, whatever its author called it
+        gemm.executed, gemm.inferred = gemm.dispatched or UNKNOWN, False
     gemm.scaling = gemm.scaling or attributor.classes[name].scaling
     casts = (kernel for call in calls for kernel in call.casts)
     gemm.weight_casts = sum(call.cast_weight for call in calls)
@@ -123,14 +154,19 @@ def _reference(record: ProcessRecord, gemm: Gemm, quantized: bool) -> float | No
     return None
 
 
-def _stray_rows(rank: int, attributor: Attributor, stray: list[int]) -> Iterator[Gemm]:
+def _stray_rows(record: ProcessRecord, attributor: Attributor, stray: list[int]) -> Iterator[Gemm]:
     kernels = attributor.trace.kernels
+    compiled: dict[str, str] = {}
+    for each in record.of(Instructions):
+        is_unanimous = compiled.get(each.kernel, each.precision) == each.precision
+        compiled[each.kernel] = each.precision if is_unanimous else UNKNOWN
     by_name: dict[int, list[int]] = defaultdict(list)
     for kernel in stray:
         by_name[int(kernels.name[kernel])].append(kernel)
     for name, members in by_name.items():
         named = attributor.classes[name]
-        gemm = Gemm(rank, None, "unknown", named.precision or UNKNOWN, len(members))
+        precision = compiled.get(attributor.trace.kernel_names[name], named.precision)
+        gemm = Gemm(record.rank, None, "unknown", precision or UNKNOWN, len(members))
         gemm.kernel, gemm.scaling = attributor.trace.kernel_names[name], named.scaling
         gemm.gemm_us = round(busy_us(kernels.start[members], kernels.end[members]) / gemm.calls, 2)
         yield gemm

@@ -1,10 +1,11 @@
 """Gives each rank the NVML readings of its GPU."""
 
+from bisect import bisect
 from itertools import groupby
 
 from fp4audit.audit.model import Audit, Sample
 from fp4audit.capture.run_folder import Manifest, Reading
-from fp4audit.probe.events import WARMUP, Finished
+from fp4audit.probe.events import MEASURED, UNTRACED, WARMUP, Finished, Reference, Step
 from fp4audit.readers.run_folder import ProcessRecord
 
 _MOST_SAMPLES_OF_A_PHASE = 40
@@ -13,7 +14,10 @@ _MOST_SAMPLES_OF_A_PHASE = 40
 def add_samples(audit: Audit, trainers: list[ProcessRecord], manifest: Manifest) -> None:
     for rank, record in zip(audit.ranks, trainers, strict=True):
         steps = record.steps
-        has_finished = bool(record.of(Finished))
+        has_finished = bool(record.of(Finished) or record.of(Reference))
+        readings = [r for r in manifest.readings if r.gpu_uuid == record.process.gpu_uuid]
+        pid = _pid_for_nvml(record, readings)
+        rank.shares_gpu = _shares_gpu(record, trainers, readings)
         # After the last step, the probe's own reference timings use the GPU.
         until = steps[-1].time if steps and has_finished else float("inf")
         samples = [
@@ -21,14 +25,14 @@ def add_samples(audit: Audit, trainers: list[ProcessRecord], manifest: Manifest)
                 rank.rank,
                 round(reading.time - manifest.started, 2),
                 next((step.phase for step in steps if reading.time <= step.time), WARMUP),
-                _process_bytes(reading, record.pid),
+                reading.bytes_by_pid.get(pid),
                 reading.device_bytes,
                 reading.sm_mhz,
                 reading.watts,
                 reading.throttled,
             )
-            for reading in manifest.readings
-            if reading.gpu_uuid == record.process.gpu_uuid and reading.time <= until
+            for reading in readings
+            if reading.time <= until
         ]
         peak = max((sample.process_bytes or 0 for sample in samples), default=0)
         rank.nvml_peak_bytes = peak or None
@@ -38,8 +42,26 @@ def add_samples(audit: Audit, trainers: list[ProcessRecord], manifest: Manifest)
             audit.samples += own[:: -(len(own) // _MOST_SAMPLES_OF_A_PHASE + 1)][::-1]
 
 
-def _process_bytes(reading: Reading, pid: int) -> int | None:
-    # In a container NVML reports the host's pids; a GPU's only process is the job all the same.
-    if len(reading.bytes_by_pid) == 1 and pid not in reading.bytes_by_pid:
-        return next(iter(reading.bytes_by_pid.values()))
-    return reading.bytes_by_pid.get(pid)
+def _during(readings: list[Reading], steps: list[Step]) -> list[Reading]:
+    """From the last reading before the first of these steps ended to the first after the last."""
+    if not steps:
+        return []
+    times = [reading.time for reading in readings]
+    first, last = (bisect(times, step.time) for step in (steps[0], steps[-1]))
+    return readings[max(first - 1, 0) : last + 1]
+
+
+def _pid_for_nvml(record: ProcessRecord, readings: list[Reading]) -> int:
+    """In a container NVML reports the host's pids. If one alone lasts all steps, it is the job."""
+    seen = [set(reading.bytes_by_pid) for reading in _during(readings, record.steps)[1:-1]]
+    lasting = set.intersection(*seen) if seen else set()
+    is_known = any(record.pid in reading.bytes_by_pid for reading in readings)
+    return lasting.pop() if len(lasting) == 1 and not is_known else record.pid
+
+
+def _shares_gpu(record: ProcessRecord, peers: list[ProcessRecord], readings: list[Reading]) -> bool:
+    uuid = record.process.gpu_uuid
+    if uuid and any(peer is not record and peer.process.gpu_uuid == uuid for peer in peers):
+        return True
+    timed = [step for step in record.steps if step.phase in (MEASURED, UNTRACED)]
+    return any(len(reading.bytes_by_pid) > 1 for reading in _during(readings, timed))

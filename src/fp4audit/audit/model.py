@@ -10,6 +10,7 @@ from typing import Any
 
 PASSES = ("fprop", "recompute", "dgrad", "wgrad", "unknown")
 ROLES = ("gemm", "quantization", "attention", "communication", "optimizer", "other")
+_V2 = {"since": 2}
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class Rank:
     busy_us: float | None = None  # with at least one kernel running
     allocator_peak_bytes: int | None = None
     nvml_peak_bytes: int | None = None
+    shares_gpu: bool = field(default=False, metadata=_V2)  # with another process, while measured
 
     @property
     def step_busy_us(self) -> float:
@@ -78,6 +80,10 @@ class Layer:
     declared: str | None = None  # the precision that a framework setting gives this very layer
     declared_by: str | None = None
     gradient: str | None = None  # alive, zero or non-finite
+    declared_passes: str = field(default="", metadata=_V2)  # `declared` is only for these
+    unconfigured: bool = field(default=False, metadata=_V2)  # its framework was given no format
+    frozen: bool = field(default=False, metadata=_V2)
+    stage: int | None = field(default=None, metadata=_V2)  # of a pipeline that may reuse names
 
 
 @dataclass(slots=True)
@@ -105,7 +111,7 @@ class Gemm:
     quantized_us: float | None = None  # and, with its casts, in the job's recipe
     weight_casts: int = 0  # calls for which the weight was quantized anew
     slow_cast: str | None = None  # a quantization kernel of a slow path
-    backend: str | None = None  # te, torch or emulated
+    backend: str | None = None  # te, torch, triton or emulated
     source: str | None = None  # the user's line that ran the forward pass
     autocast: str | None = None  # the state of te.autocast there
     autocast_source: str | None = None
@@ -113,6 +119,11 @@ class Gemm:
     backward_override: str | None = None
     recomputed: bool = False  # its forward pass was a recomputation
     captured: bool = False  # in a CUDA graph
+    evaluating: bool = field(default=False, metadata=_V2)  # its module was in eval mode
+    forward_only: bool = field(default=False, metadata=_V2)  # in a job that trains other passes
+    overlapped: bool = field(default=False, metadata=_V2)  # it ran beside communication
+    since_step: int | None = field(default=None, metadata=_V2)  # before, in another precision
+    untraced: bool = field(default=False, metadata=_V2)  # seen only after the trace had ended
 
     @property
     def flops(self) -> int | None:
@@ -151,7 +162,7 @@ class Kernel:
     total_us: float
     tags: str = ""  # those of its signature, separated by spaces
     # Its share of the GPU's busy time. Communication has none while anything else runs.
-    exposed_us: float | None = field(default=None, metadata={"since": 2})
+    exposed_us: float | None = field(default=None, metadata=_V2)
 
 
 @dataclass(slots=True)
@@ -166,7 +177,7 @@ class Request:
 
 @dataclass(slots=True)
 class Recipe:
-    """A Transformer Engine recipe that was in force."""
+    """A recipe of Transformer Engine or torchao that was in force."""
 
     name: str
     precision: str | None = None
@@ -228,6 +239,23 @@ class UnusedWeight:
     module: str
 
 
+@dataclass(slots=True)
+class Option:
+    """A framework's setting that advice has to take into account."""
+
+    name: str
+    value: str
+
+
+@dataclass(slots=True)
+class Selector:
+    """A pattern in a framework's own settings. One that matched a layer has a row that says so."""
+
+    pattern: str
+    origin: str
+    matched: bool
+
+
 @dataclass
 class Audit:
     run: Run
@@ -245,7 +273,9 @@ class Audit:
     notes: list[Note] = field(default_factory=list)
     # The format of the oldest file that this was read from; None if it was made just now.
     format: int | None = None
-    unused_weights: list[UnusedWeight] = field(default_factory=list, metadata={"since": 2})
+    unused_weights: list[UnusedWeight] = field(default_factory=list, metadata=_V2)
+    options: list[Option] = field(default_factory=list, metadata=_V2)
+    selectors: list[Selector] = field(default_factory=list, metadata=_V2)
 
     def add_remarks(self, remarks: Iterable[Gap | Note]) -> None:
         for remark in remarks:

@@ -1,8 +1,10 @@
 """The weight gradients of quantized layers are all zero or not finite.
 
 A job can launch the right kernels and still learn nothing: a scale may underflow, or a kernel may
-be broken on one GPU. `check` looks at the gradients once, in a step of its own after the timed
-ones, as the optimizer receives them.
+be broken on one GPU. `check` looks at the gradients three times, where no step is timed: at the end
+of warm-up, of the trace and of the run. Each optimizer's are read as it steps. The last look
+decides, but a single step may have no signal, so gradients count as zero only if the look before it
+agrees.
 
 Frozen layers and steps that a loss scaler skips are left out. So is a zero gradient in a layer
 that does not run in every step, such as one expert. Convergence is not judged.

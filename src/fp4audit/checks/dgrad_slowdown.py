@@ -6,7 +6,8 @@ the gradient, which is larger than the input wherever a layer widens.
 The *kernel* is to blame if it takes `max_ratio` of Fprop's. The *casts* are to blame if only the
 ratio with casts reaches `max_ratio_with_casts`; every cast serves two of the three passes, so half
 of each pass's casts is counted. Either way the difference must be at least `min_extra_us` for each
-call, and larger than the spread of the two timings.
+call, and larger than the spread of the two timings. GEMMs that run beside communication are left
+out.
 """
 
 from collections import defaultdict
@@ -21,15 +22,9 @@ from fp4audit.wording import count, duration, short_kernel
 RULE = "dgrad-slowdown"
 NEEDS = ("timing",)
 _Pair = tuple[Gemm, Gemm]  # a layer's Fprop and Dgrad
-_EXPLANATIONS = {
-    "kernel": (
-        "the kernel is to blame: the one chosen for Dgrad's shape is slower",
-        "widen or pad the narrow dimension, try a newer cuBLAS, or keep the layer in BF16",
-    ),
-    "casts": (
-        "the casts are to blame, not the kernel: the gradient is larger than the input",
-        "use a recipe or a fused module whose gradient cast is cheaper, such as delayed scaling",
-    ),
+_OF_THE_KERNEL = {
+    "text": "the kernel is to blame: the one chosen for Dgrad's shape is slower",
+    "fix": "widen or pad the narrow dimension, try a newer cuBLAS, or keep the layer in BF16",
 }
 
 
@@ -38,12 +33,22 @@ def check(case: Case) -> Results:
     slow: dict[str, list[_Pair]] = defaultdict(list)
     for rank in filter(steps.__contains__, case.by_rank):
         low = [gemm for gemm in case.by_rank[rank] if gemm.gemm_us and gemm.executed in LOW]
+        low = [gemm for gemm in low if not gemm.overlapped]
         fprops = {gemm.module: gemm for gemm in low if gemm.pass_ == "fprop"}
         for module, dgrad in {gemm.module: gemm for gemm in low if gemm.pass_ == "dgrad"}.items():
             if module and (fprop := fprops.get(module)) and (blame := _blame(fprop, dgrad, limits)):
                 slow[blame].append((fprop, dgrad))
     for blame, pairs in slow.items():
-        yield _finding(blame, pairs, steps)
+        yield _finding(blame, pairs, steps, _words(case, blame, pairs[0][1]))
+
+
+def _words(case: Case, blame: str, dgrad: Gemm) -> dict[str, str]:
+    if blame == "kernel":
+        return _OF_THE_KERNEL
+    if case.stack.has_eager_casts:
+        return case.stack.words("eager-casts")
+    has_choice = dgrad.backend == "te" and dgrad.recipe != "DelayedScaling"
+    return case.stack.words("gradient-casts" if has_choice else "cheapest-casts")
 
 
 def _times(fprop: Gemm, dgrad: Gemm, blame: str) -> tuple[float, float]:
@@ -70,18 +75,19 @@ def _ratio(pair: _Pair, blame: str) -> float:
     return backward / forward
 
 
-def _finding(blame: str, pairs: list[_Pair], steps: dict[int, int]) -> Finding:
+def _finding(
+    blame: str, pairs: list[_Pair], steps: dict[int, int], words: dict[str, str]
+) -> Finding:
     worst = max(pairs, key=lambda pair: _ratio(pair, blame))
     rank = worst[0].rank
     lost = -sum(sub(*_times(f, d, blame)) * d.calls for f, d in pairs if d.rank == rank)
     where = Where.of(dgrad for _, dgrad in pairs)
-    cause, fix = _EXPLANATIONS[blame]
     return Finding(
         RULE,
         f"Dgrad takes up to {_ratio(worst, blame):.2f}x as long as Fprop in "
         f"{count(len(where.modules), 'layer')}",
         where,
-        cause=cause,
+        cause=words["text"],
         evidence=(
             f"{worst[0].module}: {_ratio(worst, 'kernel'):.2f}x for the kernels, "
             f"{_ratio(worst, 'casts'):.2f}x with casts",
@@ -92,5 +98,5 @@ def _finding(blame: str, pairs: list[_Pair], steps: dict[int, int]) -> Finding:
             ),
         ),
         cost=f"{duration(lost / steps[rank])} a step (measured)",
-        fix=fix,
+        fix=words["fix"],
     )

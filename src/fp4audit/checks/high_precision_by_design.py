@@ -1,19 +1,26 @@
 """GEMMs that run in high precision on purpose.
 
-The output head, routers, layers with a dimension too small to quantize, products of two
-activations (as in attention) and the optimizer's matmuls stay high in every published recipe. So
-do layers that a framework setting keeps high, such as Megatron's `first_last_layers_bf16`.
+The output head, routers, products of two activations (as in attention) and the optimizer's matmuls
+stay high in every published recipe. So do GEMMs too small in some dimension for quantization to be
+possible or to pay: a misaligned narrow layer, a low-rank adapter, a layer that sees a few rows.
 
-A head is the last linear layer if it maps to the vocabulary, or a layer named like one outside the
-model's blocks. A router narrows to the number of experts beside it, or narrows and is named like
-one. The names are in `rules/layers.toml`. Nothing else is exempt: a name filter, `enabled=False`
-and a layer outside the autocast are how real faults come about.
+In a job that trains, so do passes that no backward pass follows: evaluation, rollouts, and a model
+that is frozen whole. A frozen layer that gradients flow through is trained with, and is not exempt.
+
+What a framework does on purpose counts too, such as Megatron's `first_last_layers_bf16`, torchao's
+`rowwise_with_gw_hp` and the BF16 tail of torchtitan's NVFP4 recipes.
+
+A head is the last linear layer if it maps to the vocabulary or to the classes of a cross entropy,
+or a layer named like one outside the model's blocks. A router narrows to the number of experts
+beside it, or narrows and is named like one. Names and sizes are in `rules/layers.toml`. Nothing
+else is exempt: a name filter, `enabled=False` and a layer outside the autocast are how real faults
+come about.
 """
 
 from collections import defaultdict
 
 from fp4audit.audit.model import Gemm
-from fp4audit.precision import UNKNOWN
+from fp4audit.precision import UNKNOWN, is_low
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
 from fp4audit.wording import some
@@ -24,7 +31,7 @@ RULE = "high-precision-by-design"
 def check(case: Case) -> Results:
     audit = case.audit
     intent = case.intent
-    if intent.default.precision is None:
+    if not is_low(intent.default.precision):
         return
     by_reason: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in intent.departures.exempt:

@@ -28,6 +28,8 @@ def check(case: Case) -> Results:
     if waiting := tuple(rank for rank, share in idle.items() if share >= limit):
         worst = max(waiting, key=idle.__getitem__)
         launches = sum(kernel.calls for kernel in audit.kernels if kernel.rank == worst)
+        topic = "host-with-graphs" if case.stack.has_graphs else "host"
+        topic = "eager-casts" if case.stack.has_eager_casts else topic
         yield Finding(
             RULE,
             f"the GPU is idle for {idle[worst]:.0%} of a step",
@@ -37,5 +39,5 @@ def check(case: Case) -> Results:
                 f"{launches // steps[worst]:,} kernels take {duration(busy[worst])} of an untraced "
                 f"step of {duration(untraced[worst])}",
             ),
-            fix="use larger microbatches or CUDA graphs; until then low precision cannot pay",
+            fix=case.stack.words(topic)["fix"],
         )

@@ -2,13 +2,18 @@
 
 FP4 that runs as FP8 or BF16, and FP8 that runs as BF16, train without a word and without the
 speedup. Transformer Engine never lowers its sights by itself, so the cause is in the job: a layer
-outside the autocast or never converted, a recipe lost or replaced, a backward override, a
-recomputation or graph capture outside the recipe, or an emulated format. The finding names which.
+outside the autocast or never converted, a model left in eval mode, a recipe lost or replaced, a
+backward override, a recomputation or graph capture outside the recipe, or an emulated format. The
+finding names which.
 
 The request is `--expect` or the settings' `expect`, else the framework's config, else the lowest
 precision of any recipe, quantized weight or converted layer in the run. The precision map and a
 framework's setting for single layers refine it. `fp8` is met by any 8-bit float GEMM; `mxfp8` and
 `nvfp4` only by themselves.
+
+Every step after warm-up counts. A pass that changed its precision is reported with the step,
+counted from 1. In the steps after the trace has ended, the operands' types stand in for the
+kernels.
 
 The first `start_share` of a model's numbered blocks, rounded down, and the last `tail_share`,
 rounded up, may run in BF16 or MXFP8, as they do in NVFP4 pretraining.
@@ -25,18 +30,22 @@ from dataclasses import replace
 
 from fp4audit.audit.model import Audit, Gap, Gemm
 from fp4audit.costs import by_layer, by_rank, work_shares
-from fp4audit.data import load_rules
 from fp4audit.policy.exemptions import HEAD
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Waiver
 from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.verdict.case import Case
-from fp4audit.verdict.causes import cause_of
+from fp4audit.verdict.causes import cause_of, filter_without
 from fp4audit.verdict.fallback_cost import fallback_cost
 from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
 from fp4audit.wording import count, short_kernel, some, spans
 
 RULE = "precision-fallback"
+_MEGATRON_FLAGS = {
+    "fp8": "--fp8-format hybrid",
+    "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
+    "nvfp4": "--fp4-format e2m1",
+}
 
 
 def check(case: Case) -> Results:
@@ -54,40 +63,48 @@ def _by_cause(case: Case) -> Results:
             origin = next(
                 (g for g in short if g.pass_ == "fprop" and g.executed == gemm.executed), gemm
             )
-            cause = cause_of(origin, intent.layer_of(gemm))
+            cause = cause_of(origin, intent.layer_of(gemm), case.stack)
             waiver = settings.waiver_of(RULE, module, gemm.pass_)
             groups[cause, gemm.executed, intent.of(gemm).precision or "", waiver].append(gemm)
     for (cause, executed, requested, _), gemms in groups.items():
-        where, words = Where.of(gemms), load_rules("causes")[cause]
+        where, words = Where.of(gemms), case.stack.words(cause)
+        facts = _facts(case, gemms, where, requested)
+        began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
         yield Finding(
             RULE,
-            f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}, "
-            f"but {requested.upper()} was requested",
+            f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}"
+            f"{f' from step {began} on' if began else ''}, but {requested.upper()} was requested",
             where,
-            cause=_explain(words["text"], gemms, intent),
+            cause=words["text"].format(**facts),
             evidence=_evidence(audit, gemms, intent),
             cost=fallback_cost(audit, gemms, requested, case.timed_steps),
-            fix=f"{words['fix']}; {case.waiver_advice.sentence(RULE, where)}",
+            fix=f"{words['fix'].format(**facts)}; {case.waiver_advice.sentence(RULE, where)}",
         )
 
 
-def _explain(cause: str, gemms: list[Gemm], intent: Intent) -> str:
+def _facts(case: Case, gemms: list[Gemm], where: Where, requested: str) -> dict[str, str]:
+    intent = case.intent
+
     def listed(values: list[str | None], otherwise: str) -> str:
         return some(filter(None, values)) or otherwise
 
-    return cause.format(
-        call=listed([gemm.source for gemm in gemms], "a line inside a library"),
-        autocast=listed([gemm.autocast_source for gemm in gemms], "a line inside a library"),
-        recipe=listed([gemm.recipe for gemm in gemms], "recipe"),
-        override=listed([gemm.backward_override for gemm in gemms], "set"),
-        type=listed([layer.type for layer in map(intent.layer_of, gemms) if layer], "matmul"),
-    )
+    return {
+        "format": _MEGATRON_FLAGS.get(requested, _MEGATRON_FLAGS["fp8"]),
+        "filter": filter_without(case.stack, where.modules),
+        "call": listed([gemm.source for gemm in gemms], "a line inside a library"),
+        "autocast": listed([gemm.autocast_source for gemm in gemms], "a line inside a library"),
+        "recipe": listed([gemm.recipe for gemm in gemms], "recipe"),
+        "override": listed([gemm.backward_override for gemm in gemms], "set"),
+        "type": listed([layer.type for layer in map(intent.layer_of, gemms) if layer], "matmul"),
+    }
 
 
 def _evidence(audit: Audit, gemms: list[Gemm], intent: Intent) -> tuple[str, ...]:
     first = gemms[0]
     executed = some((short_kernel(gemm.kernel) for gemm in gemms), 1)
-    if first.inferred:
+    if first.untraced:
+        executed = "kernels that came after the trace had ended; the operands' type stands in"
+    elif first.inferred:
         executed += " (its name shows no type; the operands' stands in)"
     kind = quote_kind(first.executed, first.m, first.k, first.n)
     logged = [f"cuBLASLt: {line.text}" for line in audit.log_lines if line.kind == kind]
@@ -112,12 +129,17 @@ def _by_share(case: Case) -> Results:
         fails = passes
     failing: list[Gemm] = []
     shares: dict[int, float] = {}
-    for rank in by_rank(g for g in intent.departures.fallbacks if not (has_layers and g.module)):
+
+    def is_stray(gemm: Gemm) -> bool:
+        """One that the probe saw has a layer, even if the record of it was lost."""
+        return not (has_layers and (gemm.module or gemm.backend))
+
+    for rank in by_rank(filter(is_stray, intent.departures.fallbacks)):
         gemms = case.by_rank[rank]
         high = [
             (gemm, share)
             for gemm, share in zip(gemms, work_shares(gemms), strict=True)
-            if not (has_layers and gemm.module) and intent.is_fallback(gemm)
+            if is_stray(gemm) and intent.is_fallback(gemm)
         ]
         shares[rank] = sum(share for _, share in high)
         if shares[rank] > fails:

@@ -6,7 +6,10 @@ operands, so narrow layers can lose more to quantization than they gain.
 A layer is flagged if its casts take `max_quantize_to_gemm` of its GEMMs' time, or if its net
 speedup over BF16 is below `min_speedup`, and if the casts of all such layers together take
 `min_step_share` of the GPU's busy time. The speedup is *measured* where `check` timed the same
-shapes in BF16. Otherwise it is *estimated* from the nominal rate, which flatters it.
+shapes in BF16. Otherwise it is *estimated* from the nominal rate, which flatters it. A layer
+whose GEMMs run beside communication is judged by its casts alone.
+
+torchao's casts are slow at any size until `torch.compile` fuses them; the finding says so.
 
 Each cast is counted once, for the pass that launches it: the input's and the weight's for Fprop,
 and the gradient's for Dgrad, although Wgrad uses them too. A cast that is fused into a norm or an
@@ -30,7 +33,7 @@ def check(case: Case) -> Results:
     by_rank: dict[int, list[LayerCost]] = defaultdict(list)
     for cost in layer_costs(case.by_layer, steps):
         is_dominated = cost.quantize_us >= limits["max_quantize_to_gemm"] * cost.gemm_us
-        if is_dominated or cost.speedup < limits["min_speedup"]:
+        if is_dominated or (cost.speedup < limits["min_speedup"] and not cost.is_overlapped):
             by_rank[cost.rank].append(cost)
     casts = {rank: sum(cost.quantize_us for cost in costs) for rank, costs in by_rank.items()}
     ranks = [rank for rank in by_rank if casts[rank] >= limits["min_step_share"] * busy[rank]]
@@ -38,14 +41,15 @@ def check(case: Case) -> Results:
         return
     worst = max(ranks, key=casts.__getitem__)
     where = Where.of(gemm for rank in ranks for cost in by_rank[rank] for gemm in cost.gemms)
+    words = case.stack.words("eager-casts" if case.stack.has_eager_casts else "small-gemms")
     yield Finding(
         RULE,
         f"quantization eats the gain in {count(len(where.modules), 'layer')}",
         where,
-        cause="the GEMMs are too small to pay for casting their operands",
+        cause=words["text"],
         evidence=_evidence(by_rank[worst]),
         cost=f"{duration(casts[worst])} of casts in {duration(busy[worst])} of kernels a step",
-        fix="keep layers below 1x in BF16, widen or merge them, or use a recipe with cheaper casts",
+        fix=words["fix"],
     )
 
 

@@ -5,7 +5,7 @@ pace. The usual causes are an environment variable or a library version that dif
 and a condition on the rank.
 
 Only ranks that hold a module of the same name and shape, asked to run in the same precision, are
-compared. Pipeline stages that hold different layers are no mismatch.
+compared. Pipeline stages that hold different layers are no mismatch, even under one name.
 """
 
 from collections import defaultdict
@@ -35,12 +35,12 @@ def check(case: Case) -> Results:
     varied = {gemm.module for gemm in audit.gemms if gemm.executed != commonest}
     for _, module, gemms in (layer for layer in case.by_layer if layer[1] in varied):
         layer = intent.layer_of(gemms[0])
-        declared = layer.declared if layer else None
+        kind = (layer.declared, layer.stage) if layer else None
         for gemm in gemms:
-            if gemm.executed != UNKNOWN:
-                replicas[module, gemm.pass_, gemm.forward_shape[1:], declared][
-                    gemm.executed
-                ].append(gemm)
+            if gemm.executed != UNKNOWN and not gemm.forward_only:
+                replicas[module, gemm.pass_, gemm.forward_shape[1:], kind][gemm.executed].append(
+                    gemm
+                )
     by_split: dict[Split, list[Gemm]] = defaultdict(list)
     for by_precision in replicas.values():
         if len(by_precision) < 2:

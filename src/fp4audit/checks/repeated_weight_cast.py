@@ -22,19 +22,22 @@ def check(case: Case) -> Results:
         gemm
         for gemm in case.audit.gemms
         if gemm.pass_ == "fprop" and gemm.backend == "te" and gemm.rank in steps
+        if not gemm.forward_only
         if gemm.weight_casts > limit * steps[gemm.rank]
     ]
     if repeated:
         where, first = Where.of(repeated), repeated[0]
+        layer = case.intent.layer_of(first)
+        is_op = layer and layer.type == "te.BasicLinear"
+        words = case.stack.words("weight-casts-of-ops" if is_op else "weight-casts")
         yield Finding(
             RULE,
             f"{count(len(where.modules), 'layer')} quantized the same weight "
             f"{first.weight_casts / steps[first.rank]:g} times a step",
             where,
-            cause="the layers are not told that their weights are unchanged",
+            cause=words["text"],
             evidence=(
                 f"{first.module}: {first.weight_casts} weight casts in {steps[first.rank]} steps",
             ),
-            fix="pass is_first_microbatch=True for a step's first microbatch, else False; "
-            "this keeps a quantized copy of each weight in memory",
+            fix=words["fix"],
         )

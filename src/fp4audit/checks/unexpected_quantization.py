@@ -5,8 +5,9 @@ fallback costs time. The usual causes are an autocast that grew to enclose the l
 that no longer matches after a renaming, and a conversion that takes every linear layer.
 
 A layer is meant to stay high if the precision map gives it `bf16` or wider, or if a framework
-setting does, such as Megatron's `first_last_layers_bf16`. With `heads_and_routers`, so are the
-output head and routers. The rule also fires for FP4 where FP8 or MXFP8 was requested.
+setting does, such as Megatron's `first_last_layers_bf16` and `fp8_wgrad`. With `heads_and_routers`,
+so are the output head and routers. The rule also fires for FP4 where FP8 or MXFP8 was requested,
+and for any low precision under `--expect bf16`.
 """
 
 from collections import defaultdict
@@ -15,9 +16,10 @@ from fp4audit.audit.model import Gemm
 from fp4audit.policy.settings import Waiver
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where
-from fp4audit.wording import count, short_kernel, some
+from fp4audit.wording import count, short_kernel, some, split_index
 
 RULE = "unexpected-quantization"
+_WGRAD_SETTING = "Megatron's fp8_wgrad"
 
 
 def check(case: Case) -> Results:
@@ -30,14 +32,21 @@ def check(case: Case) -> Results:
     for (executed, requested, is_named, _), gemms in groups.items():
         where = Where.of(gemms)
         what = count(len(where.modules), "layer") if is_named else "GEMMs of no known layer"
-        fix = (
-            f"give these GEMMs {requested.upper()}: change the autocast or the conversion's filter"
+        is_ignored = all(intent.of(gemm).asked_by == _WGRAD_SETTING for gemm in gemms)
+        words = case.stack.words("wgrad-ignored" if is_ignored else "overquantized")
+        module = gemms[0].module or ""
+        fix = words["fix"].format(
+            precision=requested.upper(), module=module, leaf=split_index(module)[2] or module
         )
+        if intent.default.precision == "bf16" and intent.of(gemms[0]) is intent.default:
+            fix = "turn low precision off for the baseline"
+        began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
+        since = f" from step {began} on" if began else ""
         yield Finding(
             RULE,
-            f"{what} ran in {executed.upper()}, but {requested.upper()} was requested",
+            f"{what} ran in {executed.upper()}{since}, but {requested.upper()} was requested",
             where,
-            cause=_cause(gemms),
+            cause=words.get("text") or _cause(gemms),
             evidence=(
                 f"requested by {some(intent.of(gemm).asked_by or '' for gemm in gemms)}",
                 f"dispatched with {some(gemm.operands or 'unknown' for gemm in gemms)} operands",

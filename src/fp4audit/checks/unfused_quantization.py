@@ -1,7 +1,8 @@
 """A shape or a setting forced a slow quantization path.
 
 Transformer Engine fuses NVFP4's Hadamard transform with the cast only for BF16 tensors whose rows
-are a multiple of 64 and whose columns are a multiple of 128, and only on datacenter Blackwell. Its
+are a multiple of 64 and whose columns are a multiple of 128, and only on Blackwell. Each
+expert of a grouped layer needs 128 rows. Its
 tuned FP8 and NVFP4 casts need both to be multiples of 32. Otherwise it silently runs several
 kernels, or a generic one.
 
@@ -20,7 +21,7 @@ from fp4audit.wording import count, duration, short_kernel, some
 
 RULE = "unfused-quantization"
 NEEDS = ("probe",)
-_KEYS = ("name", "other_causes", "tokens", "features")
+_KEYS = ("name", "other_causes", "tokens", "features", "expert_tokens")
 _PATHS = {row["tag"]: row for row in load_rules("alignment")["limit"] if "tag" in row}
 
 
@@ -57,7 +58,7 @@ def check(case: Case) -> Results:
         )
 
 
-def _paddings(gemm: Gemm, token_multiple: int, feature_multiple: int) -> list[str]:
+def _paddings(gemm: Gemm, token_multiple: int, feature_multiple: int, per_expert: int) -> list[str]:
     tokens, inputs, outputs = gemm.forward_shape
     paddings = [
         f"{name} from {size} to {size + -size % multiple} (a multiple of {multiple})"
@@ -69,5 +70,5 @@ def _paddings(gemm: Gemm, token_multiple: int, feature_multiple: int) -> list[st
         if size and size % multiple
     ]
     if gemm.groups > 1 and not paddings:
-        return [f"each expert's tokens to a multiple of {token_multiple}"]
+        return [f"each expert's tokens to a multiple of {per_expert}"]
     return paddings

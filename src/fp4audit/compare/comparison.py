@@ -50,6 +50,8 @@ def compare(
     )
     if len(candidate.audit.ranks) > 1:
         result.notes.append(f"The figures are those of rank {candidate.rank.rank}, the busiest.")
+    if bool(result.base.losses) != bool(result.candidate.losses):
+        result.notes.append("Only one run has a loss, so the losses are not compared.")
     if result.waterfall and phase != "untraced":
         result.notes.append("A run has no untraced steps, so both step times include tracing.")
     return result
@@ -119,6 +121,8 @@ def _add_doubts(result: Comparison, run: View) -> None:
         doubt = (
             f"{run.name} has fewer than {FEWEST_TIMED_STEPS} measured steps."
             if run.rank.steps < FEWEST_TIMED_STEPS
+            else f"{run.name} shared its GPU with another process."
+            if run.rank.shares_gpu
             else f"The times of {run.name} are unsteady, as on a shared GPU."
         )
         if result.max_slowdown is None:

@@ -2,11 +2,13 @@
 
 import re
 
-from fp4audit.audit.model import Layer
+from fp4audit.audit.model import Gemm, Layer
 from fp4audit.data import load_rules
 
 HEAD, ROUTER, SMALL = "output head", "router", "too small to quantize"
 PRODUCT, OPTIMIZER = "product of activations, as in attention", "optimizer matmul"
+ADAPTER, FEW_ROWS = "low-rank, as adapters are", "too few rows to quantize"
+FORWARD_ONLY = "no backward pass follows, as in evaluation or a frozen model"
 _IN_BLOCK = re.compile(r"(?<!heads)(^|\.)\d+\.(.*\.)?\w+$")
 
 
@@ -33,4 +35,17 @@ def exemption(layer: Layer, is_last: bool) -> str | None:
     if any(size % small["alignment"] and size <= small["widest"] for size in (inputs, outputs)):
         return SMALL
     # As many outputs as there are classes.
-    return HEAD if ends_the_model and outputs % small["alignment"] else None
+    if ends_the_model and outputs % small["alignment"]:
+        return HEAD
+    adapter, (rank, width) = load_rules("layers")["adapter"], sorted((inputs, outputs))
+    is_narrow = rank <= adapter["highest_rank"] and rank * adapter["narrowing"] <= width
+    is_named = rank < width and re.fullmatch(adapter["names"], module)
+    return ADAPTER if is_narrow or is_named else None
+
+
+def has_few_rows(gemm: Gemm, most_tokens: int) -> bool:
+    """Beside the rest of its job, as a layer that sees one row for each image. No expert is."""
+    limits, tokens = load_rules("layers")["rows"], gemm.forward_shape[0]
+    if not tokens or tokens > limits["most"] or tokens * limits["narrowing"] > most_tokens:
+        return False
+    return gemm.groups == 1 and not re.search(limits["but_names"], gemm.module or "")

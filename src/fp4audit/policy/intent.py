@@ -1,13 +1,13 @@
 """What precision was asked of each GEMM."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Layer, Request
 from fp4audit.policy.blocks import layers_at_the_ends
-from fp4audit.policy.exemptions import HEAD, ROUTER, exemption
+from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, ROUTER, exemption, has_few_rows
 from fp4audit.policy.settings import Expectation, Settings
 from fp4audit.precision import BITS, MIXED, falls_short, is_low, lowest
 
@@ -40,7 +40,13 @@ class Intent:
         self._ends = layers_at_the_ends(audit, ends["start_share"], ends["tail_share"])
         self._gemms = audit.gemms
         self._layers = {(layer.rank, layer.module): layer for layer in audit.layers}
-        self._last = {layer.rank: layer for layer in audit.layers if layer.kind == "linear"}
+        # A GEMM that only a backward pass ran is named after its autograd node.
+        self._last = {
+            layer.rank: layer
+            for layer in audit.layers
+            if layer.kind == "linear" and "Backward" not in layer.module
+        }
+        self._is_stated = settings.expect is not None
         is_declared = any(layer.declared for layer in audit.layers)
         self._is_refined = bool(self._map or self._guards_heads or is_declared)
         self._decided: dict[object, Wanted] = {}
@@ -51,11 +57,27 @@ class Intent:
     def of(self, gemm: Gemm) -> Wanted:
         if (layer := self.layer_of(gemm)) is None:
             return self.default
+        if gemm.forward_only:
+            return Wanted(gemm.executed) if is_low(gemm.executed) else Wanted(exempt=FORWARD_ONLY)
         is_last = layer is self._last.get(layer.rank)
         key = (gemm.pass_, gemm.executed, is_last, _ALL_BUT_THE_RANK(layer))
         if (wanted := self._decided.get(key)) is None:
             wanted = self._decided[key] = self._decide(layer, is_last, gemm.pass_, gemm.executed)
-        return wanted
+        return self._relaxed(gemm) or wanted if wanted is self.default else wanted
+
+    def _relaxed(self, gemm: Gemm) -> Wanted | None:
+        """What only this call can tell, where nothing but the default speaks of its layer."""
+        if not is_low(gemm.executed):
+            return Wanted(exempt=FEW_ROWS) if has_few_rows(gemm, self._most_tokens) else None
+        if gemm.recipe == "CustomRecipe" and not self._is_stated:
+            return Wanted(gemm.executed, "its CustomRecipe")
+        return None
+
+    @cached_property
+    def _most_tokens(self) -> int:
+        linear = {layer.module for layer in self._layers.values() if layer.kind == "linear"}
+        forward = (g for g in self._gemms if g.pass_ == "fprop" and g.module in linear)
+        return max((gemm.m or 0 for gemm in forward), default=0)
 
     def is_fallback(self, gemm: Gemm) -> bool:
         return falls_short(gemm.executed, self.of(gemm).precision or "")
@@ -77,6 +99,8 @@ class Intent:
 
     def _decide(self, layer: Layer, is_last: bool, pass_: str, executed: str) -> Wanted:
         reason = exemption(layer, is_last)
+        if layer.declared_passes and pass_ not in layer.declared_passes.split():
+            layer = replace(layer, declared=None, declared_by=None)
         if firm := self._firm_request(layer, pass_, reason):
             is_high = not is_low(firm.precision) and executed in BITS and BITS[executed] >= 16
             return firm if is_high else firm._replace(exempt=None)
@@ -138,14 +162,16 @@ def default_request(audit: Audit, settings: Settings) -> Wanted:
     if not recipes and len({request.precision for request in unused}) == 1:
         recipes = unused
     converted = {
-        layer.converted for layer in audit.layers if layer.converted and not layer.declared
+        layer.converted
+        for layer in audit.layers
+        if layer.converted and (layer.declared_passes or not layer.declared)
     }
     conversions = [
         Request(precision, "converted", "converted layers") for precision in sorted(converted)
     ]
     asked = _lowest(recipes + _of_origin(audit, "converted") + conversions)
     asked = asked or _lowest(_of_origin(audit, "default-recipe"))
-    ran = lowest({gemm.executed for gemm in audit.gemms})
+    ran = lowest({gemm.executed for gemm in audit.gemms if not gemm.forward_only})
     if ran and (asked is None or BITS[ran] < BITS[asked.precision or ran]):
         return Wanted(ran, "the lowest precision that ran")
     return asked or Wanted()

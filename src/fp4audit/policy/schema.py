@@ -15,7 +15,7 @@ from fp4audit.precision import BITS, LOW
 EXPECTABLE = ("nvfp4", "mxfp8", "fp8", "bf16")
 MAPPABLE = (*LOW, *(name for name, bits in BITS.items() if bits >= 16))
 _SCALARS = ("preset", "expect", "fail_on", "allow_high_precision", "ranks")
-_TABLES = ("precision", "allow", "rules", "kernel")
+_TABLES = ("precision", "allow", "rules", "kernel", "recipe")
 
 
 def refine(settings: Settings, table: Table) -> Settings:
@@ -42,6 +42,7 @@ def refine(settings: Settings, table: Table) -> Settings:
         settings,
         fail_on=table.choice("fail_on", SEVERITIES[1:]) or settings.fail_on,
         rules={**settings.rules, **_rule_settings(table, settings, rules)},
+        recipe={**settings.recipe, **_recipe(table)},
         kernels=(*_kernels(table), *settings.kernels),
         precision_map=(*settings.precision_map, *entries),
         waivers=(*settings.waivers, *waivers),
@@ -55,6 +56,16 @@ def _ranks(table: Table) -> frozenset[int]:
     if not all(ranges):
         table.refuse(f"ranks must be numbers and rising ranges, such as 0,8-15, not {text!r}")
     return frozenset(rank for each in ranges for rank in each)
+
+
+def _recipe(table: Table) -> dict[str, object]:
+    pinned = Table(table.values.get("recipe", {}), f"{table.place}: [recipe]")
+    for key, value in pinned.values.items():
+        if key in _SCALARS:
+            pinned.allow_only(("name",), _SCALARS)
+        if not isinstance(value, str | int | float):
+            pinned.refuse(f"{key} must be a word, a number, true or false")
+    return dict(pinned.values)
 
 
 def _expectation(row: Table, origin: str) -> Expectation:

@@ -62,6 +62,7 @@ class Settings:
     plugins: Sequence[Plugin] = ()  # the rules of other packages
     expected_by: str = "--expect"  # where `expect` was set
     ranks: frozenset[int] | None = None  # only these were meant to be recorded
+    recipe: Mapping[str, object] = field(default_factory=dict)  # its name and options, as pinned
 
     @property
     def failing_severities(self) -> tuple[str, ...]:

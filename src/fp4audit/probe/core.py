@@ -6,7 +6,7 @@ from .hooks import Hooks
 from .instruments.casts import Casts
 from .instruments.clock import Clock
 from .instruments.cublaslt_log import CublasLtLog
-from .instruments.gemms import Gemms
+from .instruments.gemms import Call, Gemms
 from .instruments.gradients import Gradients
 from .instruments.layers import Descriptions
 from .instruments.process import ProcessFacts
@@ -26,23 +26,33 @@ class Probe:
         self.profiler = make_profiler(plan)
         self.layers = Layers()
         self.clock = Clock(record)
+        self.facts = ProcessFacts(record)
         self.casts = Casts(self.profiler)
         self.gemms = Gemms(record, self.profiler, self.layers, self.casts)
         self.descriptions = Descriptions(record, self.layers)
         self.schedule = Schedule(plan, record, self.hooks, self.profiler)
         self.schedule.instruments += [
+            Gradients(plan, record, self.layers),  # before the clock starts again
             self.clock,
             self.casts,
             self.gemms,
-            ProcessFacts(record),
+            self.gemms.watch,
+            self.facts,
             self.descriptions,
-            Gradients(record, self.layers),
             CublasLtLog(record),
             *([References(record, self.gemms)] if plan.references else []),
         ]
         self.is_tracing = self.schedule.is_tracing
         self.boundaries = Boundaries(self.schedule.end_step, self.schedule.restart)
         self.optimizer_depth = 0
+        self.backward_depth = 0
+
+    def wants(self, call: Call) -> bool:
+        """Whether a GEMM is to be recorded."""
+        if self.gemms.thread.in_range or not (call.m and call.k and call.n):
+            return False
+        # The first GEMM of a data loader's worker turns the hooks off.
+        return self.is_tracing() or (self.hooks.enabled and not self.gemms.ignores(call))
 
     def request(self, precision: str, origin: str, detail: str, source: str | None = None) -> None:
         """Record that the job asked for a precision, by default at the line that is running."""

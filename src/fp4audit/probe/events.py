@@ -95,7 +95,14 @@ class Step(Event):
 
 @dataclass
 class Restart(Event):
-    """A better sign of a step was found, so the count begins again."""
+    """The steps so far were start-up, so the count begins again."""
+
+    after: int
+
+
+@dataclass
+class Rewind(Event):
+    """A CUDA graph was captured in the step after this one, so all up to there is warm-up."""
 
     after: int
 
@@ -137,8 +144,12 @@ class Site(Event):
     scope: Scope
     source: str | None
     recomputed: bool
-    evaluating: bool
+    evaluating: bool  # its module was in eval mode
     captured: bool
+    no_grad: bool = False
+    overlapped: bool = False  # the library communicates inside this call
+    step: int | None = None  # the first in which it was called
+    untraced: bool = False  # it was called after the trace had ended
 
 
 @dataclass
@@ -159,6 +170,10 @@ class Layer(Event):
     emulated: bool = False
     declared: str | None = None
     declared_by: str | None = None
+    declared_passes: str = ""
+    unconfigured: bool = False
+    frozen: bool = False
+    stage: int | None = None
 
 
 @dataclass
@@ -170,7 +185,10 @@ class UnusedWeights(Event):
 
 @dataclass
 class Gradients(Event):
+    """One look at them."""
+
     states: dict[int, str]  # of each layer that has one: alive, zero or non-finite
+    step: int | None = None
 
 
 @dataclass
@@ -196,6 +214,31 @@ class Recipe(Event):
     precision: str | None
     scaling: str | None
     options: dict[str, str | bool | int | float | None]
+
+
+@dataclass
+class Option(Event):
+    """A framework's setting that advice has to take into account."""
+
+    name: str
+    value: str
+
+
+@dataclass
+class Selector(Event):
+    """A pattern in a framework's own settings has been tried on a layer."""
+
+    pattern: str
+    origin: str
+    matched: bool
+
+
+@dataclass
+class Instructions(Event):
+    """The precision in which a kernel's compiled code multiplies matrices."""
+
+    kernel: str
+    precision: str
 
 
 @dataclass

@@ -27,6 +27,9 @@ def install() -> None:
     record, watcher = Record(plan), ImportWatcher()
     ending.watch(record)
 
+    def wait_for_torch(file: str, function: str, module: Any) -> None:
+        watcher.when_imported("torch", lambda _torch: attach(file, function, module))
+
     def attach(file: str, function: str, module: Any) -> None:
         global probe
         try:
@@ -37,5 +40,5 @@ def install() -> None:
 
     # All at once: it may be one of these libraries that imports torch.
     for name, file, function in FRAMEWORKS:
-        watcher.when_imported(name, partial(attach, file, function))
+        watcher.when_imported(name, partial(wait_for_torch, file, function))
     sys.meta_path.insert(0, watcher)

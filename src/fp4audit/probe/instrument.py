@@ -12,8 +12,8 @@ class Instrument:
     def begin(self) -> None:
         """The process is about to run its first GEMM."""
 
-    def before_update(self, phase: str, optimizer: Any) -> None:
-        """The gradients are as the optimizer receives them. A job may have no optimizer."""
+    def before_update(self, count: int, optimizer: Any) -> None:
+        """The gradients of this step of the plan are ready. A job may have no optimizer."""
 
     def end_step(self, number: int, following: str) -> None:
         """A step has ended. Whatever takes time here slows the next, whose phase is given."""

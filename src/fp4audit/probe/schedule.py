@@ -2,8 +2,8 @@
 
 import atexit
 import os
+import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,21 +11,24 @@ import torch
 
 from . import ending
 from .boundaries import is_capturing
-from .events import Finished, Plan, Restart, Step, label
+from .events import MEASURED, Finished, Plan, Restart, Rewind, Step, label
 from .hooks import Hooks
 from .instrument import FINISHED, Instrument
 from .profilers import Profiler
 from .record import Record
 
+# A job that captures graphs all the time must still come to an end.
+_MOST_REWINDS = 3
+
 
 class Schedule:
     def __init__(self, plan: Plan, record: Record, hooks: Hooks, profiler: Profiler) -> None:
         self.instruments: list[Instrument] = []
-        self.when_tracing_ends: list[Callable[[], None]] = []
         self.tracing = True
         self._plan, self._record, self._hooks, self._profiler = plan, record, hooks, profiler
         self._count = 0  # finished steps since the count last began
         self._steps = 0  # finished steps in all
+        self._rewinds = 0
         self._begun = False
         self._ended = False
         os.register_at_fork(after_in_child=self._after_fork)
@@ -44,7 +47,7 @@ class Schedule:
 
     def before_update(self, optimizer: Any = None) -> None:
         if not (self._ended or is_capturing()):
-            self._tell("before_update", self._plan.phase(self._count + 1), optimizer)
+            self._tell("before_update", self._count + 1, optimizer)
 
     def end_step(self) -> None:
         if self._ended:
@@ -55,9 +58,10 @@ class Schedule:
         phase, following = map(self._plan.phase, (self._count, self._count + 1))
         self._tell("end_step", self._steps, following)
         self._record.write(Step(self._steps, self._count, phase, time.time()))
-        if self._steps == 1:
+        if is_first := self._count == 1:
             self._record.announce("stepping")
             self._tell("write")
+        if self._steps == 1:
             self._profiler.on_first_step()
         if tracing:
             self._profiler.push(label("step", self._steps))
@@ -68,7 +72,7 @@ class Schedule:
             self._ended = True
             self._hooks.guarded(self._finish)
             ending.end_job(self._record)
-        if following != phase or self._steps == 1:
+        if following != phase or is_first:
             self._tell("enter", following)
 
     def restart(self) -> None:
@@ -76,6 +80,13 @@ class Schedule:
         if self._count and self.tracing:
             self._record.write(Restart(self._steps))
             self._count = 0
+
+    def rewind(self) -> None:
+        """The running step does work that later ones will not. Make it the last of warm-up."""
+        if self._plan.phase(self._count + 1) == MEASURED and self._rewinds < _MOST_REWINDS:
+            self._rewinds += 1
+            self._record.write(Rewind(self._steps))
+            self._count = self._plan.warmup - 1
 
     def _tell(self, moment: str, *arguments: Any) -> None:
         for instrument in self.instruments:
@@ -88,8 +99,6 @@ class Schedule:
         # The first process to stop nsys stops it for all.
         self._record.meet_peers("measured")
         self._profiler.stop()
-        for undo in self.when_tracing_ends:
-            undo()
         self._record.meet_peers("untraced")
 
     def _finish(self) -> None:
@@ -109,6 +118,8 @@ class Schedule:
             if self._plan.profiler == "torch":
                 self._profiler.stop()
         self._tell("write")
+        if not self.tracing and not hasattr(sys, "last_value"):
+            self._tell("enter", FINISHED)
 
     def _after_fork(self) -> None:
         # A child of a training process is a worker. One forked before any GEMM may be a rank.

@@ -44,12 +44,18 @@ class ProcessRecord:
 
     @property
     def steps(self) -> list[Step]:
-        """Steps that were counted before the probe found a better sign of one are warm-up."""
-        recounted = max((restart.after for restart in self.of(events.Restart)), default=0)
+        """Without those of start-up. All up to the capture of a graph are warm-up."""
+        start = max((restart.after for restart in self.of(events.Restart)), default=0)
+        captured = max((rewind.after for rewind in self.of(events.Rewind)), default=0)
         return [
-            replace(step, phase=events.WARMUP) if step.number <= recounted else step
+            replace(step, phase=events.WARMUP) if step.number <= captured else step
             for step in self.of(Step)
+            if step.number > start
         ]
+
+    def as_counted(self, step: int) -> int:
+        """A step's number as the job counts, from 1."""
+        return step - max((restart.after for restart in self.of(events.Restart)), default=0)
 
     @property
     def measured_steps(self) -> list[int]:

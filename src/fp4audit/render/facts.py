@@ -4,13 +4,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit
+from fp4audit.audit.model import Audit, Recipe
 from fp4audit.budget import step_budget
 from fp4audit.costs import step_times
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import duration, some
+from fp4audit.wording import count, duration, some
 
 _LEAST_SHOWN_SHARE = 0.005
+_MOST_RECIPES = 3
 
 
 def facts(report: Report) -> Iterator[tuple[str, str]]:
@@ -18,6 +19,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     audit, default = report.audit, report.intent.default
     if default.precision:
         yield "requested", f"{default.precision.upper()}, by {default.asked_by}"
+    yield from (("recipe", _recipe(recipe)) for recipe in audit.recipes[:_MOST_RECIPES])
     if shares := report.precision_shares:
         yield "GEMM work", work(shares)
     if audit.ranks:
@@ -27,6 +29,15 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     if speed := clock(audit):
         yield "clock", speed
     yield from remarks(report)
+
+
+def _recipe(recipe: Recipe) -> str:
+    options = [
+        key if value is True else f"{key} {value}"
+        for key, value in sorted(recipe.options.items(), key=lambda item: item[0] != "fp8_format")
+        if value
+    ]
+    return ", ".join([recipe.name, *options])
 
 
 def remarks(report: Report) -> Iterator[tuple[str, str]]:
@@ -39,6 +50,11 @@ def remarks(report: Report) -> Iterator[tuple[str, str]]:
         yield "unjudged", f"{', '.join(rules)}: {reason}"
     if any(layer.coarse for layer in audit.layers):
         yield "note", "Inside compiled regions, layers of one shape share a name: REGION.INxOUT."
+    if any(rank.shares_gpu for rank in audit.ranks):
+        yield "note", "Another process used the GPU, so these times say nothing of the job."
+    elif beside := {g.module for g in audit.gemms if g.overlapped and g.bf16_us and g.module}:
+        layers = count(len(beside), "layer")
+        yield "note", f"Communication ran beside {layers}, but not beside their BF16 references."
     yield from (("note", note.message) for note in audit.notes)
 
 

@@ -14,7 +14,7 @@ from fp4audit.verdict.judge import Report
 SCHEMA = 1
 _GEMM_KEYS = (
     *("m", "k", "n", "groups", "dispatched", "executed", "inferred", "scaling", "kernel", "calls"),
-    *("gemm_us", "quantize_us", "bf16_us", "recipe", "source"),
+    *("gemm_us", "quantize_us", "bf16_us", "recipe", "source", "since_step", "overlapped"),
 )
 
 
@@ -26,6 +26,7 @@ def write(report: Report, out: TextIO) -> None:
         "requested": report.intent.default.precision,
         "requested_by": report.intent.default.asked_by,
         "unrecorded_ranks": len(report.missing_ranks),
+        "recipes": [asdict(recipe) for recipe in audit.recipes],
         "findings": [_finding(f) | {"waived": f in report.waived} for f in report.findings],
         "gaps": [asdict(gap) for gap in report.gaps],
         "unjudged": report.unjudged,

@@ -124,7 +124,10 @@ def layer_rows(report: Report, apart: Callable[[str], Hashable] = lambda _: None
     for rank, module, gemms in report.by_layer:
         looks = (module in marks.modules and (rank,), *map(_LOOKS, gemms))
         if (alike := replicas.get(looks)) is None:
-            way = tuple((g.pass_, g.executed, g.forward_shape[1:], marks.of(g)) for g in gemms)
+            # A recomputation that runs like the Fprop does not set its block apart.
+            way = frozenset(
+                (g.base_pass, g.executed, g.forward_shape[1:], marks.of(g)) for g in gemms
+            )
             if examples.setdefault((module, way), gemms) is gemms:
                 head, index, tail = split_index(module)
                 groups[head, index is None, tail, way, apart(module)].append((module, way))

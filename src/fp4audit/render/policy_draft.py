@@ -1,5 +1,6 @@
 """Writes a first settings file from a judged run."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -23,7 +24,13 @@ def draft(report: Report, preset: str | None) -> str:
     top = [f"preset = {toml_string(preset)}"] if preset else []
     top += [f"expect = {toml_string(default)}"] if default in EXPECTABLE else []
     top += [f"allow_high_precision = {allowance:g}"] if allowance is not None else []
-    parts = [_HEADING, "\n".join(top), *_entries(report), *_inactive_waivers(report)]
+    parts = [
+        _HEADING,
+        "\n".join(top),
+        _inactive_pin(report),
+        *_entries(report),
+        *_inactive_waivers(report),
+    ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -31,6 +38,15 @@ def departures(report: Report) -> list[Finding]:
     """The findings on layers that did not run as requested."""
     rules = (precision_fallback.RULE, unexpected_quantization.RULE)
     return [each for each in report.findings if each.rule in rules and each.where.modules]
+
+
+def _inactive_pin(report: Report) -> str:
+    if len(report.audit.recipes) != 1:
+        return ""
+    (recipe,) = report.audit.recipes
+    pinned = {"name": recipe.name, **recipe.options}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in pinned.items() if value is not None]
+    return "\n".join(map(toml_comment, ["Uncomment to pin the recipe too.", "[recipe]", *lines]))
 
 
 def _entries(report: Report) -> Iterator[str]:
@@ -53,11 +69,14 @@ def _asked(report: Report) -> dict[str, dict[str, set[Asked]]]:
     asked: dict[str, dict[str, set[Asked]]] = defaultdict(lambda: defaultdict(set))
     for gemm in report.audit.gemms:
         layer, wanted = report.intent.layer_of(gemm), report.intent.of(gemm)
-        if layer and layer.kind == "linear":
+        if layer and layer.kind == "linear" and not gemm.forward_only:
             precision = gemm.executed if wanted.exempt else wanted.precision
             found = asked[layer.module][gemm.pass_]
             if precision in MAPPABLE:
-                found.add((precision, wanted.exempt or layer.declared_by))
+                is_declared = wanted.asked_by == layer.declared_by or not layer.declared_passes
+                found.add(
+                    (precision, wanted.exempt or (layer.declared_by if is_declared else None))
+                )
     return asked
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.checks import precision_fallback
+from fp4audit.render.commands import short_command
 from fp4audit.render.escaping import printable
 from fp4audit.render.manual import description
 from fp4audit.verdict.finding import Finding
@@ -26,7 +27,7 @@ def run_facts(audit: Audit) -> list[str]:
     """The command first, then where and for how long it ran."""
     steps = max((rank.steps for rank in audit.ranks), default=0)
     parts = (
-        audit.run.command,
+        short_command(audit.run.command),
         audit.run.gpu,
         count(len(audit.ranks), "rank") if len(audit.ranks) > 1 else None,
         count(steps, "measured step") if steps else None,

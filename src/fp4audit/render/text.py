@@ -20,7 +20,13 @@ class _Length(NamedTuple):
 
 _ESSENTIALS = ("layers", "fix")
 # The first of these that fits is printed. The worst findings are never shortened.
-_LENGTHS = (_Length(14, None), _Length(14, _ESSENTIALS), _Length(4, _ESSENTIALS), _Length(4, ()))
+_LENGTHS: tuple[_Length, ...] = (
+    _Length(14, None),
+    _Length(14, _ESSENTIALS),
+    _Length(8, _ESSENTIALS),
+    _Length(8, ()),
+)
+_LENGTHS += (_Length(4, ()),)
 _MOST_LINES = 60
 _MOST_FINDINGS_OF_A_RULE = 5
 

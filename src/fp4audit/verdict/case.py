@@ -10,6 +10,7 @@ from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.finding import Unjudged
+from fp4audit.verdict.stack import Stack
 from fp4audit.verdict.waivers import WaiverAdvice
 
 
@@ -21,6 +22,7 @@ class Case:
         # Of the whole job; the verdict needs only those that were meant to be recorded.
         self.missing_ranks = missing_ranks(audit)
         self.by_rank: Mapping[int, list[Gemm]] = costs.by_rank(audit.gemms)
+        self.stack = Stack(audit)
         self.waiver_advice = WaiverAdvice(audit)
 
     @cached_property

@@ -2,22 +2,54 @@
 
 from fp4audit.audit.model import Gemm, Layer
 from fp4audit.precision import is_low
+from fp4audit.verdict.stack import TORCHTITAN, Stack
 
+AUTO_FILTER = "auto_filter_small_kn"
 _STATES = ("outside", "disabled", "calibrating", "positional-recipe", "default-recipe")
 
 
-def cause_of(gemm: Gemm, layer: Layer | None) -> str:
+def cause_of(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
     if gemm.backend == "emulated" or (layer and layer.emulated):
         return "emulated"
+    if gemm.backend == "triton":
+        return "own-kernel"
     if gemm.backend == "torch":
-        is_converted = layer and layer.converted and not layer.quantized_weight
-        return "converted-otherwise" if is_converted or is_low(gemm.executed) else "never-converted"
+        return _of_plain_layer(gemm, layer, stack)
     if gemm.backward_override and gemm.pass_ in ("dgrad", "wgrad"):
         return "backward-override"
-    if gemm.recomputed and gemm.autocast == "outside":
-        return "recomputed"
-    if gemm.captured and gemm.autocast in ("outside", "disabled"):
-        return "captured"
+    if gemm.autocast in ("outside", "disabled") and (cause := _of_no_recipe(gemm, layer)):
+        return cause
     if gemm.autocast in _STATES:
         return gemm.autocast
     return "replaced" if is_low(gemm.executed) else "unquantized"
+
+
+def _of_plain_layer(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
+    if is_low(gemm.executed) or (layer and layer.converted and not layer.quantized_weight):
+        return "converted-otherwise"
+    if gemm.groups > 1 and stack.framework:
+        return "stacked-experts"
+    if stack.framework == TORCHTITAN and (filters := stack.options.get("torchtitan.filter_fqns")):
+        if any(name in (gemm.module or "") for name in filters.split(",")):
+            return "filtered"
+        return "auto-filtered" if AUTO_FILTER in filters else "misaligned"
+    if stack.framework == TORCHTITAN and stack.options:
+        return "not-selected" if stack.options.get("torchtitan.fqns") else "misaligned"
+    return "never-converted"
+
+
+def _of_no_recipe(gemm: Gemm, layer: Layer | None) -> str | None:
+    if layer and layer.unconfigured:
+        return "no-format"
+    if gemm.recomputed and gemm.autocast == "outside":
+        return "recomputed"
+    if gemm.captured:
+        return "captured"
+    return "eval-mode" if gemm.evaluating else None
+
+
+def filter_without(stack: Stack, modules: tuple[str, ...]) -> str:
+    """torchtitan's filter, less the entries that leave out any of these layers."""
+    names = stack.options.get("torchtitan.filter_fqns", "").split(",")
+    kept = [n for n in names if n != AUTO_FILTER and not any(n in module for module in modules)]
+    return ",".join(kept) or "output"

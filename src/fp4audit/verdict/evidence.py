@@ -23,11 +23,14 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
     if intent.default.precision is None:
         yield Gap(
             "No low precision was requested or seen.",
-            "If some was meant, say which with --expect nvfp4, mxfp8 or fp8.",
+            "If some was meant, say which with --expect nvfp4, mxfp8 or fp8. For a baseline, "
+            "pass --expect bf16.",
         )
     idle = [rank.rank for rank in audit.ranks if not rank.steps or rank.rank not in case.by_rank]
     if idle and audit.run.is_probed and not audit.gaps:
         yield Gap(f"No GEMM of rank {spans(idle)} was measured after warm-up.")
+    if lost := {gemm.rank for gemm in audit.gemms if gemm.module is None and gemm.backend}:
+        yield Gap(f"The layers of rank {spans(lost)} were not recorded.", "Let the check finish.")
     if not case.precision_shares.keys() <= _KNOWN:
         yield from _unknown_precision(case)
     yield from _disagreeing_witnesses(case)
@@ -37,7 +40,9 @@ def unmet_request(case: Case) -> Iterator[Gap]:
     """A pass says that the request ran. Waivers, maps and severities cannot make that true."""
     requested = case.intent.default.precision
     ran = case.precision_shares
-    if requested and not any(is_low(each) and not falls_short(each, requested) for each in ran):
+    if not requested or requested in ran:
+        return
+    if not (is_low(requested) and any(is_low(x) and not falls_short(x, requested) for x in ran)):
         yield Gap(
             f"No GEMM is known to have run in {requested.upper()}.",
             "If the settings allow every layer something else, narrow them or expect that instead.",

@@ -9,20 +9,22 @@ from rich.console import Console
 from fp4audit.compare.results import Comparison, Memory, Side
 from fp4audit.render import terminal
 from fp4audit.render.columns import bar, print_heading, print_table
+from fp4audit.render.commands import differing
 from fp4audit.render.summary import constructed_notice, tally
 from fp4audit.wording import count, duration, fold, some
 
 _MOST_LAYER_ROWS = 16
 _MOST_LOSSES = 6
+_NOTICEABLY_SLOWER = 1.05
 _MIB = 2**20
 
 
 def write(comparison: Comparison, out: TextIO) -> None:
     console = terminal.make_console(out)
-    sides = {"base": comparison.base, "candidate": comparison.candidate}
-    terminal.print_rows(
-        console, [(label, _describe(side)) for label, side in sides.items()], indent=0
-    )
+    base, candidate = comparison.base, comparison.candidate
+    first, second = differing(base.command, candidate.command)
+    sides = [("base", _describe(base, first)), ("candidate", _describe(candidate, second))]
+    terminal.print_rows(console, sides, indent=0)
     console.print()
     for warning in comparison.warnings:
         console.print(
@@ -45,9 +47,9 @@ def write(comparison: Comparison, out: TextIO) -> None:
     terminal.print_verdict(console, comparison.verdict, _reason(comparison))
 
 
-def _describe(side: Side) -> str:
+def _describe(side: Side, command: str | None) -> str:
     work = ", ".join(f"{share:.0%} {name.upper()}" for name, share in side.work_shares.items())
-    parts = (side.name, side.command, side.gpu, work, constructed_notice(side.constructed))
+    parts = (side.name, command, side.gpu, work, constructed_notice(side.constructed))
     return " | ".join(filter(None, parts))
 
 
@@ -136,6 +138,8 @@ def _reason(comparison: Comparison) -> str:
     if base_us and candidate_us:
         step = f"{duration(base_us)} -> {duration(candidate_us)}"
         parts.insert(0, f"a step went {step}, {comparison.speedup:.2f}x")
+        if candidate_us > _NOTICEABLY_SLOWER * base_us and comparison.max_slowdown is None:
+            parts.append("which is slower, but no --max-slowdown was given")
     if comparison.warnings:
         parts.append("but the runs may not be comparable")
     return ", ".join(parts)

@@ -1,13 +1,15 @@
-"""Megatron-Core: the precision in its config, the layers that it keeps high, its optimizer."""
+"""Megatron: the precision in its config, the layers that it keeps high, and its training loop."""
 
 import functools
+import sys
 from typing import Any
 
 from ..boundaries import OPTIMIZER
 from ..core import Probe
-from ..events import Layer, Request
+from ..events import Layer, Option, Request, Selector
+from ..hooks import After
 from ..layers.naming import Placement
-from .training_loop import optimizer_step
+from .training_loop import backward_pass, optimizer_step
 
 
 def attach_config(probe: Probe, module: Any) -> None:
@@ -31,6 +33,27 @@ def attach_optimizer(probe: Probe, module: Any) -> None:
         probe.hooks.patch(cls, "__init__", built)
 
 
+def attach_launcher(probe: Probe, _module: Any) -> None:
+    """Start-up runs backward passes to compile fused functions, before any optimizer is made."""
+    probe.record.write(Option("megatron.settings", "flags"))
+    probe.boundaries.rely_on(OPTIMIZER)
+
+
+def attach_schedules(probe: Probe, module: Any) -> None:
+    def running(output: Any, gradient: Any) -> After:
+        return backward_pass(probe, output if gradient is None else None)
+
+    probe.hooks.patch(module, "custom_backward", running)
+
+
+def attach_precision_file(probe: Probe, module: Any) -> None:
+    def matching(matcher: Any, *_: Any, **__: Any) -> After:
+        origin = "Megatron's precision file"
+        return lambda key: probe.record.write(Selector(matcher.pattern, origin, key is not None))
+
+    probe.hooks.patch(module.GlobMatcher, "match", matching)
+
+
 def _describe(probe: Probe, config_class: type, layer: Layer, placement: Placement) -> None:
     # Read after the first step, because Megatron changes its config once it is built.
     configs = [vars(module).get("config") for module in placement.chain]
@@ -38,26 +61,61 @@ def _describe(probe: Probe, config_class: type, layer: Layer, placement: Placeme
     if config is None:
         return
     layer_number = _number_globally(placement)
-    precision = _precision(getattr(config, "fp4", None), config.fp8 and config.fp8_recipe)
+    fp4_recipe = getattr(config, "fp4", None) and getattr(config, "fp4_recipe", "nvfp4")
+    precision = _precision(fp4_recipe, config.fp8 and config.fp8_recipe)
+    has_precision_file = getattr(config, "quant_recipe", None) is not None
+    layer.unconfigured = precision is None
     if precision:
         probe.record.write(Request(precision, "framework", "Megatron's TransformerConfig"))
+    elif not has_precision_file and (request := _recipe_without_format(config)):
+        probe.record.write(request)
     per_module = getattr(vars(placement.chain[-1]).get("te_quant_params"), "training_recipe", None)
-    is_kept_high = precision and layer_number and _is_bf16_end(config, layer_number)
-    if per_module is not None and _overrides(per_module, bool(precision and not is_kept_high)):
+    kept_high_by = _keeps_high(config, placement, layer_number) if precision else None
+    if per_module is not None and _overrides(per_module, bool(precision and not kept_high_by)):
         declared = _precision(
             per_module.fp4_quantization_recipe, per_module.fp8_quantization_recipe
         )
         layer.declared, layer.declared_by = declared or "bf16", "Megatron's per-module recipe"
-    elif is_kept_high:
-        layer.declared, layer.declared_by = "bf16", "Megatron's first_last_layers_bf16"
+    elif kept_high_by:
+        layer.declared, layer.declared_by = "bf16", kept_high_by
+    elif has_precision_file and not precision:
+        layer.declared, layer.declared_by = "bf16", "Megatron's precision file, which omits it"
+    elif config.fp8 and not getattr(config, "fp8_wgrad", True):
+        layer.declared, layer.declared_by = "bf16", "Megatron's fp8_wgrad"
+        layer.declared_passes = "wgrad"
 
 
-def _precision(fp4: Any, fp8_recipe: Any) -> str | None:
-    if fp4:
-        return "nvfp4"
+def _precision(fp4_recipe: Any, fp8_recipe: Any) -> str | None:
+    """A custom recipe may give any low precision, and so is held to the widest."""
+    if fp4_recipe:
+        return "fp8" if _name(fp4_recipe) == "custom" else "nvfp4"
     if not fp8_recipe:
         return None
-    return "mxfp8" if getattr(fp8_recipe, "value", fp8_recipe) == "mxfp8" else "fp8"
+    return "mxfp8" if _name(fp8_recipe) == "mxfp8" else "fp8"
+
+
+def _name(recipe: Any) -> str:
+    return str(getattr(recipe, "value", recipe))
+
+
+def _recipe_without_format(config: Any) -> Request | None:
+    """A recipe has a default, so only the command line shows that one was chosen."""
+    flags = {argument.partition("=")[0] for argument in sys.argv}
+    if "--fp4-recipe" in flags:
+        return Request("nvfp4", "framework", "Megatron's --fp4-recipe")
+    if "--fp8-recipe" in flags or _name(config.fp8_recipe) not in ("delayed", "None"):
+        precision = _precision(None, config.fp8_recipe) or "fp8"
+        return Request(precision, "framework", "Megatron's --fp8-recipe")
+    return None
+
+
+def _keeps_high(config: Any, placement: Placement, layer_number: int | None) -> str | None:
+    if layer_number and _is_bf16_end(config, layer_number):
+        return "Megatron's first_last_layers_bf16"
+    classes = {type(module).__name__ for module in placement.chain}
+    if not config.fp8 and "MultiTokenPredictionLayer" in classes:
+        return "Megatron's multi-token prediction under FP4"
+    return None
 
 
 def _overrides(recipe: Any, is_quantized: bool) -> bool:

@@ -15,7 +15,14 @@ RECIPES = {
     "CustomRecipe": (None, None),
 }
 _NVFP4_OPTIONS = ("disable_rht", "disable_stochastic_rounding", "disable_2d_quantization")
-_OPTIONS = ("backward_override", "fp8_dpa", "fp8_mha", *_NVFP4_OPTIONS)
+_OPTIONS: tuple[str, ...] = (
+    "backward_override",
+    "fp8_dpa",
+    "fp8_mha",
+    "margin",
+    "amax_history_len",
+)
+_OPTIONS += _NVFP4_OPTIONS
 
 
 @functools.cache
@@ -29,4 +36,6 @@ def describe_recipe(recipe: Any) -> Recipe | None:
     precision, scaling = RECIPES[name]
     options = {option: getattr(recipe, option) for option in _OPTIONS if hasattr(recipe, option)}
     options["fp8_format"] = getattr(getattr(recipe, "fp8_format", None), "name", None)
+    if algorithm := getattr(recipe, "amax_compute_algo", None):
+        options["amax_compute_algo"] = algorithm if isinstance(algorithm, str) else "custom"
     return Recipe(name, precision, scaling, options)

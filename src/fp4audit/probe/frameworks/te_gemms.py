@@ -11,7 +11,8 @@ from ..events import Attention
 from ..hooks import After
 from ..instruments.gemms import Call
 from ..layers.callers import Callers, callers
-from ..layers.owners import LINEAR, Layer, matrices
+from ..layers.owners import LINEAR, Layer
+from ..layers.weights import matrices
 from .formats import combine
 from .te_storage import Operand, read_custom, read_operand, storage_of_class
 
@@ -42,20 +43,19 @@ def attach(probe: Probe, _te: Any) -> None:
 
 
 def _gemm(
-    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
+    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **options: Any
 ) -> After | None:
     """The hottest hook, so it is spared the handling of groups."""
-    if not probe.is_tracing():
-        return None
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
-    return _open(probe, _describe("te", layout, read_operand(a), read_operand(b), 1), layout, [a])
+    call = _describe("te", layout, read_operand(a), read_operand(b), 1)
+    if options.get("comm_overlap") is not None:
+        call = call._replace(overlapped=True)
+    return _open(probe, call, layout, [a])
 
 
 def _grouped_gemm(
     probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
 ) -> After | None:
-    if not probe.is_tracing():
-        return None
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
     (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
     if layout != "NT":
@@ -97,17 +97,17 @@ def _describe(backend: str, layout: str, a: Operand, b: Operand, groups: int) ->
 
 def _open(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
     gemms, pass_ = probe.gemms, _PASSES[layout]
-    if gemms.thread.in_range or not (call.m and call.k and call.n):
+    if not probe.wants(call):
         return None
     if pass_ == "fprop":
         where = callers(up_to_module=True)
         return gemms.forward(call, _layer(probe, where, call), where, weights)
     node = torch._C._current_autograd_node()
-    if node is not None:
+    # A delayed Wgrad is run by its module, outside autograd or inside another layer's node.
+    module = callers(up_to_module=True).module if pass_ == "wgrad" or node is None else None
+    forwards = [] if module is None else gemms.tape.of_module(module)
+    if node is not None and not forwards:
         forwards = gemms.tape.of_node(node)
-    else:
-        module = callers(up_to_module=True).module
-        forwards = [] if module is None else gemms.tape.of_module(module)
     features = (call.n, call.k) if pass_ == "dgrad" else (call.m, call.n)
     if match := gemms.tape.claim([(f, pass_) for f in forwards if (f.k, f.n) == features]):
         forward, tokens = match[0], call.m if pass_ == "dgrad" else call.k
@@ -124,7 +124,7 @@ def _layer(probe: Probe, where: Callers, call: Call) -> Layer:
     if module is None:
         return layers.get(LINEAR, None, f"{k}x{n}@{where.source}", k, n)
     if where.compiled:
-        return layers.in_compiled_region(module, k, n)
+        return layers.in_compiled_region(module, k, n, is_quantized=False)
     if "basic_ops" in module._modules:
         # te.ops fuses on the fly; the operation that holds the weight is the one in the model.
         holders = [

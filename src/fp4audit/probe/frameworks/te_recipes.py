@@ -11,7 +11,7 @@ from ..events import Layer, Scope
 from ..hooks import FAILED, After
 from ..layers.callers import callers, calling_package
 from ..layers.naming import Placement
-from ..layers.owners import matrices
+from ..layers.weights import matrices
 from .recipes import RECIPES, describe_recipe, recipe_name
 from .te_storage import storage_of
 

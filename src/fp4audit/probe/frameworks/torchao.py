@@ -1,18 +1,20 @@
 """torchao, as torchtitan uses it too: float8, MXFP8 and NVFP4 training."""
 
+import functools
 from typing import Any
 
 from ..core import Probe
-from ..events import Layer
+from ..events import Layer, Recipe
 from ..hooks import After
 from ..layers.naming import Placement
-from ..layers.owners import matrices
+from ..layers.weights import converted_to, precision_of_class
 
-_PRECISIONS = {"NVFP4": "nvfp4", "MXFP8": "mxfp8", "Float8": "fp8"}
+# One operand of each pass. torchao makes sure that the other is cast alike.
+_CASTS = {"fprop": "input", "dgrad": "grad_output", "wgrad": "input_for_grad_weight"}
 
 
 def attach_layers(probe: Probe, _torchao: Any) -> None:
-    probe.descriptions.describers.append(_describe)
+    probe.descriptions.describers.append(functools.partial(_describe, probe))
 
 
 def attach_conversion(probe: Probe, module: Any) -> None:
@@ -24,7 +26,7 @@ def attach_conversion(probe: Probe, module: Any) -> None:
 
 def attach_quantize(probe: Probe, module: Any) -> None:
     def quantizing(_model: Any = None, config: Any = None, *_: Any, **__: Any) -> None:
-        precision = _precision_of(config)
+        precision = precision_of_class(config)
         if precision and "Training" in type(config).__name__:
             probe.request(precision, "framework", f"torchao's {type(config).__name__}")
 
@@ -40,21 +42,25 @@ def attach_casts(probe: Probe, module: Any) -> None:
     probe.hooks.patch(module, "hp_tensor_to_float8_dynamic", casting, optional=True)
 
 
-def _describe(layer: Layer, placement: Placement) -> None:
+def _describe(probe: Probe, layer: Layer, placement: Placement) -> None:
     module = placement.chain[-1]
-    # Newer recipes keep nn.Linear and wrap its weight.
-    precision = next(filter(None, map(_precision_of, [module, *matrices(module).values()])), None)
-    if precision is None:
+    if (precision := converted_to(module)) is None:
         return
-    attributes = vars(module)
-    is_emulated = getattr(attributes.get("config"), "emulate", False) or "EMULATED" in str(
-        attributes.get("kernel_preference")
-    )
-    layer.converted, layer.emulated = precision, bool(is_emulated)
+    config, preference = map(vars(module).get, ("config", "kernel_preference"))
+    layer.converted = precision
+    layer.emulated = bool(getattr(config, "emulate", False) or "EMULATED" in str(preference))
+    if hasattr(config, "cast_config_input"):
+        _describe_float8(probe, layer, config)
 
 
-def _precision_of(value: Any) -> str | None:
-    names = [cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torchao")]
-    return next(
-        (p for name in names for start, p in _PRECISIONS.items() if name.startswith(start)), None
-    )
+def _describe_float8(probe: Probe, layer: Layer, config: Any) -> None:
+    casts = {pass_: getattr(config, f"cast_config_{cast}") for pass_, cast in _CASTS.items()}
+    high = [pass_ for pass_, cast in casts.items() if cast.scaling_type.value == "disabled"]
+    is_rowwise = casts["fprop"].scaling_granularity.value == "axiswise"
+    name = "rowwise" if is_rowwise else "tensorwise"
+    name += "_with_gw_hp" if high == ["wgrad"] else ""
+    gathers = {"enable_fsdp_float8_all_gather": config.enable_fsdp_float8_all_gather}
+    probe.record.write(Recipe(name, "fp8", "row-wise" if is_rowwise else "current", gathers))
+    if high and "fprop" not in high:
+        layer.declared, layer.declared_by = "bf16", f"torchao's recipe {name}"
+        layer.declared_passes = " ".join(high)

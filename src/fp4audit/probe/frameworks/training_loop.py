@@ -1,6 +1,7 @@
 """PyTorch's part in the training loop: optimizers, backward passes, graphs and its profiler."""
 
 import functools
+import sys
 import weakref
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..core import Probe
 from ..events import label
 from ..hooks import FAILED, After
 from ..layers.callers import called_from
+from ..layers.lineage import class_count
 from ..profilers import Kineto
 from ..step_on import StepOn
 
@@ -20,7 +22,9 @@ def attach(probe: Probe, _torch: Any) -> None:
     _observe_optimizers(probe)
     if probe.plan.step_on:
         probe.schedule.instruments.append(StepOn(probe, probe.plan.step_on))
-    patch(torch.autograd, "_engine_run_backward", _BackwardPasses(probe).observe)
+    patch(torch.autograd, "_engine_run_backward", partial(_backward, probe))
+    for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+        patch(torch._C, name, probe.facts.before_peak_reset, optional=True)
     patch(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
     patch(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
     patch(torch.autograd.profiler.profile, "_prepare_trace", partial(_second_profiler, probe))
@@ -62,28 +66,29 @@ def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -
     return after
 
 
-class _BackwardPasses:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._depth = 0
+def _backward(probe: Probe, outputs: Any, *_: Any, **__: Any) -> After:
+    return backward_pass(probe, outputs[0] if _is_loss(outputs) else None)
 
-    def observe(self, outputs: Any, *_: Any, **__: Any) -> After:
-        probe, thread = self._probe, self._probe.gemms.tape.thread
-        is_training = self._depth == 0 and not called_from("make_graphed_callables")
-        if is_training and not is_capturing() and _is_loss(outputs):
-            probe.clock.note_loss(outputs[0])
-        self._depth += 1
-        thread.nested_backwards += 1
 
-        def after(result: Any) -> None:
-            self._depth -= 1
-            thread.nested_backwards -= 1
-            if is_training and result is not FAILED:
-                if probe.boundaries.sign == BACKWARD:
-                    probe.schedule.before_update()
-                probe.boundaries.happened(BACKWARD)
+def backward_pass(probe: Probe, loss: Any) -> After:
+    thread = probe.gemms.tape.thread
+    is_training = probe.backward_depth == 0 and not called_from("make_graphed_callables")
+    if is_training and loss is not None and not is_capturing():
+        probe.clock.note_loss(loss)
+        if probe.descriptions.is_due and (classes := class_count(loss)):
+            probe.descriptions.class_counts.add(classes)
+    probe.backward_depth += 1
+    thread.nested_backwards += 1
 
-        return after
+    def after(result: Any) -> None:
+        probe.backward_depth -= 1
+        thread.nested_backwards -= 1
+        if is_training and result is not FAILED:
+            if probe.boundaries.sign == BACKWARD:
+                probe.schedule.before_update()
+            probe.boundaries.happened(BACKWARD)
+
+    return after
 
 
 def _is_loss(outputs: Any) -> bool:
@@ -94,11 +99,15 @@ def _is_loss(outputs: Any) -> bool:
 def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:
     # Starting a profiler in the middle of a capture would spoil it.
     probe.is_tracing()
+    probe.schedule.rewind()
     probe.boundaries.capturing_graph = weakref.ref(graph)
     if isinstance(probe.profiler, Kineto):
+        otherwise = ", or give torchtitan --training.disable_cuda_graphs" * (
+            "torchtitan" in sys.modules
+        )
         probe.record.problem(
             "torch.profiler cannot tell which layer a kernel replayed from a CUDA graph belongs "
-            "to; use --profiler nsys"
+            f"to; use --profiler nsys{otherwise}"
         )
 
 

@@ -5,21 +5,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..events import WARMUP, Scope, Site, label
+from ..events import MEASURED, WARMUP, Scope, Site, label
 from ..hooks import After
 from ..instrument import Instrument
 from ..layers.callers import Callers, callers
 from ..layers.owners import Layer, Layers
-from ..layers.tape import Forward, Tape
+from ..layers.tape import Forward, Tape, in_custom_function
 from ..profilers import Profiler
 from ..record import Record
 from .casts import Casts
+from .watch import Watch
 
 
 class Call(NamedTuple):
     """What a library was given. M, K and N are those of the product itself."""
 
-    backend: str  # te, torch or emulated
+    backend: str  # te, torch, triton or emulated
     m: int
     k: int
     n: int
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     scaling: str | None = None
     groups: int = 1
     on_gpu: bool = True
+    overlapped: bool = False
 
 
 class Gemms(Instrument):
@@ -36,11 +38,16 @@ class Gemms(Instrument):
         self.tape = Tape()
         self.scopes = [Scope()]
         self.thread = casts.thread
+        self.watch = Watch()
+        self._step, self._untraced = 1, False
         self._casts = casts
         self._record = record
         self._profiler = profiler
         self._sites: dict[tuple[Any, ...], int] = {}
-        self._sources: dict[tuple[Layer, Scope, bool, bool], str | None] = {}
+        self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
+
+    def ignores(self, call: Call) -> bool:
+        return self._untraced and self.watch.skips(call.m, call.k, call.n, call.precision)
 
     def forward(
         self, call: Call, layer: Layer, where: Callers, weights: Sequence[Any] = ()
@@ -48,19 +55,26 @@ class Gemms(Instrument):
         owner, scope, source = layer.owner(), self.scopes[-1], where.source
         recomputed = torch._C._current_autograd_node() is not None
         evaluating = owner is not None and not owner.training
+        no_grad = not (torch.is_grad_enabled() or in_custom_function())
         if where.is_partial:
             # Reading the whole stack is the dearest part of a hook, and finds the same line again.
-            if (key := (layer, scope, recomputed, evaluating)) not in self._sources:
-                self._sources[key] = callers().source
+            if (key := (layer, scope, recomputed, evaluating, no_grad)) not in self._sources:
+                whole = callers()
+                self._sources[key] = whole.source
+                self.layers.add_root(whole.root)
             source = self._sources[key]
-        forward = Forward(layer, call.m, call.k, call.n, scope, source, recomputed, evaluating)
+        forward = Forward(
+            layer, call.m, call.k, call.n, scope, source, recomputed, evaluating, no_grad
+        )
         self.tape.add(forward, owner)
         casts = self._casts.claim(weights)
         return self.open(call, forward, "recompute" if recomputed else "fprop", casts)
 
-    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After:
+    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After | None:
         """A GEMM outside the forward pass that has no forward GEMM."""
         m, k, n = call.m, call.k, call.n
+        if self.watch.expects(m, k, n, call.precision):
+            return None
         tokens, k, n = {"dgrad": (m, n, k), "wgrad": (k, m, n)}.get(pass_, (m, k, n))
         return self.open(call, Forward(layer, tokens, k, n, self.scopes[-1], where.source), pass_)
 
@@ -68,7 +82,7 @@ class Gemms(Instrument):
         self, call: Call, forward: Forward, pass_: str, weight_casts: Sequence[int] = ()
     ) -> After:
         captured = call.on_gpu and torch.cuda.is_current_stream_capturing()
-        key = (call, forward, pass_, captured)
+        key = (call, forward, pass_, captured, self._untraced)
         if (site := self._sites.get(key)) is None:
             site = self._sites[key] = len(self._sites)
             m, k, n = forward.shape_of(pass_)
@@ -82,25 +96,31 @@ class Gemms(Instrument):
                 recomputed=forward.recomputed,
                 evaluating=forward.evaluating,
                 captured=captured,
+                no_grad=forward.no_grad,
+                step=self._step,
+                untraced=self._untraced,
             )
             self._record.write(described)
-        self._profiler.push(label("gemm", site, weight_casts))
+            self.watch.learn(forward.k, forward.n, call.precision)
+        if not self._untraced:
+            self._profiler.push(label("gemm", site, weight_casts))
         self.thread.in_range = True
         return self._leave
 
     def forward_shapes(self) -> dict[tuple[int, int, int, int], set[str]]:
         """Tokens, inputs, outputs and groups of each linear layer, with the precisions seen."""
         shapes: dict[tuple[int, int, int, int], set[str]] = {}
-        for call, forward, _, _ in self._sites:
-            if forward.layer.kind == "linear":
+        for call, forward, _, _, untraced in self._sites:
+            if forward.layer.kind == "linear" and not untraced:
                 shape = (forward.tokens, forward.k, forward.n, call.groups)
                 shapes.setdefault(shape, set()).add(call.precision)
         return shapes
 
     def recipes_in_force(self) -> set[str | None]:
-        return {forward.scope.recipe for _, forward, _, _ in self._sites}
+        return {forward.scope.recipe for _, forward, *_ in self._sites}
 
     def end_step(self, number: int, following: str) -> None:
+        self._step, self._untraced = number + 1, following not in (WARMUP, MEASURED)
         self.layers.forget_addresses()
         # Setting up may call a layer from other lines than training does.
         if following == WARMUP:
@@ -108,4 +128,5 @@ class Gemms(Instrument):
 
     def _leave(self, _result: Any) -> None:
         self.thread.in_range = False
-        self._profiler.pop()
+        if not self._untraced:
+            self._profiler.pop()

@@ -3,33 +3,59 @@
 import math
 from typing import Any
 
+import torch
+
 from .. import events
 from ..instrument import Instrument
-from ..layers.owners import LINEAR, Layer, Layers, matrices
+from ..layers.owners import LINEAR, Layer, Layers
+from ..layers.weights import local, matrices
 from ..record import Record
 
 
 class Gradients(Instrument):
-    def __init__(self, record: Record, layers: Layers) -> None:
-        self._record, self._layers = record, layers
+    """Looks where no step is timed: at the end of warm-up, of the trace and of the run."""
 
-    def before_update(self, phase: str, optimizer: Any) -> None:
-        if phase != events.INSPECTED:
-            return
+    def __init__(self, plan: events.Plan, record: Record, layers: Layers) -> None:
+        self._plan, self._record, self._layers = plan, record, layers
+        self._count = 0
+        self._optimizer: Any = None
+
+    def before_update(self, count: int, optimizer: Any) -> None:
+        self._count = count
+        if count in (self._plan.warmup, self._plan.total_steps):
+            self._look(optimizer)
+        elif count == self._plan.last_traced_step:
+            self._optimizer = optimizer
+
+    def enter(self, phase: str) -> None:
+        # The optimizer has just returned, so the script has not cleared them yet.
+        if phase == events.UNTRACED:
+            self._look(self._optimizer)
+        self._optimizer = None
+
+    def _look(self, optimizer: Any) -> None:
         # A loss scaler overflows on purpose now and then.
         overflow = getattr(optimizer, "found_inf", None)
         try:
             if overflow is None or not bool(overflow):
-                self._record.write(events.Gradients(_states(self._layers.all)))
+                layers = _updated_by(optimizer, self._layers.all)
+                self._record.write(events.Gradients(_states(layers), self._count))
         except RuntimeError as error:
             self._record.note("The gradients could not be read", error)
+
+
+def _updated_by(optimizer: Any, layers: list[Layer]) -> list[Layer]:
+    """Another optimizer's gradients may be cleared just now. One with master copies owns none."""
+    linear = [layer for layer in layers if layer.kind == LINEAR and layer.owner() is not None]
+    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
+    weights = {id(weight) for group in groups for weight in group["params"]}
+    own = [x for x in linear if not weights.isdisjoint(map(id, matrices(x.owner()).values()))]
+    return own or linear
 
 
 def _states(layers: list[Layer]) -> dict[int, str]:
     states = {}
     for layer in layers:
-        if layer.kind != LINEAR or layer.owner() is None:
-            continue
         extremes = [float(x) for gradient in _gradients(layer) for x in gradient.aminmax()]
         if not all(map(math.isfinite, extremes)):
             states[layer.id] = "non-finite"
@@ -45,8 +71,7 @@ def _gradients(layer: Layer) -> list[Any]:
     for weight in named or weights.values():
         # Where Wgrad accumulates into main_grad, .grad is a placeholder.
         gradient = getattr(weight, "main_grad", None)
-        gradient = weight.grad if gradient is None else gradient
-        gradient = getattr(gradient, "_local_tensor", gradient)
+        gradient = local(weight.grad if gradient is None else gradient)
         if (
             weight.requires_grad
             and gradient is not None

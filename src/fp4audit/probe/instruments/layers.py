@@ -7,7 +7,8 @@ from .. import events
 from ..instrument import Instrument
 from ..layers import naming
 from ..layers.naming import Placement
-from ..layers.owners import LINEAR, Layer, Layers, matrices
+from ..layers.owners import LINEAR, Layer, Layers
+from ..layers.weights import matrices
 from ..record import Record
 
 # Adds what a framework declares of the layer that is so placed.
@@ -20,7 +21,12 @@ class Descriptions(Instrument):
     def __init__(self, record: Record, layers: Layers) -> None:
         self.describers: list[Describer] = []
         self._record, self._layers = record, layers
+        self.class_counts: set[int] = set()  # the widths of the logits that losses were made of
         self._written = 0
+
+    @property
+    def is_due(self) -> bool:
+        return self._written < len(self._layers.all)
 
     def write(self) -> None:
         """Record the new layers. It takes all of them to give each a path of its own."""
@@ -33,7 +39,10 @@ class Descriptions(Instrument):
         vocabularies: dict[int, list[int]] = {}
         for layer, placed in placements.items():
             own = described[layer.id]
-            own.maps_to_vocabulary = naming.maps_to_vocabulary(layer, placed, vocabularies)
+            own.maps_to_vocabulary = layer.out_features in self.class_counts
+            own.maps_to_vocabulary |= naming.maps_to_vocabulary(layer, placed, vocabularies)
+            weights = matrices(placed.chain[-1]).values()
+            own.frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
             own.maps_to_experts = naming.maps_to_experts(layer, placed)
             for describer in self.describers:
                 describer(own, placed)

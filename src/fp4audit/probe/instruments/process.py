@@ -22,18 +22,33 @@ _RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_LIBRARIES = ("torch", "transformer_engine", "megatron.core", "torchao", "accelerate", "lightning")
+_LIBRARIES: tuple[str, ...] = (
+    "torch",
+    "transformer_engine",
+    "megatron.core",
+    "torchao",
+    "accelerate",
+    "lightning",
+)
+_LIBRARIES += ("torchtitan",)
 
 
 class ProcessFacts(Instrument):
     def __init__(self, record: Record) -> None:
         self._record = record
+        self._earlier_peak = 0
+
+    def before_peak_reset(self, *_: object) -> None:
+        self._earlier_peak = max(self._earlier_peak, torch.cuda.max_memory_allocated())
 
     def begin(self) -> None:
         self.write()
 
     def write(self) -> None:
-        self._record.write(_describe())
+        process = _describe()
+        if process.allocator_peak_bytes is not None:
+            process.allocator_peak_bytes = max(process.allocator_peak_bytes, self._earlier_peak)
+        self._record.write(process)
 
 
 def _describe() -> Process:

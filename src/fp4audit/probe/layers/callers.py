@@ -109,7 +109,7 @@ def _describe(frame: FrameType) -> _Code:
         code,
         user_file=_user_file(code.co_filename, module),
         runs_module=is_te_method or code.co_name == "_wrapped_call_impl",
-        starts_backward=code.co_name == "_engine_run_backward",
+        starts_backward=code.co_name in ("_engine_run_backward", "custom_backward"),
         in_te_layer=in_te_layer,
         compiled=module.startswith(_COMPILER),
     )

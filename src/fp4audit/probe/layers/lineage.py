@@ -1,5 +1,6 @@
 """Tells a weight from an activation by its autograd history."""
 
+import itertools
 import re
 from typing import Any
 
@@ -41,3 +42,13 @@ def is_made_of_weights(tensor: Any) -> bool:
         else:
             return False
     return False
+
+
+def class_count(loss: Any) -> int | None:
+    """The number of classes, if this loss was made of a softmax a few operations ago."""
+    pending = [loss.grad_fn]
+    for node in itertools.islice(filter(None, pending), _MOST_NODES):
+        if node.name().startswith("NllLossBackward") and (before := node.next_functions[0][0]):
+            return int(before._input_metadata[0].shape[-1])
+        pending += [before for before, _ in node.next_functions]
+    return None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .owners import Layer
+from .weights import matrices
 
 _WRAPPERS = {"_checkpoint_wrapped_module", "_forward_module", "_fsdp_wrapped_module", "_orig_mod"}
 # Vocabularies are padded for alignment, at most by about this much.
@@ -46,9 +47,28 @@ def place(layers: list[Layer]) -> dict[Layer, Placement]:
     placements = {}
     for layer, owner in owners.items():
         found = next((tree[id(owner)] for tree in trees if id(owner) in tree), None)
+        if found and _is_fused_copy(found.chain[0]):
+            found = _lender(owner, trees) or found
         names = list(found.names) if found else []
         placements[layer] = Placement(found.chain if found else [owner], names)
     return placements
+
+
+def _is_fused_copy(root: Any) -> bool:
+    return type(root).__module__.startswith("transformer_engine.pytorch.ops")
+
+
+def _lender(owner: Any, trees: list[dict[int, Placement]]) -> Placement | None:
+    """Megatron keeps te.ops outside its model, and lends them its own layers' weights."""
+    borrowed = set(map(id, matrices(owner).values()))
+    lenders = (
+        placed
+        for tree in trees
+        for placed in tree.values()
+        if not borrowed.isdisjoint(map(id, vars(placed.chain[-1]).get("_parameters", {}).values()))
+        and not _is_fused_copy(placed.chain[0])
+    )
+    return next(lenders, None)
 
 
 def below(root: Any) -> Iterator[Placement]:

@@ -8,6 +8,8 @@ import torch
 
 from .callers import Callers
 from .lineage import is_made_of_weights, leaf_of
+from .regions import Regions
+from .weights import features, fits, matrices, stacks_of
 
 T = TypeVar("T")
 LINEAR, PRODUCT, OPTIMIZER = "linear", "product", "optimizer"
@@ -23,6 +25,9 @@ class Layer:
     in_features: int
     out_features: int
     coarse: bool = False  # stands for all layers of one shape in a compiled region
+    # Of its latest plain PyTorch Fprop, to tell a repetition from a Dgrad of the same shape.
+    manner: tuple[Any, ...] = ()
+    address: int = 0
 
     def owner(self) -> Any:
         return self.module() if self.module else None
@@ -34,6 +39,13 @@ class Layers:
         self._by_key: dict[tuple[Any, ...], Layer] = {}
         self._turns: dict[tuple[int, int, int], int] = {}
         self._addresses: dict[int, dict[int, tuple[Any, str]]] = {}
+        self._roots: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stores_transposed: dict[int, bool] = {}
+        self._regions = Regions()
+
+    def add_root(self, root: Any) -> None:
+        if root is not None:
+            self._roots[id(root)] = root
 
     def get(self, kind: str, module: Any, suffix: str, k: int, n: int) -> Layer:
         key = (kind, id(module), suffix)
@@ -56,8 +68,11 @@ class Layers:
         """Parameters may move between steps, and no module is to be kept alive."""
         self._addresses.clear()
         self._turns.clear()
+        self._regions.end_step()
 
-    def with_weight(self, where: Callers, weight: Any, k: int, n: int) -> Layer | None:
+    def with_weight(
+        self, where: Callers, weight: Any, k: int, n: int, is_quantized: bool = False
+    ) -> Layer | None:
         """The linear layer that has this operand, of k rows and n columns, as its weight."""
         module = where.module
         if module is not None and _is_linear(module, k, n):
@@ -69,12 +84,12 @@ class Layers:
             names = [
                 name
                 for name, matrix in matrices(module).items()
-                if _fits(matrix, k, n) and (matrix.dim() > 2 or not is_batched)
+                if fits(matrix, k, n) and (matrix.dim() > 2 or not is_batched)
             ]
             if names:
-                return self._of_weight(module, self.take_turn(module, names, k, n), k, n)
-            if where.compiled and not is_batched:
-                return self.in_compiled_region(module, k, n)
+                return self._in_turn(module, names, k, n)
+            if where.compiled and (not is_batched or stacks_of(module, k, n)):
+                return self.in_compiled_region(module, k, n, is_quantized, is_batched)
         leaf = leaf_of(weight)
         if (leaf.requires_grad and leaf.is_leaf) or is_made_of_weights(weight):
             place = "" if module is not None else f"@{where.source}"
@@ -83,17 +98,26 @@ class Layers:
 
     def with_parameter(self, where: Callers, operand: Any, k: int, n: int) -> Layer | None:
         """The same, but only where the operand is a parameter or a view or cast of one."""
-        if where.module is None:
-            return None
         leaf = leaf_of(operand)
         if type(leaf) not in (torch.Tensor, torch.nn.Parameter):
             return None
         address = leaf.data_ptr()
-        # Tied weights have two owners; the module that is running comes first.
-        for scope in (where.module, where.root):
-            if owner := self._addresses_in(scope).get(address):
+        # Tied weights have two owners; the module that is running comes first. A fused loss is
+        # handed the weight of a model that has already returned.
+        others = list(self._roots.values()) if type(leaf) is torch.nn.Parameter else []
+        for scope in (where.module, where.root, *others):
+            if scope is not None and (owner := self._addresses_in(scope).get(address)):
                 return self._of_weight(*owner, k, n)
         return None
+
+    def _in_turn(self, module: Any, names: list[str], k: int, n: int) -> Layer:
+        """The first weight that a module uses shows which way round it stores them all."""
+        weights = matrices(module)
+        if k != n:
+            is_transposed = weights[names[0]].shape[-1] == k
+            last = k if self._stores_transposed.setdefault(id(module), is_transposed) else n
+            names = [name for name in names if weights[name].shape[-1] == last] or names
+        return self._of_weight(module, self.take_turn(module, names, k, n), k, n)
 
     def _of_weight(self, module: Any, name: str, k: int, n: int) -> Layer:
         is_only_weight = name == "weight" or (len(matrices(module)) == 1 and not module._modules)
@@ -101,14 +125,17 @@ class Layers:
             LINEAR, module, "" if is_only_weight else name.removesuffix("_weight"), k, n
         )
 
-    def in_compiled_region(self, region: Any, k: int, n: int) -> Layer:
-        """Compiled code runs no modules, so only a weight's shape can tell the layer."""
-        fitting = [m for m in region.modules() if any(_fits(w, k, n) for w in matrices(m).values())]
-        # nn.Linear stores (out, in), which tells an up projection from a down projection.
-        exact = [m for m in fitting if _features(m) == (k, n)]
-        candidates = exact or fitting
-        if len(candidates) == 1:
-            return self.get(LINEAR, candidates[0], "", k, n)
+    def in_compiled_region(
+        self, region: Any, k: int, n: int, is_quantized: bool, is_batched: bool = False
+    ) -> Layer:
+        if is_batched and len(stacks := stacks_of(region, k, n)) == 1:
+            names = [name for name, w in matrices(stacks[0]).items() if fits(w, k, n)]
+            return self._in_turn(stacks[0], names, k, n)
+        if (
+            not is_batched
+            and (module := self._regions.next(region, k, n, is_quantized)) is not None
+        ):
+            return self.get(LINEAR, module, "", k, n)
         layer = self.get(LINEAR, region, f"{k}x{n}", k, n)
         layer.coarse = True
         return layer
@@ -124,11 +151,6 @@ class Layers:
         return self._addresses[id(scope)]
 
 
-def matrices(module: Any) -> dict[str, Any]:
-    """A module's own parameters of two or more dimensions."""
-    return {name: p for name, p in module._parameters.items() if p is not None and p.dim() > 1}
-
-
 def type_name_of(module: Any) -> str:
     package = type(module).__module__.partition(".")[0]
     prefix = {"torch": "nn.", "transformer_engine": "te."}.get(package, "")
@@ -136,16 +158,8 @@ def type_name_of(module: Any) -> str:
 
 
 def _is_linear(module: Any, k: int, n: int) -> bool:
-    if _features(module) == (k, n):
+    if features(module) == (k, n):
         return True
     # An output layer with a tied weight has a place for one, and is handed the embedding's.
     lacks_weight = (vars(module) | module._parameters).get("weight", ...) is None
     return not module._modules and ("in_features" in vars(module) or lacks_weight)
-
-
-def _features(module: Any) -> tuple[Any, Any]:
-    return vars(module).get("in_features"), vars(module).get("out_features")
-
-
-def _fits(matrix: Any, k: int, n: int) -> bool:
-    return tuple(matrix.shape[-2:]) in ((n, k), (k, n))

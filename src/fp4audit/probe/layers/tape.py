@@ -1,6 +1,7 @@
 """Finds the forward GEMM behind a backward one, by autograd's sequence numbers."""
 
 import bisect
+import itertools
 import operator
 import threading
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Forward(NamedTuple):
     source: str | None
     recomputed: bool = False
     evaluating: bool = False
+    no_grad: bool = False
 
     def shape_of(self, pass_: str) -> tuple[int, int, int]:
         if pass_ == "dgrad":
@@ -33,6 +35,11 @@ class Forward(NamedTuple):
         if pass_ == "wgrad":
             return self.k, self.tokens, self.n
         return self.tokens, self.k, self.n
+
+
+def in_custom_function() -> bool:
+    """An autograd.Function turns both modes of differentiation off; `no_grad` only one."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class _Thread(threading.local):
@@ -82,6 +89,17 @@ class Tape:
     def of_module(self, module: Any) -> list[Forward]:
         """The same for a delayed Wgrad, which runs outside autograd."""
         return list(reversed(self._latest.get(id(module), {}).values()))
+
+    def of_features(self, k: int, n: int) -> list[Forward]:
+        """The same for one that no module runs: the last layer of its size."""
+        fitting = (f for _, f in reversed(self._forward_entries) if (f.k, f.n) == (k, n))
+        return list(itertools.islice(fitting, 1))
+
+    def of_running_function(self) -> Forward | None:
+        """The latest forward GEMM, if the autograd.Function that made it is still running."""
+        entries = self.thread.entries
+        is_running = entries and entries[-1][0] == torch.autograd._get_sequence_nr()
+        return entries[-1][1] if is_running and in_custom_function() else None
 
     def claim(self, candidates: list[tuple[Forward, str]]) -> tuple[Forward, str] | None:
         """The first of these passes that has not run yet in this node."""

@@ -1,0 +1,55 @@
+"""What a process's call sites tell together: which of them train, and which began late."""
+
+from collections.abc import Iterator
+
+from fp4audit.audit.model import Layer
+from fp4audit.probe.events import Site
+
+
+class Sites:
+    def __init__(self, sites: list[Site], layers: dict[int, Layer]) -> None:
+        self._layers = layers
+        self._followed = {_occasion(site) for site in sites if site.pass_ != "fprop"}
+        training = [site for site in sites if not self.is_forward_only(site)]
+        usual = set(map(_way, training))
+        # An evaluation that runs as training does tells nothing new, and would blur its figures.
+        self.by_id = {
+            site.id: site
+            for site in sites
+            if not (self.is_forward_only(site) and _way(site) in usual)
+        }
+        self._first_steps: dict[tuple[int, str], dict[str, int]] = {}
+        for site in training:
+            steps = self._first_steps.setdefault((site.layer, site.pass_), {})
+            steps.setdefault(site.precision, site.step or 0)
+
+    def is_forward_only(self, site: Site) -> bool:
+        """No backward GEMM follows it, and a sign shows that the probe did not just miss one."""
+        layer = self._layers.get(site.layer)
+        has_sign = site.no_grad or site.evaluating or bool(layer and layer.frozen)
+        return has_sign and bool(self._followed) and _occasion(site) not in self._followed
+
+    def key(self, site: Site) -> tuple[object, ...]:
+        """The sites of one row. Not the token count: an expert's changes from call to call."""
+        features = site.m if site.pass_ == "wgrad" else site.k, site.n
+        return *_way(site), features, site.scope.state, self.is_forward_only(site)
+
+    def new_after_the_trace(self, traced: list[Site]) -> Iterator[Site]:
+        known = {(_way(site), self.is_forward_only(site)) for site in traced}
+        for site in self.by_id.values():
+            if site.untraced and (_way(site), self.is_forward_only(site)) not in known:
+                yield site
+
+    def changed_in(self, site: Site) -> int | None:
+        """The step in which a pass that ran in another precision first ran in this one."""
+        steps = self._first_steps.get((site.layer, site.pass_), {})
+        step = steps.get(site.precision, 0)
+        return step if step > min(steps.values(), default=0) else None
+
+
+def _occasion(site: Site) -> tuple[int, bool, bool]:
+    return site.layer, site.evaluating, site.no_grad
+
+
+def _way(site: Site) -> tuple[int, str, str]:
+    return site.layer, site.pass_, site.precision

@@ -1,0 +1,21 @@
+"""torch's pipelining, whose stages may each number their layers from 0."""
+
+import weakref
+from typing import Any
+
+from ..core import Probe
+from ..events import Layer
+from ..layers.naming import Placement
+
+
+def attach(probe: Probe, module: Any) -> None:
+    stages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def building(_stage: Any, submodule: Any, stage_index: int, *_: Any, **__: Any) -> None:
+        stages[submodule] = stage_index
+
+    def describe(layer: Layer, placement: Placement) -> None:
+        layer.stage = next((stages[each] for each in placement.chain if each in stages), None)
+
+    probe.hooks.patch(module._PipelineStageBase, "__init__", building)
+    probe.descriptions.describers.append(describe)

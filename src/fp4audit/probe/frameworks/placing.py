@@ -1,0 +1,104 @@
+"""Finds the layer and pass of a GEMM that comes with no word of either."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core import Probe
+from ..hooks import After
+from ..instruments.gemms import Call
+from ..layers.callers import Callers
+from ..layers.owners import LINEAR, OPTIMIZER, PRODUCT
+from ..layers.tape import Forward
+
+_HIGH = ("bf16", "fp16", "fp32")
+
+
+class Operands(NamedTuple):
+    a: Any
+    b: Any
+    manner: tuple[Any, ...] = ()  # types, layout and flags, which a repeated call has too
+    is_telling: bool = False  # no Dgrad is called in the manner of an Fprop
+
+
+def place(probe: Probe, call: Call, operands: Operands, where: Callers) -> After | None:
+    node = torch._C._current_autograd_node()
+    # A backward node that runs modules, or user code with gradients on, recomputes a checkpoint.
+    is_recompute = where.module is not None or (where.source and torch.is_grad_enabled())
+    if node is not None and not is_recompute:
+        return _backward(probe, call, operands, node, where)
+    return _forward(probe, call, operands, where)
+
+
+def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> After | None:
+    gemms, layers, (a, b, *_) = probe.gemms, probe.layers, operands
+    layers.add_root(where.root)
+    in_optimizer = probe.optimizer_depth and where.module is None
+    if in_optimizer and not torch.is_grad_enabled():
+        optimizer = layers.get(OPTIMIZER, None, "optimizer", call.k, call.n)
+        return gemms.unmatched(call, optimizer, "unknown", where)
+    if isinstance(a, torch.nn.Parameter) or isinstance(a._base, torch.nn.Parameter):
+        # weight @ x is the transpose of the usual product.
+        swapped = call._replace(m=call.n, n=call.m)
+        if layer := layers.with_parameter(where, a, swapped.k, swapped.n):
+            return gemms.forward(swapped, layer, where)
+    layer = layers.with_weight(where, b, call.k, call.n, call.precision not in _HIGH)
+    # A fused loss works out the head's gradients in its forward pass.
+    earlier = None if where.compiled else gemms.tape.of_running_function()
+    if earlier and earlier.layer.kind == LINEAR and earlier.k != earlier.n:
+        pass_ = "dgrad" if layer else "wgrad"
+        if layer in (None, earlier.layer) and _is_pass_of(call, earlier, pass_):
+            return gemms.open(call, earlier, pass_)
+    if layer is None:
+        layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
+    layer.manner, layer.address = operands.manner, b.data_ptr()
+    return gemms.forward(call, layer, where, [b])
+
+
+def _backward(
+    probe: Probe, call: Call, operands: Operands, node: Any, where: Callers
+) -> After | None:
+    gemms, a = probe.gemms, operands.a
+    # Where tokens and outputs are as many, only the layout tells: Wgrad transposes its left side.
+    passes = ("wgrad", "dgrad") if a.stride(-2) == 1 < a.stride(-1) else ("dgrad", "wgrad")
+    forwards = gemms.tape.of_node(node)
+    candidates = [(f, pass_) for f in forwards for pass_ in passes if _is_pass_of(call, f, pass_)]
+    if where.compiled:
+        candidates = _in_compiled_code(call, operands, forwards, candidates)
+    if not candidates and len(forwards) == 1 and not gemms.watch.is_relaxed:
+        candidates = [(forwards[0], pass_) for pass_ in passes]
+    if match := gemms.tape.claim(candidates):
+        return gemms.open(call, *match)
+    kind = LINEAR if call.groups == 1 else PRODUCT
+    layer = probe.layers.get(kind, None, node.name(), call.k, call.n)
+    return gemms.unmatched(call, layer, "unknown", where)
+
+
+def _in_compiled_code(
+    call: Call, operands: Operands, forwards: list[Forward], gradients: list[tuple[Forward, str]]
+) -> list[tuple[Forward, str]]:
+    """One node holds all layers of a region, and its recomputation too. The likeliest first."""
+    repeats = [
+        (forward, "recompute")
+        for forward in reversed(forwards)
+        if forward.layer.manner == operands.manner
+        and forward.shape_of("fprop") == (call.m, call.k, call.n)
+    ]
+    address, is_high = operands.b.data_ptr(), call.precision in _HIGH
+
+    def unlikeness(candidate: tuple[Forward, str]) -> tuple[bool, bool, bool]:
+        layer, is_repeat = candidate[0].layer, candidate[1] == "recompute"
+        was_high = bool(layer.manner) and layer.manner[0].startswith(_HIGH)
+        is_elsewhere = is_high and layer.address != address
+        return was_high != is_high, is_repeat != operands.is_telling, is_elsewhere
+
+    return sorted(repeats + gradients, key=unlikeness)
+
+
+def _is_pass_of(call: Call, forward: Forward, pass_: str) -> bool:
+    m, k, n = forward.shape_of(pass_)
+    if call.groups > 1:
+        # Tokens are counted over all groups, which the two sides of a Wgrad split differently.
+        same_work = call.m * call.k * call.n == m * k * n
+        return same_work and k in (call.k, call.k * (call.groups if pass_ == "wgrad" else 1))
+    return call.k == k and {call.m, call.n} == {m, n}

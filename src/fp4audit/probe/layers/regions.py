@@ -1,0 +1,66 @@
+"""Finds the layer behind a GEMM of compiled code, which runs no modules.
+
+Layers of one shape and kind are taken to run in the order of their definition. The compiler may
+swap two of them, but these ran alike. Where the count shows that one is left out or called twice,
+they get no names of their own.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .weights import converted_to, features, fits, local, matrices
+
+_Key = tuple[int, int, int, bool]
+
+
+@dataclass
+class _Queue:
+    modules: list[Any]
+    call: int = -1  # of the region, by its autograd node
+    turn: int = 0
+
+
+class Regions:
+    def __init__(self) -> None:
+        self._queues: dict[_Key, _Queue] = {}
+        self._uneven: set[_Key] = set()
+
+    def next(self, region: Any, k: int, n: int, is_quantized: bool) -> Any:
+        key = (id(region), k, n, is_quantized)
+        if (queue := self._queues.get(key)) is None:
+            queue = self._queues[key] = _Queue(_candidates(region, k, n, is_quantized))
+        if queue.call != (call := torch.autograd._get_sequence_nr()):
+            self._close(key, queue)
+            queue.call = call
+        if not queue.modules or key in self._uneven:
+            return None
+        queue.turn += 1
+        return queue.modules[(queue.turn - 1) % len(queue.modules)]
+
+    def end_step(self) -> None:
+        """No module is to be kept alive."""
+        for key, queue in self._queues.items():
+            self._close(key, queue)
+        self._queues.clear()
+
+    def _close(self, key: _Key, queue: _Queue) -> None:
+        if queue.turn % (len(queue.modules) or 1):
+            self._uneven.add(key)
+        queue.turn = 0
+
+
+def _candidates(region: Any, k: int, n: int, is_quantized: bool) -> list[Any]:
+    fitting = [
+        (module, local(weight).shape)
+        for module in region.modules()
+        for weight in matrices(module).values()
+        if weight.dim() == 2 and fits(local(weight), k, n)
+    ]
+    # nn.Linear stores (out, in), which tells an up projection from a down projection.
+    linear = [m for m, shape in fitting if all(features(m)) and tuple(shape) == (n, k)]
+    # A sharded weight has its true size only in the module's attributes.
+    linear = linear or [m for m in region.modules() if features(m) == (k, n)]
+    modules = linear or list(dict.fromkeys(module for module, _ in fitting))
+    return [m for m in modules if bool(converted_to(m)) == is_quantized] or modules

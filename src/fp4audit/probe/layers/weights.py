@@ -1,0 +1,50 @@
+"""What a module's parameters tell of the GEMMs that it may run."""
+
+from typing import Any
+
+import torch
+
+_PRECISIONS = {"NVFP4": "nvfp4", "MXFP8": "mxfp8", "Float8": "fp8"}
+
+
+def matrices(module: Any) -> dict[str, Any]:
+    """A module's own parameters of two or more dimensions."""
+    return {name: p for name, p in module._parameters.items() if p is not None and p.dim() > 1}
+
+
+def features(module: Any) -> tuple[Any, Any]:
+    return vars(module).get("in_features"), vars(module).get("out_features")
+
+
+def fits(matrix: Any, k: int, n: int) -> bool:
+    return tuple(matrix.shape[-2:]) in ((n, k), (k, n))
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def stacks_of(region: Any, k: int, n: int) -> list[torch.nn.Module]:
+    """The modules that hold experts of this size as one tensor."""
+    return [
+        module
+        for module in region.modules()
+        if any(w.dim() > 2 and fits(w, k, n) for w in matrices(module).values())
+    ]
+
+
+def converted_to(module: Any) -> str | None:
+    """The precision that a module's class is made for. Newer recipes wrap the weight instead."""
+    return next(filter(None, map(precision_of_class, [module, *matrices(module).values()])), None)
+
+
+def precision_of_class(value: Any) -> str | None:
+    names = [
+        cls.__name__
+        for cls in type(value).__mro__
+        if cls.__module__.startswith(("torchao", "torchtitan"))
+    ]
+    return next(
+        (p for name in names for start, p in _PRECISIONS.items() if name.startswith(start)), None
+    )

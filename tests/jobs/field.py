@@ -1,0 +1,74 @@
+"""Small jobs as people write them, in the style that the argument names. The model is FP32."""
+
+import contextlib
+import copy
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+style = sys.argv[1]
+torch.manual_seed(0)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256))
+        self.tail = nn.Linear(256, 1024, bias=False)
+        self.down, self.up = nn.Linear(256, 16), nn.Linear(16, 256)
+        self.per_batch = nn.Linear(256, 256)
+
+    def hidden(self, x):
+        x = self.layers(x)
+        if style == "small":
+            x = x + self.up(self.down(x)) + self.per_batch(x[:8]).mean(0)
+        return x
+
+    def forward(self, x):
+        return self.hidden(x) if style == "fused_loss" else self.tail(self.hidden(x))
+
+
+class FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        of_weight, of_hidden = torch.zeros_like(weight), []
+        for rows in hidden.split(64):
+            error = F.linear(rows, weight).softmax(-1)
+            of_weight.addmm_(error.t(), rows)
+            of_hidden.append(error @ weight)
+        ctx.save_for_backward(torch.cat(of_hidden), of_weight)
+        return error.mean()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.saved_tensors
+
+
+def narrow(is_on):
+    return torch.autocast("cpu", torch.bfloat16) if is_on else contextlib.nullcontext()
+
+
+model = Model().train(style != "eval_mode")
+teacher = copy.deepcopy(model).requires_grad_(False) if style == "teacher" else None
+model.layers[2].requires_grad_(style != "frozen_middle")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+labels = torch.randint(1024, (128,))
+for step in range(1, 11 if style.endswith("short") else 13):
+    x = torch.randn(128, 256)
+    if style == "rollouts":
+        with torch.no_grad(), narrow(True):
+            model(x)
+    with narrow(style.startswith("changes") and step in map(int, sys.argv[2:])):
+        output = model(x)
+    if style == "fused_loss":
+        loss = FusedLoss.apply(output, model.tail.weight)
+    elif teacher:
+        loss = F.mse_loss(output, teacher(x) + 1)
+    else:
+        loss = F.cross_entropy(output.float(), labels)
+    has_signal = not (style.startswith("no_signal") and step in map(int, sys.argv[2:]))
+    (loss * has_signal).backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
