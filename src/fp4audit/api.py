@@ -13,8 +13,8 @@ from fp4audit.attribution.from_run import audit_run
 from fp4audit.attribution.inputs import load_job
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, Gemm
-from fp4audit.capture import DEFAULT_TIMEOUT_S
-from fp4audit.capture.command import job_command
+from fp4audit.capture import DEFAULT_TIMEOUT_S, destinations
+from fp4audit.capture.command import job_command, named_paths
 from fp4audit.capture.session import capture
 from fp4audit.checks import RULES
 from fp4audit.errors import InputError
@@ -105,12 +105,16 @@ def check(
     """
     if not command or min(warmup, steps) < 1:
         raise InputError("check needs a script or command, a warm-up step and a measured step")
-    if save is not None and not os.access(Path(save).parent, os.W_OK):
-        raise InputError(f"{save}: cannot be written")
+    words = [os.fspath(word) for word in command]
+    if save is not None:
+        destinations.require_writable(Path(save))
+        destinations.require_apart([Path(save)], named_paths(words))
+        destinations.require_audit_or_nothing(Path(save))
+        destinations.discard([Path(save)])
     settings = settings or load_settings()
-    with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
         plan = Plan(folder, profiler, warmup, steps, step_on=step_on)
-        capture(job_command([os.fspath(word) for word in command]), plan, None, timeout_s)
+        capture(job_command(words), plan, None, timeout_s)
         audit = audit_run(Path(folder), Classifier(settings.kernels))
     if save is not None:
         store.save(audit, Path(save))

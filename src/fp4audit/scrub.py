@@ -71,7 +71,9 @@ def _scrub(run: RunFolder, target: Path) -> None:
             problem.message = without_paths(problem.message)
         for note in record.of(events.Note):
             note.message = without_paths(note.message)
-        lines = (event.encode() for kind in events.EVENTS.values() for event in record.of(kind))
+        # The manifest has what these two tell, without folders and secrets.
+        kinds = (k for k in events.EVENTS.values() if k not in (events.Wrote, events.Uncaught))
+        lines = (event.encode() for kind in kinds for event in record.of(kind))
         (target / f"{record.pid}{events.RECORD_SUFFIX}").write_text("".join(lines))
     quotes = te_log.pick_lines(run.job_output())
     (target / JOB_LOG).write_text("".join(f"{each.text}\n" * each.times for each in quotes))

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 Say = Callable[[str], None]
 # A number that is a whole segment of a module path.
@@ -91,4 +92,6 @@ def fold(modules: Iterable[str]) -> list[str]:
 
 def say(message: str) -> None:
     """Standard output is for the result."""
-    print(f"fp4audit: {message}", file=sys.stderr, flush=True)
+    with suppress(OSError, ValueError, AttributeError):  # a run outlives its standard error
+        sys.stderr.write(f"fp4audit: {message}\n")
+        sys.stderr.flush()

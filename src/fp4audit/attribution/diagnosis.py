@@ -4,9 +4,18 @@ import re
 import signal
 from collections.abc import Iterator
 
+from fp4audit.attribution.side_effects import side_effects
 from fp4audit.audit.model import Audit, Gap, Note
 from fp4audit.capture.nsys import INSTALL_ADVICE
-from fp4audit.capture.run_folder import NO_NSYS, UNDER_NSYS, Manifest
+from fp4audit.capture.run_folder import (
+    ABANDONED,
+    NO_NSYS,
+    STEPLESS,
+    UNDER_NSYS,
+    UNOBSERVED,
+    UNRECORDED,
+    Manifest,
+)
 from fp4audit.data import load_rules
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder
 
@@ -21,6 +30,14 @@ _NO_STEP_ADVICE = (
     "A step is an optimizer step, or else a backward pass; "
     "name another with --step-on MODULE:FUNCTION."
 )
+_NO_PROBE_ADVICE = (
+    "It enters through PYTHONPATH, so a launcher must add to that rather than reset it. Run "
+    "fp4audit inside the container and on the node that trains, with Python 3.10 or newer, and "
+    "without python's -I, -E or -S."
+)
+_PATIENCE_ADVICE = (
+    "If this was only its start-up, raise --timeout, which makes `check` wait longer."
+)
 
 
 def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> None:
@@ -30,17 +47,20 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
     steps = min((record.step_count for record in trainers), default=0)
     causes = list(_early_end(folder, steps))
     has_ended_well = not causes
-    has_crashed = ending.reason == "exited" and ending.exit_code
+    has_crashed = ending.reason == "exited" and (ending.exit_code or ending.hidden_failure)
+    if ending.profiler_failure:
+        causes.insert(len(causes) if has_crashed else 0, _profiler_failure(folder))
     if gpu_problem and not audit.kernels:
         advice = "Run `check` on a GPU machine. `report` judges saved audits anywhere."
         causes.append(Gap(f"No NVIDIA GPU was found ({gpu_problem}).", advice))
-    elif trainers and not audit.kernels and not has_crashed:
+    elif trainers and not (audit.kernels or has_crashed or ending.profiler_failure):
         causes.append(_no_kernels(manifest, trainers))
     if has_ended_well and steps < plan.total_steps:
         message = (
             f"The job ended by itself after {steps} steps; a full audit takes {plan.total_steps}."
         )
         audit.notes.append(Note(message))
+    audit.notes += side_effects(manifest)
     audit.gaps[:0] = causes
 
 
@@ -51,20 +71,40 @@ def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
         yield Gap(*_REFUSALS[ending.reason])
     elif ending.reason == "interrupted":
         yield Gap(f"Interrupted {when}.", "Run it again and let it finish.")
+    elif ending.unobserved and not steps and not (ending.reason == "exited" and ending.exit_code):
+        was_stopped = ending.reason == UNOBSERVED
+        yield Gap(
+            f"The probe was never loaded in `{ending.unobserved}`"
+            + (", so the job was stopped." if was_stopped else "."),
+            f"{_NO_PROBE_ADVICE} {_PATIENCE_ADVICE}" if was_stopped else _NO_PROBE_ADVICE,
+        )
+    elif ending.reason == STEPLESS:
+        yield Gap(
+            "The job was stopped: it kept running GEMMs, but no training step was found.",
+            f"{_NO_STEP_ADVICE} {_PATIENCE_ADVICE}",
+        )
+    elif ending.reason == UNRECORDED:
+        yield Gap(
+            f"The job was stopped {when}: the probe could not write its record.",
+            "Make room in the temporary folder, or name another with TMPDIR.",
+        )
+    elif ending.reason == ABANDONED:
+        yield Gap(
+            f"The command returned {when}, and left the training running in the background.",
+            "Run it in the foreground, or end the script with `wait`.",
+        )
     elif ending.reason == "timeout":
         advice = "Its output shows where it was. Raise --timeout if it is only slow."
         yield Gap(f"The job timed out {when}.", advice if steps else f"{advice} {_NO_STEP_ADVICE}")
     elif ending.reason == "finished":
         if steps < plan.total_steps:
             yield Gap(f"The probe's record is cut short {when}.", "Copy the whole run again.")
-    elif ending.exit_code:
+    elif ending.exit_code or ending.hidden_failure:
         yield _crash(folder, when)
+    elif ending.exit_code is None and ending.profiler_failure:
+        return
     elif not folder.has_probe:
-        yield Gap(
-            "The probe was never loaded.",
-            "It enters through PYTHONPATH: run fp4audit inside the container and on the node "
-            "that trains, with Python 3.10 or newer, and without python's -I, -E or -S.",
-        )
+        yield Gap("The probe was never loaded.", _NO_PROBE_ADVICE)
     elif not steps:
         yield Gap("The job ended before its first training step.", _NO_STEP_ADVICE)
     elif steps <= plan.warmup:
@@ -76,7 +116,10 @@ def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
 
 def _crash(folder: RunFolder, when: str) -> Gap:
     ending = folder.manifest.ending
-    if error := ending.error:
+    # An exit code says more than the probe's guess that a process was killed.
+    is_exception = re.match(r"[\w.]+:", ending.hidden_failure or "")
+    told = ending.hidden_failure if is_exception or not ending.exit_code else None
+    if error := ending.error or told:
         row = next(r for r in load_rules("crashes")["crash"] if re.search(r["match"], error, re.I))
         return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:300]}", row["advice"])
     if ending.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
@@ -85,6 +128,15 @@ def _crash(folder: RunFolder, when: str) -> Gap:
     if ending.was_silent and not folder.has_probe and (said := ending.profiler_said):
         return Gap(f"The job did not start. nsys said: {said}", "Try --profiler torch.")
     return Gap(f"The job failed with exit code {ending.exit_code} {when}.", "See the job's output.")
+
+
+def _profiler_failure(folder: RunFolder) -> Gap:
+    ending = folder.manifest.ending
+    said = f" nsys said: {ending.profiler_said}" if ending.profiler_said else ""
+    return Gap(
+        f"The profiler failed, not the job: nsys {ending.profiler_failure}.{said}",
+        "Run `fp4audit doctor`, measure fewer --steps, or try --profiler torch.",
+    )
 
 
 def _no_kernels(manifest: Manifest, trainers: list[ProcessRecord]) -> Gap:

@@ -1,8 +1,10 @@
 """From the words after `check` to the command that starts the job."""
 
 import importlib.util
+import re
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from fp4audit.errors import InputError
@@ -34,3 +36,19 @@ def job_python() -> str:
     if importlib.util.find_spec("torch"):
         return sys.executable
     return shutil.which("python3") or sys.executable
+
+
+def named_paths(command: list[str]) -> list[Path]:
+    """Whatever in a command may be a path: also after "=", in a shell's -c, or as a module."""
+    words = [
+        word
+        for argument in command
+        for word in (
+            argument,
+            argument.partition("=")[2],
+            *re.split(r"""[\s=,;'"<>|&]""", argument),
+        )
+    ]
+    modules = [after for before, after in pairwise(command) if before == "-m"]
+    words += [f"{module.replace('.', '/')}.py" for module in modules]
+    return [Path(word) for word in dict.fromkeys(words) if word]

@@ -12,19 +12,21 @@ from typing import BinaryIO
 
 import fp4audit.probe
 from fp4audit.capture import nsys
-from fp4audit.capture.last_words import read_ending
+from fp4audit.capture.futility import Futility
+from fp4audit.capture.last_words import hidden_failure, read_ending
 from fp4audit.capture.processes import JobProcesses, pid_is_alive, wait_until
 from fp4audit.capture.progress import Progress
-from fp4audit.capture.run_folder import JOB_LOG, NSYS_EXPORT, PROFILER_LOG, Ending
+from fp4audit.capture.redaction import shareable_command, without_paths
+from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, NSYS_EXPORT, PROFILER_LOG, Ending
+from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
 from fp4audit.probe.events import PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
 _POLL_S = 0.05
 _SIGNAL_GRACE_S = 5
-# Time for a job that was told to exit to finish what it is saving.
-_EXIT_GRACE_S = 60
-_REPORT_GRACE_S = 120
+# How long the profiler may neither compute nor write before it counts as hanging.
+_PROFILER_IDLE_S = 120
 # NVTE_DEBUG_LEVEL=2 would synchronize under FP8 attention. No release reads NVTE_LOG_LEVEL.
 _LOGGING = {
     "NVTE_DEBUG": "1",
@@ -32,49 +34,120 @@ _LOGGING = {
     "NVTE_LOG_LEVEL": "1",
     "PYTHONUNBUFFERED": "1",
 }
-# Keeps the job's output apart from nsys's. The command is passed as arguments, never parsed.
-_REDIRECT = ("/bin/sh", "-c", 'log=$1; shift; exec "$@" >>"$log" 2>&1', "fp4audit")
+_SHELL_PID, _EXIT_CODE = "shell.pid", "job.exit"
+# Keeps the job's output and exit code apart from nsys's. The command is never parsed.
+_SHELL = f"""trap : INT TERM; echo $$ >"$0/{_SHELL_PID}"
+(exec "$@" >>"$0/{JOB_LOG}" 2>&1); echo $? >"$0/{_EXIT_CODE}"; exit 0"""
 
 
 def run_job(
-    command: list[str], plan: Plan, nsys_path: Path | None, timeout_s: float, say: Say
+    command: list[str],
+    progress: Progress,
+    nsys_path: Path | None,
+    timeout_s: float,
+    has_gpu: bool,
+    say: Say,
 ) -> Ending:
-    folder = Path(plan.folder)
-    (folder / JOB_LOG).touch()
+    plan, folder = progress.plan, Path(progress.plan.folder)
+    for name in (JOB_LOG, f"{os.getpid()}.supervising"):
+        (folder / name).touch()
     profiler = nsys.profile_command(nsys_path, folder / Path(NSYS_EXPORT).stem) if nsys_path else []
     with (
         _interruptions() as interrupted,
         (folder / PROFILER_LOG).open("wb") as profiler_log,
         (folder / JOB_LOG).open("rb") as output,
     ):
-        root = _start([*profiler, *_REDIRECT, str(folder / JOB_LOG), *command], plan, profiler_log)
+        root = _start(
+            [*profiler, "/bin/sh", "-c", _SHELL, plan.folder, *command], plan, profiler_log
+        )
         processes = JobProcesses(root.pid, plan.encode())
-        progress, deadline = Progress(plan, say), time.monotonic() + timeout_s
+        futility = Futility(processes, progress, timeout_s, has_gpu)
+        deadline = time.monotonic() + timeout_s
 
         def look() -> str | None:
+            shell = _number_in(folder / _SHELL_PID)
+            processes.own.update([shell] if shell else [])
+            # nsys may end before the job does.
+            has_exited = not pid_is_alive(shell) if shell else root.poll() is not None
             _relay(output)
             # Listing all processes is slow enough to disturb the measured steps.
             if progress.update() and not progress.is_measuring:
                 processes.note_descendants()
+            if progress.is_finished:
+                return "finished"
+            if has_exited:
+                is_left = any(map(pid_is_alive, progress.multiplying))
+                return ABANDONED if is_left and _number_in(folder / _EXIT_CODE) == 0 else "exited"
             is_late = time.monotonic() > deadline
-            return "interrupted" if interrupted else "timeout" if is_late else None
+            return "interrupted" if interrupted else "timeout" if is_late else futility.reason()
 
+        def keep_waiting() -> bool:
+            _relay(output)
+            progress.update()
+            return not interrupted
+
+        wind_down = WindDown(processes, progress, keep_waiting, say)
         try:
-            reason = _watch(root, progress, look)
-            if reason in ("timeout", "interrupted"):
-                say("stopping the job and keeping what was captured")
-                # On SIGINT Python prints where it was, and the probe writes what it has.
-                processes.end(signal.SIGINT, _SIGNAL_GRACE_S)
-            elif reason == "finished" and not wait_until(lambda: root.poll() is not None, 0.5):
-                # What a wrapper would run after training is not part of the audit.
-                processes.end(signal.SIGTERM, _SIGNAL_GRACE_S)
-            wait_until(lambda: root.poll() is not None or len(interrupted) > 1, _REPORT_GRACE_S)
-            exit_code = root.poll()
+            while not (reason := look()):
+                time.sleep(_POLL_S)
+            if reason == "finished":
+                wind_down.unwind()
+                # What libraries say of losing their launcher would alarm. The log has it.
+                _relay(output)
+                wind_down.release()
+            else:
+                if reason != "exited":
+                    say("stopping the job and keeping what was captured")
+                    interrupted.clear()
+                (wind_down.tidy if reason == "exited" else wind_down.stop)()
+                _relay(output)
+            interrupted.clear()
+            profiler_failure = _wait_for_profiler(root, processes, lambda: bool(interrupted), say)
+        except BaseException:
+            wind_down.stop()
+            raise
         finally:
             processes.end(signal.SIGTERM, _SIGNAL_GRACE_S, with_profiler=True)
             root.wait()
-            _relay(output)
-    return read_ending(folder, reason, exit_code)
+    exit_code = _number_in(folder / _EXIT_CODE)
+    if exit_code is None and not nsys_path:  # the job has killed its whole process group
+        exit_code = root.returncode
+    ending = read_ending(folder, reason, exit_code, command)
+    if reason == "exited" and (failure := hidden_failure(progress)):
+        ending.hidden_failure = without_paths(failure, command)
+    ending.profiler_failure = profiler_failure if nsys_path else None
+    ending.unobserved = shareable_command(futility.unobserved)[:100] or None
+    ending.cut_off, ending.left_running = wind_down.cut_off, wind_down.left_running
+    return ending
+
+
+def _wait_for_profiler(
+    root: "subprocess.Popen[bytes]",
+    processes: JobProcesses,
+    is_interrupted: Callable[[], bool],
+    say: Say,
+) -> str | None:
+    """A large trace takes many minutes to export. Returns what went wrong, if anything did."""
+    work, worked_at = None, time.monotonic()
+    while not wait_until(
+        lambda: root.poll() is not None or is_interrupted(), _PROFILER_IDLE_S / 12
+    ):
+        if work is None:
+            say("waiting for nsys to write its trace; Ctrl-C gives it up")
+        earlier, work = work, processes.work_done()
+        if earlier is None or abs(work - earlier) > _PROFILER_IDLE_S / 1200:
+            worked_at = time.monotonic()
+        elif time.monotonic() > worked_at + _PROFILER_IDLE_S:
+            return "hung as it wrote the trace"
+    if (code := root.poll()) is None:
+        return "was interrupted as it wrote the trace"
+    return f"was ended by signal {-code}" if code < 0 else f"exited with {code}" if code else None
+
+
+def _number_in(path: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return int(path.read_text())
+    return None
 
 
 def _start(command: list[str], plan: Plan, log: BinaryIO) -> "subprocess.Popen[bytes]":
@@ -91,23 +164,6 @@ def _start(command: list[str], plan: Plan, log: BinaryIO) -> "subprocess.Popen[b
         raise InputError(f"{command[0]} cannot be started: {error.strerror}") from error
 
 
-def _watch(
-    root: "subprocess.Popen[bytes]", progress: Progress, look: Callable[[], str | None]
-) -> str:
-    """`look` is called at each turn, and gives a reason to stop, if there is one."""
-    finished_at = None
-    while True:
-        has_exited, reason = root.poll() is not None, look()
-        if progress.is_finished:
-            finished_at = finished_at or time.monotonic()
-            is_over = has_exited or not any(map(pid_is_alive, progress.trainers))
-            if is_over or reason == "interrupted" or time.monotonic() > finished_at + _EXIT_GRACE_S:
-                return "finished"
-        elif reason := "exited" if has_exited else reason:
-            return reason
-        time.sleep(_POLL_S)
-
-
 def _environment(plan: Plan) -> dict[str, str]:
     boot = Path(fp4audit.probe.__file__).parent / "boot"
     python_path = os.pathsep.join(filter(None, (str(boot), os.environ.get("PYTHONPATH"))))
@@ -121,7 +177,7 @@ def _environment(plan: Plan) -> dict[str, str]:
 
 def _relay(output: BinaryIO) -> None:
     if chunk := output.read():
-        with suppress(BrokenPipeError):
+        with suppress(OSError, ValueError, AttributeError):  # a run outlives its standard error
             sys.stderr.buffer.write(chunk)
             sys.stderr.buffer.flush()
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from pathlib import Path
 
+from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import without_paths
 from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending
 
@@ -11,14 +12,28 @@ _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)\b.*)
 _COMPLAINT = re.compile(r"error|fail|unable|unrecog|not found", re.IGNORECASE)
 
 
-def read_ending(folder: Path, reason: str, exit_code: int | None) -> Ending:
+def read_ending(folder: Path, reason: str, exit_code: int | None, command: list[str]) -> Ending:
     lines = _last_lines(folder / JOB_LOG)
     errors = [match[1] for line in lines if (match := _EXCEPTION.match(line))]
     # A launcher's own error only says that a rank failed.
     errors = [error for error in errors if "ChildFailedError" not in error] or errors
     complaint = next(filter(_COMPLAINT.search, _last_lines(folder / PROFILER_LOG)), None)
-    error = without_paths(errors[-1]) if errors and exit_code else None
-    return Ending(reason, exit_code, error, complaint and without_paths(complaint)[:300], not lines)
+    error = (
+        without_paths(errors[-1], command) if errors and exit_code and reason == "exited" else None
+    )
+    return Ending(
+        reason, exit_code, error, complaint and without_paths(complaint, command)[:300], not lines
+    )
+
+
+def hidden_failure(progress: Progress) -> str | None:
+    """How training failed, by the probe's account. `| tee` and `|| true` hide an exit code."""
+    suspects = set(progress.trainers) or progress.multiplying or set(progress.uncaught)
+    errors = [error for pid, error in progress.uncaught.items() if pid in suspects]
+    if errors:
+        return min(errors, key=lambda error: "ChildFailedError" in error)
+    has_vanished = set(progress.trainers) - progress.announced("exited")
+    return "a training process was killed" if has_vanished else None
 
 
 def _last_lines(path: Path) -> list[str]:

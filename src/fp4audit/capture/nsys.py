@@ -17,9 +17,10 @@ _USUAL_PLACES = (
     "usr/local/cuda*/nsight-systems*/bin/nsys",
 )
 # CUDA and NVTX only: sampling and GPU counters need privileges that containers lack.
+# Without --kill=none, nsys may send the job SIGTERM as the capture range ends.
 _OPTIONS = f"""--trace=cuda,nvtx --sample=none --cpuctxsw=none --cuda-graph-trace=node
     --capture-range=nvtx --nvtx-capture={CAPTURE_RANGE} --capture-range-end=stop
-    --wait=primary --export=sqlite"""
+    --kill=none --wait=primary --export=sqlite"""
 # Without this, nsys only waits for ranges whose names were registered.
 ENVIRONMENT = {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
 INSTALL_ADVICE = "Install Nsight Systems, name it with --nsys, or use --profiler torch."

@@ -1,45 +1,98 @@
 """Finds and ends a job's processes, also those that left its process tree."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from pathlib import Path
 from signal import SIGKILL
 
 import psutil
 
 from fp4audit.probe.events import PLAN_VARIABLE
 
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox", "make", "gmake"}
+
 
 class JobProcesses:
     """The descendants of one process, and whatever else inherited the plan."""
 
     def __init__(self, root_pid: int, plan: str) -> None:
-        self._root = psutil.Process(root_pid)
+        self.own = {root_pid}  # fp4audit's, around the job
         self._plan = plan
-        self._seen = {self._root}
+        self._seen = {psutil.Process(root_pid)}
 
     def note_descendants(self) -> None:
         """A process that renames itself loses the plan from its visible environment."""
-        with suppress(psutil.Error):
-            self._seen.update(self._root.children(recursive=True))
+        for process in [each for each in self._seen if each.pid in self.own]:
+            with suppress(psutil.Error):
+                self._seen.update(process.children(recursive=True))
 
-    def running(self, *, with_profiler: bool) -> list[psutil.Process]:
+    def running(self, *, with_profiler: bool = False) -> list[psutil.Process]:
+        """The oldest first, so that a parent comes before its children."""
         self.note_descendants()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get(PLAN_VARIABLE) == self._plan:
                     self._seen.add(process)
-        return [p for p in self._seen if _is_alive(p) and (with_profiler or not _is_profiler(p))]
+        alive = sorted(filter(is_alive, self._seen), key=lambda p: (p.create_time(), p.pid))
+        return [p for p in alive if with_profiler or not (p.pid in self.own or _is_profiler(p))]
+
+    def launchers(self, trainers: Collection[int]) -> list[psutil.Process]:
+        """Those that wait for the training to end, and might then take it for finished."""
+        running = self.running()
+        workers = [p for p in running if p.pid in trainers]
+        # A data loader's workers are forks of the process that trains.
+        workers = workers or [p for p in running if has_torch(p) and not is_fork(p)] or running
+        above = {ancestor.pid for worker in workers for ancestor in ancestors(worker)}
+        return [p for p in running if p.pid in above and p.pid not in trainers]
+
+    def work_done(self) -> float:
+        """Grows while any process works: seconds of CPU time plus megabytes written."""
+        work = 0.0
+        for process in self.running(with_profiler=True):
+            with suppress(psutil.Error, AttributeError, ValueError):  # not every kernel counts I/O
+                work += sum(process.cpu_times()[:4])
+                work += process.io_counters().write_chars / 1e6
+        return work
 
     def end(self, signal: int, grace_s: float, *, with_profiler: bool = False) -> None:
         """Send a signal, and kill what has not ended after the grace period."""
         processes = self.running(with_profiler=with_profiler)
-        _send(processes, signal)
+        send(processes, signal)
         if processes:
-            wait_until(lambda: not any(map(_is_alive, processes)), grace_s)
+            wait_until(lambda: not any(map(is_alive, processes)), grace_s)
             survivors = self.running(with_profiler=with_profiler)
-            _send(survivors, SIGKILL)
-            wait_until(lambda: not any(map(_is_alive, survivors)), grace_s)
+            send(survivors, SIGKILL)
+            wait_until(lambda: not any(map(is_alive, survivors)), grace_s)
+
+
+def ancestors(process: psutil.Process) -> list[psutil.Process]:
+    """The nearest first."""
+    with suppress(psutil.Error):
+        return process.parents()
+    return []
+
+
+def command_of(process: psutil.Process) -> list[str]:
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def is_fork(process: psutil.Process) -> bool:
+    return any(command_of(parent) == command_of(process) for parent in ancestors(process)[:1])
+
+
+def is_shell(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return Path(process.exe()).name in _SHELLS
+    return False
+
+
+def has_torch(process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return b"/libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+    return False
 
 
 def wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
@@ -53,18 +106,18 @@ def wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
 
 def pid_is_alive(pid: int) -> bool:
     try:
-        return _is_alive(psutil.Process(pid))
+        return is_alive(psutil.Process(pid))
     except psutil.Error:
         return False
 
 
-def _send(processes: Iterable[psutil.Process], signal: int) -> None:
+def send(processes: Iterable[psutil.Process], signal: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(signal)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

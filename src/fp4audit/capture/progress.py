@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp4audit.probe import events
 from fp4audit.probe.events import EVENTS, RECORD_SUFFIX, Finished, Plan, Process, Step
 from fp4audit.wording import Say
 
@@ -20,15 +21,24 @@ class _Followed:
 
 class Progress:
     def __init__(self, plan: Plan, say: Say) -> None:
-        self._plan, self._say = plan, say
+        self.plan, self._say = plan, say
         self._processes: dict[int, _Followed] = defaultdict(_Followed)
         self._pid_of_rank: dict[int, int] = {}  # the last to have begun stepping
         self.trainers = self._pid_of_rank.values()
+        self.multiplying: set[int] = set()  # the processes that have run a GEMM
+        self.wrote: dict[str, bool] = {}  # for each file, whether it was there before
+        self.uncaught: dict[int, str] = {}
+        self.problems: list[str] = []
+        self.first_step_at: float | None = None
         self._step = 0
+
+    def announced(self, stage: str) -> set[int]:
+        """The processes that have reached a stage."""
+        return {int(marker.stem) for marker in Path(self.plan.folder).glob(f"[0-9]*.{stage}")}
 
     @property
     def is_measuring(self) -> bool:
-        return self._plan.warmup <= self._step < self._plan.last_traced_step
+        return self.plan.warmup <= self._step < self.plan.last_traced_step
 
     @property
     def is_finished(self) -> bool:
@@ -36,27 +46,36 @@ class Progress:
 
     def update(self) -> bool:
         """Read what is new, and tell of each new step. Returns whether anything was."""
-        grown = [self._read(path) for path in Path(self._plan.folder).glob(f"*{RECORD_SUFFIX}")]
+        grown = [self._read(path) for path in Path(self.plan.folder).glob(f"*{RECORD_SUFFIX}")]
         step = min((self._processes[pid].count for pid in self.trainers), default=0)
         if step and step != self._step:
             self._step = step
-            self._say(f"step {step} of {self._plan.total_steps} ({self._plan.phase(step)})")
+            self._say(f"step {step} of {self.plan.total_steps} ({self.plan.phase(step)})")
         return any(grown)
 
     def _read(self, path: Path) -> bool:
-        process = self._processes[int(path.stem)]
+        pid = int(path.stem)
+        process = self._processes[pid]
         with path.open("rb") as file:
             file.seek(process.offset)
             lines = [line for line in file if line.endswith(b"\n")]
         process.offset += sum(map(len, lines))
         for line in lines:
-            with suppress(ValueError):  # the audit tells of a damaged line
+            with suppress(ValueError, KeyError, TypeError):  # the audit tells of a damaged line
                 fields = json.loads(line)
                 match EVENTS[fields.pop("event")](**fields):
                     case Process(rank=rank):
                         process.rank = rank
-                    case Step(count=count):
-                        process.count, self._pid_of_rank[process.rank] = count, int(path.stem)
+                        self.multiplying.add(pid)
+                    case Step(count=count, time=time):
+                        process.count, self._pid_of_rank[process.rank] = count, pid
+                        self.first_step_at = self.first_step_at or time
+                    case events.Wrote(path=written, replaced=replaced):
+                        self.wrote.setdefault(written, replaced)
+                    case events.Uncaught(error=error):
+                        self.uncaught[pid] = error
+                    case events.Problem(message=message):
+                        self.problems.append(message)
                     case Finished():
                         process.finished = True
         return bool(lines)

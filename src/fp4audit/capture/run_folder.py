@@ -13,6 +13,10 @@ JOB_LOG, PROFILER_LOG, NSYS_EXPORT = "job.log", "nsys.log", "trace.sqlite"
 FORMAT_VERSION = 1
 # Why nothing was started.
 UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
+# Why the job was stopped: it runs without the probe, shows no steps, could not be recorded, or was
+# left running in the background by its launcher.
+UNOBSERVED, STEPLESS, UNRECORDED, ABANDONED = "unobserved", "stepless", "unrecorded", "abandoned"
+WRITTEN, REPLACED, DELETED = "written", "replaced", "deleted"
 
 
 @dataclass
@@ -22,6 +26,11 @@ class Ending:
     error: str | None = None  # the last exception in the job's output
     profiler_said: str | None = None  # its first complaint
     was_silent: bool = False
+    profiler_failure: str | None = None  # how it ended, if not well
+    hidden_failure: str | None = None  # how a training process ended, though the command gave 0
+    unobserved: str | None = None  # the command of a process that has torch but no probe
+    cut_off: list[str] = field(default_factory=list)  # what may have been saving when it was ended
+    left_running: list[str] = field(default_factory=list)  # the other processes that were ended
 
     @property
     def has_started(self) -> bool:
@@ -54,6 +63,7 @@ class Manifest:
     gpu_problem: str | None = None  # why there are no readings
     readings: list[Reading] = field(default_factory=list)
     format: int = FORMAT_VERSION
+    files: dict[str, str] = field(default_factory=dict)  # each written, replaced or deleted
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(asdict(self)), encoding="utf-8")

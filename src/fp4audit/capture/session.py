@@ -9,7 +9,9 @@ from pathlib import Path
 from fp4audit import __version__
 from fp4audit.capture import nsys
 from fp4audit.capture.job import run_job
+from fp4audit.capture.job_files import JobFiles
 from fp4audit.capture.nvml import Sampler
+from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import shareable_command
 from fp4audit.capture.run_folder import NO_NSYS, UNDER_NSYS, Ending, Manifest
 from fp4audit.probe.events import Plan
@@ -41,7 +43,10 @@ def capture(
                 f"running `{manifest.command}` for {plan.total_steps} steps. It really runs: "
                 "whatever it writes, such as checkpoints and logs, is written."
             )
-            manifest.ending = run_job(command, plan, nsys_path, timeout_s, say)
+            files, progress = JobFiles(command, Path(plan.folder)), Progress(plan, say)
+            has_gpu = not sampler.problem
+            manifest.ending = run_job(command, progress, nsys_path, timeout_s, has_gpu, say)
+            manifest.files = files.changes(progress.wrote)
         manifest.readings, manifest.gpu_problem = sampler.readings, sampler.problem
         manifest.versions |= {"driver": sampler.driver} if sampler.driver else {}
     manifest.save(Path(plan.folder))

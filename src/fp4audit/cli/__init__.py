@@ -6,6 +6,7 @@ from typing import NoReturn
 import click
 
 from fp4audit import __version__
+from fp4audit.cli import streams
 from fp4audit.cli.bench import bench
 from fp4audit.cli.check import check
 from fp4audit.cli.classify import classify
@@ -23,17 +24,27 @@ USAGE_ERROR, INTERRUPTED = 2, 3
 class _Commands(click.Group):
     """Holds the one error handler."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        streams.forgive()
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except InputError as error:
             _give_up(ctx, str(error), USAGE_ERROR)
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            _give_up(ctx, f"{place}{error.strerror or error}", USAGE_ERROR)
         except click.UsageError as error:
             if ctx.meta.get("format") != "json":
                 raise
             _give_up(ctx, error.format_message(), USAGE_ERROR)
         except KeyboardInterrupt:
             _give_up(ctx, "interrupted", INTERRUPTED)
+        finally:
+            if why := streams.lost_output():
+                _give_up(ctx, f"standard output cannot be written: {why}", USAGE_ERROR)
 
 
 def _give_up(context: click.Context, message: str, exit_code: int) -> NoReturn:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fp4audit.bench.recipes import BF16, MODES, PRE_QUANTIZED, RECIPES
+from fp4audit.capture.destinations import files_read
 from fp4audit.cli.options import (
     Command,
     config_option,
@@ -19,7 +20,7 @@ from fp4audit.cli.options import (
     preset_option,
     together,
 )
-from fp4audit.cli.output import RUNS_FOLDER, require_outputs, require_writable, show
+from fp4audit.cli.output import RUNS_FOLDER, claim_outputs, require_writable, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 from fp4audit.wording import say
@@ -122,7 +123,9 @@ def bench(
     from fp4audit.bench.sources import read_source
     from fp4audit.policy.loading import load_settings
 
-    require_outputs(outputs, _VIEWS)
+    claim_outputs(
+        outputs, _VIEWS, files_read([source] if source else []), config, [save] if save else []
+    )
     if config and config.suffix == ".json":
         raise InputError(f"--config takes fp4audit's settings; write `fp4audit bench {config}`")
     flags = {name: value for name, value in sizes.items() if value is not None}
@@ -131,8 +134,6 @@ def bench(
     campaign = _campaign(workload, total_steps, gpus, gpu_hour_price)
     chosen = [name for name in RECIPES if name in (BF16, *(recipes or RECIPES))]
     modes = [PRE_QUANTIZED] if pre_quantize else list(MODES)
-    if save:
-        require_writable(save)
     if shapes_only:
         record = Record(workload)
     elif isinstance(found, Record):

@@ -1,3 +1,4 @@
+import glob
 import os
 import re
 import shutil
@@ -11,16 +12,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fp4audit.capture import DEFAULT_TIMEOUT_S
+from fp4audit.capture.destinations import discard, require_writable
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import profiler_options
-from fp4audit.cli.output import RUNS_FOLDER, require_writable
+from fp4audit.cli.output import RUNS_FOLDER
 from fp4audit.errors import InputError
 from fp4audit.probe.events import Plan
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
+    from fp4audit.policy.settings import Settings
 
+_LOG_SUFFIX = ".job.log"
 _steps_option = partial(click.option, type=click.IntRange(1), show_default=True)
 
 
@@ -75,17 +79,31 @@ def check(
     from fp4audit.kernels.classifier import Classifier
 
     judging = Judging(**options)
-    settings = judging.prepare()
+    settings = _prepare(judging, list(command), keep_trace)
     job = job_command(list(command))
     if step_on and not re.fullmatch(r"[\w.]+:[\w.]+", step_on):
         raise InputError(f"--step-on {step_on}: write MODULE:FUNCTION, such as __main__:train_step")
-    with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
         plan = Plan(folder, profiler, warmup, steps, step_on=step_on, references=reference)
         capture(job, plan, nsys_path, timeout)
         audit = audit_run(Path(folder), Classifier(settings.kernels))
         if audit.run.profiler:
             _keep(audit, Path(folder), judging, keep_trace)
     judging.conclude(audit, settings)
+
+
+def _prepare(judging: Judging, command: list[str], keep_trace: bool) -> "Settings":
+    from fp4audit.capture.command import named_paths
+    from fp4audit.capture.run_folder import is_run_folder
+
+    stem = f"{socket.gethostname()}-rank"
+    path = judging.save_path(stem)
+    if judging.save and path != Path(judging.save):  # a folder, which other nodes share
+        discard(path.parent.glob(f"{glob.escape(stem)}[0-9]*{path.suffix}"))
+    if judging.save and keep_trace and is_run_folder(kept := path.with_suffix(".trace")):
+        shutil.rmtree(kept, ignore_errors=True)
+    beside = [path.with_suffix(_LOG_SUFFIX)] if judging.save else []
+    return judging.prepare(named_paths(command), stem, beside)
 
 
 def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> None:
@@ -96,18 +114,21 @@ def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> N
 
     node = f"{socket.gethostname()}-rank{audit.ranks[0].rank if audit.ranks else 0}"
     dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
-    path = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
-    try:
-        require_writable(path)
-        store.save(audit, path)
-    except InputError as error:
-        say(str(error))
-        path = Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
-        store.save(audit, path)
+    wanted = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
+    for place in (wanted, None):
+        try:
+            path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
+            require_writable(path)
+            store.save(audit, path)
+            break
+        except (InputError, OSError) as error:
+            say(str(error))
+    else:
+        return
     say(f"saved the audit as {path}")
     has_unread_trace = not audit.kernels and audit.run.gpu and audit.ranks
     try:
-        shutil.copyfile(folder / JOB_LOG, path.with_suffix(".job.log"))
+        shutil.copyfile(folder / JOB_LOG, path.with_suffix(_LOG_SUFFIX))
         if keep_trace or has_unread_trace:
             kept = keep(folder, path.with_suffix(".trace"))
             say(f"kept the run in {kept}; it holds the job's environment, which --share leaves out")

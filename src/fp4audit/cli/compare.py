@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
+from fp4audit.capture.destinations import files_read
 from fp4audit.cli.options import config_option, output_options, preset_option
-from fp4audit.cli.output import require_outputs, show
+from fp4audit.cli.output import claim_outputs, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 
@@ -43,9 +44,9 @@ def compare(
     from fp4audit.policy.loading import load_settings
     from fp4audit.verdict.judge import EXIT_CODES
 
+    claim_outputs(outputs, _VIEWS, files_read([base, candidate]), config)
     if max_slowdown is not None and not -100 < max_slowdown < math.inf:
         raise InputError(f"--max-slowdown {max_slowdown:g}: give a percentage above -100")
-    require_outputs(outputs, _VIEWS)
     settings = load_settings(config, preset=preset)
     classifier = Classifier(settings.kernels)
     before, after = ((str(path), load_job([path], classifier)) for path in (base, candidate))

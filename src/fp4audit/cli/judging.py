@@ -2,14 +2,16 @@
 
 import os
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from fp4audit.capture.destinations import discard, require_audit_or_nothing
 from fp4audit.cli import options
-from fp4audit.cli.output import require_outputs, require_writable, show
+from fp4audit.cli.output import claim_outputs, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 
@@ -53,17 +55,21 @@ class Judging:
     config: Path | None = None
     preset: str | None = None
 
-    def prepare(self) -> "Settings":
-        """Refuse bad options now rather than after the job has run."""
+    def prepare(self, inputs: Iterable[Path], stem: str, beside: Sequence[Path] = ()) -> "Settings":
+        """Refuse bad options now rather than after the job has run, and clear earlier results.
+
+        `stem` is as for `save_path`, and `beside` are further files that will be written.
+        """
         from fp4audit.policy.loading import load_settings
 
-        require_outputs(self.outputs, formats.REPORT)
-        if self.save:
-            require_writable(self.save_path("audit"))
-        if self.share:
-            if not self.share.name.endswith(".tar.xz"):
-                raise InputError(f"--share {self.share}: the name must end in .tar.xz")
-            require_writable(self.share)
+        if self.share and not self.share.name.endswith(".tar.xz"):
+            raise InputError(f"--share {self.share}: the name must end in .tar.xz")
+        audits = [self.save_path(stem)] if self.save else []
+        saved = [*audits, *filter(None, [self.share]), *beside]
+        claim_outputs(self.outputs, formats.REPORT, inputs, self.config, saved)
+        for path in audits:
+            require_audit_or_nothing(path)
+        discard(saved)
         return load_settings(
             self.config,
             preset=self.preset,

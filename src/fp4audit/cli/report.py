@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from fp4audit.capture.destinations import files_read
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import path_argument, path_option
 
@@ -29,7 +30,7 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     for afterwards in (gc.enable, gc.freeze):
         click.get_current_context().call_on_close(afterwards)
     judging = Judging(**options)
-    settings = judging.prepare()
+    settings = judging.prepare(files_read(paths), "merged")
     with ProgressLine() as progress:
         audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
     if judging.save:

@@ -2,11 +2,13 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from .events import RECORD_SUFFIX, Event, Note, Plan, Problem
 
 PEER_TIMEOUT_S = 120
+_open = open  # as it is before the job's writes are watched
 
 
 class Record:
@@ -14,15 +16,22 @@ class Record:
         self.folder = Path(plan.folder)
         self._peers = os.environ.get("LOCAL_WORLD_SIZE", "") if plan.wraps_launcher else ""
         self._written: set[str] = set()
+        self.is_broken = False
         os.register_at_fork(after_in_child=self._written.clear)
 
     def write(self, event: Event) -> None:
         """Append an event, unless the very same one is there already."""
-        if (key := repr((type(event), vars(event)))) not in self._written:
-            line = event.encode()
-            self._written.add(key)
-            with (self.folder / f"{os.getpid()}{RECORD_SUFFIX}").open("a") as file:
+        if (key := repr((type(event), vars(event)))) in self._written or self.is_broken:
+            return
+        line = event.encode()
+        self._written.add(key)
+        try:
+            with _open(self.folder / f"{os.getpid()}{RECORD_SUFFIX}", "a") as file:
                 file.write(line)
+        except OSError:
+            # Nothing more is written, so a record with a hole never looks finished.
+            self.is_broken = True
+            self.announce("broken")
 
     def problem(self, message: str) -> None:
         self.write(Problem(message))
@@ -34,14 +43,26 @@ class Record:
         self.write(Note(message))
 
     def announce(self, stage: str) -> None:
-        (self.folder / f"{os.getpid()}.{stage}").touch()
+        with suppress(OSError):
+            (self.folder / f"{os.getpid()}.{stage}").touch()
+
+    def has_announced(self, stage: str) -> bool:
+        return str(os.getpid()) in self._announced(stage)
+
+    def wait_for(self, permission: str) -> bool:
+        """Wait until `check` permits the next stage. False if it is no longer there to."""
+        while not (self.folder / permission).exists():
+            if self.is_broken or not any(map(_is_running, self._announced("supervising"))):
+                return False
+            time.sleep(0.01)
+        return True
 
     def meet_peers(self, stage: str) -> None:
         """Wait until every training process on this node has reached the same stage."""
         self.announce(stage)
         expected = int(self._peers) if self._peers.isdigit() else 1
         deadline = time.monotonic() + PEER_TIMEOUT_S
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not self.is_broken:
             peers = self._announced("stepping")
             late = [pid for pid in peers - self._announced(stage) if _is_running(pid)]
             if len(peers) >= expected and not late:

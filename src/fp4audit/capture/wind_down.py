@@ -1,0 +1,191 @@
+"""Ends a job so that nothing which launched it goes on, and no save is cut off in silence.
+
+Launchers are killed before the training ends. Whatever exit code they were shown, `train; rm`
+would go on, and torchrun would report a failure or start its ranks again.
+"""
+
+import re
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fp4audit.capture.job_files import is_the_jobs, shareable_name
+from fp4audit.capture.processes import (
+    JobProcesses,
+    ancestors,
+    command_of,
+    is_alive,
+    is_shell,
+    pid_is_alive,
+    send,
+    wait_until,
+)
+from fp4audit.capture.progress import Progress
+from fp4audit.capture.redaction import shareable_command
+from fp4audit.wording import Say, some
+
+# Each counts from the last time that a file grew.
+_SAVE_GRACE_S, _UNWIND_GRACE_S, _OTHER_NODES_GRACE_S = 30, 15, 130
+_SIGNAL_GRACE_S = 5
+_LONGEST_SAVE_S = 600
+_CHECKPOINT = re.compile(
+    r"ckpt|checkpoint|\.(pth?|safetensors|distcp|bin|pkl|npz|tar|tmp|partial)$|(step|iter)[-_]\d+"
+)
+_LOG = re.compile(r"\.(log|out|err|txt|jsonl|csv|wandb)$|tfevents")
+
+
+class WindDown:
+    """`keep_waiting` is called at each turn of a wait, and is false once the user wants no more."""
+
+    def __init__(
+        self,
+        processes: JobProcesses,
+        progress: Progress,
+        keep_waiting: Callable[[], bool],
+        say: Say,
+    ) -> None:
+        self.cut_off: list[str] = []
+        self.left_running: list[str] = []
+        self._processes, self._progress = processes, progress
+        self._keep_waiting, self._say = keep_waiting, say
+        self._folder = Path(progress.plan.folder)
+        self._given_up: set[str] = set()
+
+    def unwind(self) -> None:
+        """Take a job that has finished its steps through its own clean-up. See probe/ending.py."""
+        trainers = set(self._progress.trainers)
+        launchers = self._processes.launchers(trainers)
+        # In case a rank dies as it unwinds. Other launchers may serve a store or a pipe.
+        send(filter(is_shell, launchers), signal.SIGSTOP)
+        self._wait(self._open_checkpoints, _SAVE_GRACE_S)
+        self._permit("may-unwind")
+
+        def short_of(stage: str, what: str) -> Callable[[], list[str]]:
+            return lambda: [what] * any(map(pid_is_alive, trainers - announced(stage)))
+
+        announced = self._progress.announced
+        self._wait(short_of("unwound", "the job's own clean-up"), _UNWIND_GRACE_S)
+        if trainers <= announced("unwound"):
+            self._wait(short_of("waiting", "the other nodes"), _OTHER_NODES_GRACE_S)
+        self._wait_for_saves(trainers)
+        _kill([*launchers, *self._processes.launchers(trainers)])
+
+    def release(self) -> None:
+        """Let the unwound processes exit. One that hangs now, as NCCL may, has nothing to save."""
+        self._permit("may-exit")
+        trainers = [p for p in self._processes.running() if p.pid in self._progress.trainers]
+        leaving = [p for p in trainers if p.pid in self._progress.announced("unwound")]
+        wait_until(lambda: not any(map(is_alive, leaving)), _SIGNAL_GRACE_S)
+        _kill(trainers)
+        self._end_the_rest()
+
+    def stop(self) -> None:
+        """End a job that has not finished its steps."""
+        launchers = self._processes.launchers(self._progress.multiplying)
+        _kill([p for p in self._processes.running() if p in launchers or _waits_in_shell(p)])
+        self.cut_off += self._open_checkpoints()
+        self.cut_off += _names(self._savers(self._progress.multiplying))
+        # On SIGINT Python prints where it was, and the probe writes what it has.
+        send(running := self._processes.running(), signal.SIGINT)
+        wait_until(lambda: not any(map(is_alive, running)), _SIGNAL_GRACE_S)
+        self.cut_off += self._open_checkpoints()
+        self._processes.end(signal.SIGKILL, _SIGNAL_GRACE_S)
+
+    def tidy(self) -> None:
+        """After a job that ended by itself."""
+        self._wait_for_saves(set(self._progress.trainers))
+        self._end_the_rest()
+
+    def _permit(self, stage: str) -> None:
+        with suppress(OSError):
+            (self._folder / stage).touch()
+
+    def _wait_for_saves(self, trainers: set[int]) -> None:
+        savers = self._savers(trainers)
+        self._wait(
+            lambda: self._open_checkpoints() + _names(list(filter(is_alive, savers))), _SAVE_GRACE_S
+        )
+
+    def _end_the_rest(self) -> None:
+        rest = self._processes.running()
+        wait_until(lambda: not any(map(is_alive, rest)), 0.5)  # such as tee, whose input has ended
+        rest = self._processes.running()
+        self.left_running = [name for name in _names(rest) if name not in self.cut_off]
+        _kill(list(filter(_waits_in_shell, rest)))
+        self._processes.end(signal.SIGTERM, _SIGNAL_GRACE_S)
+
+    def _wait(self, unfinished: Callable[[], list[str]], grace_s: float) -> None:
+        began = grew = time.monotonic()
+        sizes: dict[str, int] = {}
+        has_told = False
+        while names := [name for name in unfinished() if name not in self._given_up]:
+            now, (earlier, sizes) = time.monotonic(), (sizes, self._open_files())
+            grew = grew if sizes == earlier else now
+            if not self._keep_waiting() or now > min(grew + grace_s, began + _LONGEST_SAVE_S):
+                self._given_up.update(names)
+                self.cut_off += names
+            elif now > began + 3 and not has_told:
+                has_told = True
+                self._say(f"waiting for {some(names)}; Ctrl-C ends the wait")
+            time.sleep(0.05)
+
+    def _open_files(self) -> dict[str, int]:
+        """The size of each file, other than logs, that the job has open for writing."""
+        sizes = {}
+        for process in self._processes.running():
+            with suppress(psutil.Error, OSError):
+                for file in process.open_files():
+                    is_output = file.mode in ("w", "a") or file.path in self._progress.wrote
+                    is_output = is_output and file.mode != "r" and not _LOG.search(file.path)
+                    if is_output and is_the_jobs(file.path, self._folder):
+                        sizes[file.path] = Path(file.path).stat().st_size
+        return sizes
+
+    def _open_checkpoints(self) -> list[str]:
+        return list(filter(_CHECKPOINT.search, map(shareable_name, self._open_files())))
+
+    def _savers(self, trainers: set[int]) -> list[psutil.Process]:
+        """What the training started once it was under way. Services start before it."""
+        if (first_step_at := self._progress.first_step_at) is None:
+            return []
+        others = [p for p in self._processes.running() if p.pid not in trainers]
+        return [
+            process
+            for process in others
+            if _started_at(process) > first_step_at
+            and not any(parent in others for parent in ancestors(process)[:1])
+            and not re.search("compile_worker|multiprocessing.(res|fork)", str(command_of(process)))
+            and not _is_data_worker(process)
+        ]
+
+
+def _started_at(process: psutil.Process) -> float:
+    # The boot time that psutil adds is rounded to a second.
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - (process.create_time() - psutil.boot_time())
+    return time.time() - age
+
+
+def _is_data_worker(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.name() in ("pt_data_worker", "torch_shm_manag", "torch_shm_manager")
+    return False
+
+
+def _waits_in_shell(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return is_shell(process) and bool(process.children())
+    return False
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    send(processes, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, processes)), _SIGNAL_GRACE_S)
+
+
+def _names(processes: list[psutil.Process]) -> list[str]:
+    commands = filter(None, map(command_of, processes))
+    return [f"`{shareable_command(command)[:60]}`" for command in commands]

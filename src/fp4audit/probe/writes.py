@@ -1,0 +1,69 @@
+"""Records the files that Python code writes, wherever they are.
+
+An audit hook would see more, but runs at every look at a stack frame, and so in measured steps.
+"""
+
+import builtins
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .events import Wrote
+from .imports import ImportWatcher
+from .record import Record
+
+
+def watch(record: Record) -> None:
+    seen: set[str] = set()
+
+    def note(path: Any) -> None:
+        with suppress(Exception):  # a descriptor, a buffer, or a mistake that is the job's to meet
+            if (name := os.path.abspath(os.fsdecode(path))) not in seen:  # noqa: PTH100
+                seen.add(name)
+                record.write(Wrote(name, Path(name).exists()))
+
+    def opening(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
+        if isinstance(mode, str) and mode.strip("rbt"):
+            note(file)
+
+    def moving(src: Any = None, dst: Any = None, **_: Any) -> None:
+        note(dst)
+
+    def saving(file: Any = None, *_: Any, **__: Any) -> None:
+        note(file)
+
+    def watch_torch_save(module: Any) -> None:
+        # It opens its file in C++.
+        if writer := getattr(module, "_open_zipfile_writer", None):
+            module._open_zipfile_writer = _Watched(module, writer, saving)
+
+    builtins.open = io.open = _Watched(io, io.open, opening)
+    os.replace, os.rename = _Watched(os, os.replace, moving), _Watched(os, os.rename, moving)
+    os.supports_dir_fd.add(os.rename)
+    watcher = ImportWatcher()
+    watcher.when_imported("torch.serialization", watch_torch_save)
+    sys.meta_path.insert(0, watcher)
+
+
+class _Watched:
+    """Like a built-in function, it does not become a method in a class, and pickles by name."""
+
+    def __init__(
+        self, home: Any, original: Callable[..., Any], before: Callable[..., None]
+    ) -> None:
+        functools.update_wrapper(self, original)
+        self.__module__ = home.__name__
+        self._original, self._before = original, before
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with suppress(TypeError):
+            self._before(*args, **kwargs)
+        return self._original(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
