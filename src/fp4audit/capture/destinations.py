@@ -45,8 +45,13 @@ def require_apart(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
 
 def require_audit_or_nothing(path: Path) -> None:
     """An audit may have any name, so a slip could name a script or a checkpoint."""
-    if (start := _start_of(path)) and not _AUDIT_START.match(start):
+    if _start_of(path) and not is_audit(path):
         raise InputError(f"{path}: it is no audit, and saving would overwrite it")
+    require_writable(path.with_name(f".{path.name}.{os.getpid()}.partial"))  # as it is written
+
+
+def is_audit(path: Path) -> bool:
+    return bool(_AUDIT_START.match(_start_of(path)))
 
 
 def files_read(paths: Iterable[Path]) -> Iterator[Path]:
@@ -67,7 +72,7 @@ def discard(paths: Iterable[Path]) -> None:
         try:
             if path.is_file() and not path.is_symlink() and os.access(path.parent, os.W_OK):
                 path.unlink(missing_ok=True)
-            elif path.is_symlink() and _AUDIT_START.match(_start_of(path)):
+            elif path.is_symlink() and is_audit(path):
                 path.unlink()  # as saving would: what it leads to is an earlier run's own file
             elif path.is_file():
                 path.write_bytes(b"")

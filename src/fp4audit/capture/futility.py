@@ -6,9 +6,17 @@ from pathlib import Path
 
 import psutil
 
-from fp4audit.capture.processes import JobProcesses, ancestors, command_of, has_torch, is_fork
+from fp4audit.capture.processes import (
+    JobProcesses,
+    ancestors,
+    command_of,
+    has_torch,
+    is_fork,
+    pid_is_alive,
+)
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.run_folder import STEPLESS, UNOBSERVED, UNRECORDED
+from fp4audit.probe.events import LOADED_MARKER
 
 _LOOK_EVERY_S = 1
 # Patience grows with --timeout: half a minute by default.
@@ -42,8 +50,8 @@ class Futility:
 
     def _is_unobserved(self) -> bool:
         with_torch = [p for p in self._processes.running() if has_torch(p) and not is_fork(p)]
-        watched = self._progress.announced("watched")
-        observed = {process for process in with_torch if process.pid in watched}
+        observed = set(filter(self._has_probe, with_torch))
+        self.unobserved = [] if self._progress.multiplying else self.unobserved
         for process in (each for each in with_torch if each not in observed):
             with suppress(psutil.Error, OSError):
                 is_rank = "LOCAL_RANK" in process.environ()
@@ -60,6 +68,13 @@ class Futility:
                     return True
         return False
 
+    def _has_probe(self, process: psutil.Process) -> bool:
+        marker = str(Path(self._progress.plan.folder, LOADED_MARKER).resolve())
+        with suppress(psutil.Error):
+            is_open = any(file.path == marker for file in process.open_files())
+            return is_open or process.pid in self._progress.multiplying
+        return True  # it has ended, or is not ours to look at
+
     def _is_stepless(self) -> bool:
         plan = self._progress.plan
         if plan.step_on:
@@ -68,13 +83,15 @@ class Futility:
             if any(each in problem for problem in self._progress.problems for each in names):
                 return self._has_lasted(plan.step_on, 3 * _LOOK_EVERY_S)
         for file in Path(plan.folder).glob("*.stepless"):
+            if not pid_is_alive(int(file.stem)):
+                continue
             with suppress(ValueError):  # it is being written
                 busy_s, backward_passes, has_optimizer = map(int, file.read_text().split())
                 if backward_passes > _MOST_MICROBATCHES and busy_s > self._patience_s:
                     return True
                 # With an optimizer, this is an evaluation or a rollout before training.
                 if not (backward_passes or has_optimizer) and busy_s > 2 * self._patience_s:
-                    return psutil.pid_exists(int(file.stem))
+                    return True
         return False
 
 

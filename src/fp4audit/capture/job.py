@@ -14,7 +14,7 @@ import fp4audit.probe
 from fp4audit.capture import nsys
 from fp4audit.capture.futility import Futility
 from fp4audit.capture.last_words import hidden_failure, read_ending
-from fp4audit.capture.processes import JobProcesses, pid_is_alive, wait_until
+from fp4audit.capture.processes import OUTER_VARIABLE, JobProcesses, pid_is_alive, wait_until
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import shareable_command, without_paths
 from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, NSYS_EXPORT, PROFILER_LOG, Ending
@@ -37,7 +37,8 @@ _LOGGING = {
 _SHELL_PID, _EXIT_CODE = "shell.pid", "job.exit"
 # Keeps the job's output and exit code apart from nsys's. The command is never parsed.
 _SHELL = f"""trap : INT TERM; echo $$ >"$0/{_SHELL_PID}"
-(exec "$@" >>"$0/{JOB_LOG}" 2>&1); echo $? >"$0/{_EXIT_CODE}"; exit 0"""
+(export {PLAN_VARIABLE}="${OUTER_VARIABLE}"; exec "$@" >>"$0/{JOB_LOG}" 2>&1)
+echo $? >"$0/{_EXIT_CODE}"; exit 0"""
 
 
 def run_job(
@@ -65,8 +66,8 @@ def run_job(
         deadline = time.monotonic() + timeout_s
 
         def look() -> str | None:
-            shell = _number_in(folder / _SHELL_PID)
-            processes.own.update([shell] if shell else [])
+            if shell := _number_in(folder / _SHELL_PID):
+                processes.note_shell(shell)
             # nsys may end before the job does.
             has_exited = not pid_is_alive(shell) if shell else root.poll() is not None
             _relay(output)
@@ -171,7 +172,7 @@ def _environment(plan: Plan) -> dict[str, str]:
         _LOGGING
         | os.environ
         | nsys.ENVIRONMENT
-        | {"PYTHONPATH": python_path, PLAN_VARIABLE: plan.encode()}
+        | {"PYTHONPATH": python_path, OUTER_VARIABLE: plan.encode()}
     )
 
 

@@ -10,32 +10,44 @@ import psutil
 
 from fp4audit.probe.events import PLAN_VARIABLE
 
+# Holds the plan for the profiler and the shell, which hands it to the job under its real name.
+OUTER_VARIABLE = "FP4AUDIT_RUN"
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox", "make", "gmake"}
 
 
 class JobProcesses:
-    """The descendants of one process, and whatever else inherited the plan."""
+    """The job is what its shell started, or what inherited the plan. The profiler is around it."""
 
     def __init__(self, root_pid: int, plan: str) -> None:
-        self.own = {root_pid}  # fp4audit's, around the job
+        self._shell: psutil.Process | None = None
+        self._root = psutil.Process(root_pid)
         self._plan = plan
-        self._seen = {psutil.Process(root_pid)}
+        self._job: set[psutil.Process] = set()
+        self._around = {self._root}
+
+    def note_shell(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._shell = self._shell or psutil.Process(pid)
 
     def note_descendants(self) -> None:
         """A process that renames itself loses the plan from its visible environment."""
-        for process in [each for each in self._seen if each.pid in self.own]:
-            with suppress(psutil.Error):
-                self._seen.update(process.children(recursive=True))
+        with suppress(psutil.Error):
+            self._around.update(self._root.children(recursive=True))
+        with suppress(psutil.Error):
+            self._job.update(self._shell.children(recursive=True) if self._shell else [])
 
     def running(self, *, with_profiler: bool = False) -> list[psutil.Process]:
         """The oldest first, so that a parent comes before its children."""
         self.note_descendants()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get(PLAN_VARIABLE) == self._plan:
-                    self._seen.add(process)
-        alive = sorted(filter(is_alive, self._seen), key=lambda p: (p.create_time(), p.pid))
-        return [p for p in alive if with_profiler or not (p.pid in self.own or _is_profiler(p))]
+                environment = process.environ()
+                if environment.get(PLAN_VARIABLE) == self._plan:
+                    self._job.add(process)
+                elif environment.get(OUTER_VARIABLE) == self._plan:
+                    self._around.add(process)
+        found = self._job | self._around if with_profiler else self._job
+        return sorted(filter(is_alive, found), key=lambda p: (p.create_time(), p.pid))
 
     def launchers(self, trainers: Collection[int]) -> list[psutil.Process]:
         """Those that wait for the training to end, and might then take it for finished."""
@@ -122,9 +134,3 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def _is_profiler(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.name().startswith(("nsys", "QdstrmImporter"))
-    return False

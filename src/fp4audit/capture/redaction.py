@@ -18,7 +18,9 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)((eos|bos|eod|pad|unk|sep|cls|mask|per|stop|start|end|image|next)_token"
     r"|(json|input|output|text|label|sort|metric|prompt|dispatch)_key)$"
 )
-_VALUE = r"""\\"[^"]*"|"(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|(?:(?:Bearer|Basic|Token) +)?\S+"""
+_VALUE = (
+    r"""\\"[^"]*"|"(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}|(?:(?:Bearer|Basic|Token) +)?\S+"""
+)
 # A lookahead, since a value may hold the next name: --set=wandb.api_key=...
 _NAMED_VALUE = re.compile(
     rf"""(?<![\w.-])(?P<name>[\w.-]+)

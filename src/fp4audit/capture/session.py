@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
+from textwrap import shorten
 
 from fp4audit import __version__
 from fp4audit.capture import nsys
@@ -40,8 +41,8 @@ def capture(
             if sampler.problem:
                 say(f"no NVIDIA GPU was found ({sampler.problem}); this run cannot pass")
             say(
-                f"running `{manifest.command}` for {plan.total_steps} steps. It really runs: "
-                "whatever it writes, such as checkpoints and logs, is written."
+                f"running `{shorten(manifest.command, 100)}` for {plan.total_steps} steps. "
+                "It really runs: whatever it writes, such as checkpoints and logs, is written."
             )
             files, progress = JobFiles(command, Path(plan.folder)), Progress(plan, say)
             has_gpu = not sampler.problem

@@ -26,7 +26,10 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         streams.forgive()
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        finally:
+            _require_output(ctx)  # of --help
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -43,8 +46,12 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             _give_up(ctx, "interrupted", INTERRUPTED)
         finally:
-            if why := streams.lost_output():
-                _give_up(ctx, f"standard output cannot be written: {why}", USAGE_ERROR)
+            _require_output(ctx)
+
+
+def _require_output(context: click.Context) -> None:
+    if why := streams.lost_output():
+        _give_up(context, f"standard output cannot be written: {why}", USAGE_ERROR)
 
 
 def _give_up(context: click.Context, message: str, exit_code: int) -> NoReturn:

@@ -5,6 +5,7 @@ import shutil
 import socket
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fp4audit.capture import DEFAULT_TIMEOUT_S
-from fp4audit.capture.destinations import discard, require_writable
+from fp4audit.capture.command import job_command, named_paths
+from fp4audit.capture.destinations import discard, is_audit, require_writable
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import profiler_options
-from fp4audit.cli.output import RUNS_FOLDER
+from fp4audit.cli.output import RUNS_FOLDER, claim_outputs
 from fp4audit.errors import InputError
 from fp4audit.probe.events import Plan
+from fp4audit.render import formats
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
@@ -28,7 +31,24 @@ _LOG_SUFFIX = ".job.log"
 _steps_option = partial(click.option, type=click.IntRange(1), show_default=True)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Check(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A mistyped option fails the check too, so no earlier result may stay."""
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.UsageError:
+            lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+            lenient.allow_interspersed_args = False
+            super().parse_args(lenient, list(args))
+            outputs, save = lenient.params.get("outputs") or (), lenient.params.get("save") or ""
+            with suppress(InputError):
+                discard(filter(is_audit, [Path(save)]))
+                job = named_paths(list(lenient.params.get("command") or ()))
+                claim_outputs(outputs, formats.REPORT, job, lenient.params.get("config"))
+            raise
+
+
+@click.command(cls=_Check, context_settings={"allow_interspersed_args": False})
 @judging_options
 @_steps_option("--warmup", default=Plan.warmup, help="Steps to skip.")
 @_steps_option("--steps", default=Plan.steps, help="Steps to measure.")
@@ -74,7 +94,6 @@ def check(
     The job really runs, unmodified. Its own output goes to standard error.
     """
     from fp4audit.attribution.from_run import audit_run
-    from fp4audit.capture.command import job_command
     from fp4audit.capture.session import capture
     from fp4audit.kernels.classifier import Classifier
 
@@ -93,13 +112,13 @@ def check(
 
 
 def _prepare(judging: Judging, command: list[str], keep_trace: bool) -> "Settings":
-    from fp4audit.capture.command import named_paths
     from fp4audit.capture.run_folder import is_run_folder
 
     stem = f"{socket.gethostname()}-rank"
     path = judging.save_path(stem)
     if judging.save and path != Path(judging.save):  # a folder, which other nodes share
-        discard(path.parent.glob(f"{glob.escape(stem)}[0-9]*{path.suffix}"))
+        for suffix in (path.suffix, _LOG_SUFFIX):
+            discard(path.parent.glob(f"{glob.escape(stem)}[0-9]*{suffix}"))
     if judging.save and keep_trace and is_run_folder(kept := path.with_suffix(".trace")):
         shutil.rmtree(kept, ignore_errors=True)
     beside = [path.with_suffix(_LOG_SUFFIX)] if judging.save else []

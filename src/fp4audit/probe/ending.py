@@ -17,7 +17,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from . import writes
-from .events import Uncaught
+from .events import LOADED_MARKER, Uncaught
 from .record import PEER_TIMEOUT_S, Record
 
 # What a shell reports of a terminated process. A launcher that does see it must not take it for 0.
@@ -48,7 +48,9 @@ def watch(record: Record) -> None:
 
     sys.exit, os._exit = noting_exit, noting_exit_now
     atexit.register(lambda: _leave(record, _exit_code))  # the first, so it runs last
-    record.announce("watched")
+    # Shows `check` who has the probe: a fork keeps it open, and an exec does not.
+    with suppress(OSError):
+        os.open(record.folder / LOADED_MARKER, os.O_RDONLY)
     writes.watch(record)
 
 

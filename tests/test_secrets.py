@@ -1,0 +1,89 @@
+"""Secrets stay out of audits and reports, and ordinary flags stay readable."""
+
+import lzma
+import shlex
+
+import pytest
+from scripts import CHECK, check_shell, training, write
+from support import fp4audit, needs_torch
+
+from fp4audit.capture.redaction import shareable_command, without_paths
+
+REPORTS = ("r.json", "r.html", "r.md", "r.sarif", "r.xml", "r.txt")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--set=wandb.api_key=hunter2",
+        """'--logger={"api_key": "hunter2"}'""",
+        """--logger '{"auth": {"user": "me", "value": "hunter2"}}'""",
+        "'--data=https://data.invalid/set?version=1&token=hunter2'",
+        "'--data=https://data.invalid/set?X-Amz-Signature=hunter2&part=1'",
+        "--db=postgres://me:a/hunter2@db.invalid/runs",
+        "--db=postgres://me:a@hunter2@db.invalid/runs",
+        "--password 'open hunter2'",
+        "--hubToken hunter2",
+        "--header 'Authorization: Bearer hunter2'",
+        "bash -c 'export HF_TOKEN=hunter2; wandb login hunter2x && train'",
+        "--opts wandb.api_key hunter2",
+        "curl -u me:hunter2",
+        "hf_hunter2hunter2hunter2hunter2",
+    ],
+)
+def test_secret_in_a_command(command):
+    assert "hunter2" not in shareable_command(["train", *shlex.split(command)])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "login failed: HF_TOKEN=hunter2 --wandb-key hunter2",
+        "Command '['upload', '--token', 'hunter2']' returned 1",
+        "401 for {'X-Api-Key': 'hunter2'}",
+        "invalid API key hunter2",
+        "Namespace(lr=0.1, db_password='my hunter2')",
+        r'bad config "{\"secret\": \"hunter2\"}"',
+    ],
+)
+def test_secret_in_a_message(message):
+    assert "hunter2" not in without_paths(message)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--tokenizer-type Llama3Tokenizer --max-tokens 5 --num-key-value-heads 8",
+        "--experts-per-token 8 --eos-token end --json-key text --use-auth-token --lr 0.1",
+        "--data=https://data.invalid:8080/set/a@v2 --rdzv-endpoint host:29500",
+        "KeyError: the token is missing",
+        "cub::DeviceReduceByKey::Sum",
+    ],
+)
+def test_healthy_text_stays_readable(text):
+    assert without_paths(text) == text
+
+
+def test_no_file_holds_a_secret_of_the_command_or_the_environment(tmp_path):
+    write(tmp_path, "train.sh", 'echo "RuntimeError: $2 and $HF_TOKEN were refused" >&2; exit 1')
+    outputs = [word for name in REPORTS for word in ("-o", name)]
+    job = ("--", "sh", "train.sh", "--wandb-key", "swordfish")
+
+    result = fp4audit(
+        *CHECK, "--save", "run", *outputs, *job, cwd=tmp_path, env={"HF_TOKEN": "opensesame"}
+    )
+
+    assert "REDACTED and REDACTED were refused" in result.gaps
+    for name in ("run", *REPORTS):
+        assert not any(word in (tmp_path / name).read_bytes() for word in (b"swordfish", b"sesame"))
+
+
+@needs_torch
+def test_shared_run_holds_no_secret_of_a_hidden_crash(tmp_path):
+    training(tmp_path, each_step="open('log', 'w'); raise OSError('password=hunter2')")
+
+    result = check_shell(tmp_path, "{train} || true", "--share", "run.tar.xz")
+
+    shared = lzma.decompress((tmp_path / "run.tar.xz").read_bytes())
+    assert "OSError: password=REDACTED" in result.gaps
+    assert b"hunter2" not in shared and str(tmp_path).encode() not in shared
