@@ -1,9 +1,11 @@
+import glob
 import os
 import re
 import shutil
 import socket
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,20 +13,42 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fp4audit.capture import DEFAULT_TIMEOUT_S
+from fp4audit.capture.command import job_command, named_paths
+from fp4audit.capture.destinations import discard, is_audit, require_writable
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import profiler_options
-from fp4audit.cli.output import RUNS_FOLDER, require_writable
+from fp4audit.cli.output import RUNS_FOLDER, claim_outputs
 from fp4audit.errors import InputError
 from fp4audit.probe.events import Plan
+from fp4audit.render import formats
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
+    from fp4audit.policy.settings import Settings
 
+_LOG_SUFFIX = ".job.log"
 _steps_option = partial(click.option, type=click.IntRange(1), show_default=True)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Check(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A mistyped option fails the check too, so no earlier result may stay."""
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.UsageError:
+            lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+            lenient.allow_interspersed_args = False
+            super().parse_args(lenient, list(args))
+            outputs, save = lenient.params.get("outputs") or (), lenient.params.get("save") or ""
+            with suppress(InputError):
+                discard(filter(is_audit, [Path(save)]))
+                job = named_paths(list(lenient.params.get("command") or ()))
+                claim_outputs(outputs, formats.REPORT, job, lenient.params.get("config"))
+            raise
+
+
+@click.command(cls=_Check, context_settings={"allow_interspersed_args": False})
 @judging_options
 @_steps_option("--warmup", default=Plan.warmup, help="Steps to skip.")
 @_steps_option("--steps", default=Plan.steps, help="Steps to measure.")
@@ -70,22 +94,35 @@ def check(
     The job really runs, unmodified. Its own output goes to standard error.
     """
     from fp4audit.attribution.from_run import audit_run
-    from fp4audit.capture.command import job_command
     from fp4audit.capture.session import capture
     from fp4audit.kernels.classifier import Classifier
 
     judging = Judging(**options)
-    settings = judging.prepare()
+    settings = _prepare(judging, list(command), keep_trace)
     job = job_command(list(command))
     if step_on and not re.fullmatch(r"[\w.]+:[\w.]+", step_on):
         raise InputError(f"--step-on {step_on}: write MODULE:FUNCTION, such as __main__:train_step")
-    with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
         plan = Plan(folder, profiler, warmup, steps, step_on=step_on, references=reference)
         capture(job, plan, nsys_path, timeout)
         audit = audit_run(Path(folder), Classifier(settings.kernels))
         if audit.run.profiler:
             _keep(audit, Path(folder), judging, keep_trace)
     judging.conclude(audit, settings)
+
+
+def _prepare(judging: Judging, command: list[str], keep_trace: bool) -> "Settings":
+    from fp4audit.capture.run_folder import is_run_folder
+
+    stem = f"{socket.gethostname()}-rank"
+    path = judging.save_path(stem)
+    if judging.save and path != Path(judging.save):  # a folder, which other nodes share
+        for suffix in (path.suffix, _LOG_SUFFIX):
+            discard(path.parent.glob(f"{glob.escape(stem)}[0-9]*{suffix}"))
+    if judging.save and keep_trace and is_run_folder(kept := path.with_suffix(".trace")):
+        shutil.rmtree(kept, ignore_errors=True)
+    beside = [path.with_suffix(_LOG_SUFFIX)] if judging.save else []
+    return judging.prepare(named_paths(command), stem, beside)
 
 
 def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> None:
@@ -96,18 +133,21 @@ def _keep(audit: "Audit", folder: Path, judging: Judging, keep_trace: bool) -> N
 
     node = f"{socket.gethostname()}-rank{audit.ranks[0].rank if audit.ranks else 0}"
     dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
-    path = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
-    try:
-        require_writable(path)
-        store.save(audit, path)
-    except InputError as error:
-        say(str(error))
-        path = Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
-        store.save(audit, path)
+    wanted = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
+    for place in (wanted, None):
+        try:
+            path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
+            require_writable(path)
+            store.save(audit, path)
+            break
+        except (InputError, OSError) as error:
+            say(str(error))
+    else:
+        return
     say(f"saved the audit as {path}")
     has_unread_trace = not audit.kernels and audit.run.gpu and audit.ranks
     try:
-        shutil.copyfile(folder / JOB_LOG, path.with_suffix(".job.log"))
+        shutil.copyfile(folder / JOB_LOG, path.with_suffix(_LOG_SUFFIX))
         if keep_trace or has_unread_trace:
             kept = keep(folder, path.with_suffix(".trace"))
             say(f"kept the run in {kept}; it holds the job's environment, which --share leaves out")
