@@ -103,7 +103,7 @@ def _evidence(audit: Audit, gemms: list[Gemm], intent: Intent) -> tuple[str, ...
     first = gemms[0]
     executed = some((short_kernel(gemm.kernel) for gemm in gemms), 1)
     if first.untraced:
-        executed = "kernels that came after the trace had ended; the operands' type stands in"
+        executed = "an untraced kernel (the operands' type stands in)"
     elif first.inferred:
         executed += " (its name shows no type; the operands' stands in)"
     kind = quote_kind(first.executed, first.m, first.k, first.n)

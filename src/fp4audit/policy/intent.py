@@ -57,7 +57,7 @@ class Intent:
     def of(self, gemm: Gemm) -> Wanted:
         if (layer := self.layer_of(gemm)) is None:
             return self.default
-        if gemm.forward_only:
+        if gemm.forward_only and layer.kind == "linear":
             return Wanted(gemm.executed) if is_low(gemm.executed) else Wanted(exempt=FORWARD_ONLY)
         is_last = layer is self._last.get(layer.rank)
         key = (gemm.pass_, gemm.executed, is_last, _ALL_BUT_THE_RANK(layer))

@@ -1,6 +1,7 @@
 """A launch command has a hundred flags. These are the few that a reader needs."""
 
 import re
+import textwrap
 
 _LONGEST = 100
 _FLAG = re.compile(r" (?=--?[A-Za-z])")
@@ -20,7 +21,10 @@ def short_command(command: str | None) -> str | None:
         for flag in flags
         if _ON_PRECISION.search(flag.partition(" ")[0]) or "quantize." in flag
     ]
-    return " ".join(kept)[: 2 * _LONGEST] + " ..."
+    return (
+        textwrap.shorten(" ".join(kept), 2 * _LONGEST, placeholder="", break_on_hyphens=False)
+        + " ..."
+    )
 
 
 def differing(base: str | None, candidate: str | None) -> tuple[str | None, str | None]:

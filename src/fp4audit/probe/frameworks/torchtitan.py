@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from ..core import Probe
-from ..events import Layer, Option
+from ..events import Layer, Option, Request
 from ..hooks import FAILED, After
 from ..layers.naming import Placement
 from ..layers.weights import precision_of_class
@@ -34,7 +34,7 @@ def _building(probe: Probe, converter: Any, config: Any = None, *_: Any, **kwarg
     name = type(converter).__name__
     config = config or kwargs.get("job_config") or kwargs.get("config")
     if precision := precision_of_class(converter):
-        probe.request(precision, "framework", f"torchtitan's {name}")
+        probe.record.write(Request(precision, "framework", f"torchtitan's {name}"))
     # Read first, because the converter takes its automatic filter out of the list.
     if has_flags := hasattr(config, "quantize"):
         config = config.quantize.linear.float8 if name.startswith("Float8") else None

@@ -6,6 +6,8 @@ The untraced steps are timed, so a GEMM that runs as its like have always run co
 from ..events import INSPECTED, UNTRACED
 from ..instrument import FINISHED, Instrument
 
+_NONE: set[str] = set()
+
 
 class Watch(Instrument):
     def __init__(self) -> None:
@@ -33,4 +35,4 @@ class Watch(Instrument):
 
     def _seen(self, m: int, k: int, n: int) -> set[str]:
         # A layer's features are K and N, but in its Wgrad they are M and N.
-        return self._precisions.get((k, n)) or self._precisions.get((m, n)) or set()
+        return self._precisions.get((k, n), _NONE) | self._precisions.get((m, n), _NONE)
