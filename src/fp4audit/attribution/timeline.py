@@ -23,7 +23,10 @@ def busy_us(start: Column, end: Column) -> float:
 def kernel_totals(
     trace: Trace, classes: list[KernelClass], chosen: Column, roles: NDArray[np.integer], rank: int
 ) -> list[Kernel]:
-    """Calls and time of the chosen kernels by name and role. `roles` are indices into ROLES."""
+    """Calls and time of the chosen kernels by name and role. `roles` are indices into ROLES.
+
+    Exposed times are set only beside communication: without it, they follow from the totals.
+    """
     kernels = trace.kernels
     keys = kernels.name[chosen] * len(ROLES) + roles
     calls = np.bincount(keys)
@@ -37,4 +40,16 @@ def kernel_totals(
                 rank, trace.kernel_names[name], ROLES[role], int(calls[key]), float(time[key]), tags
             )
         )
+    if communicating := [kernel for kernel in totals if kernel.role == "communication"]:
+        start, end = kernels.start[chosen], kernels.end[chosen]
+        computes = roles != ROLES.index("communication")
+        computing_us = busy_us(start[computes], end[computes])
+        _share_out(computing_us, [kernel for kernel in totals if kernel.role != "communication"])
+        _share_out(max(busy_us(start, end) - computing_us, 0.0), communicating)
     return sorted(totals, key=lambda kernel: -kernel.total_us)
+
+
+def _share_out(time_us: float, kernels: list[Kernel]) -> None:
+    total = sum(kernel.total_us for kernel in kernels)
+    for kernel in kernels:
+        kernel.exposed_us = round(time_us * kernel.total_us / (total or 1), 3)
