@@ -24,6 +24,8 @@ def verdict(name):
     kernel = classify(name)
     if "unrecognised" in kernel.tags:
         return "unknown"
+    if kernel.mixes_narrow_formats:
+        return "mixed"
     return kernel.precision if kernel.role == "gemm" and not kernel.tags else "not-gemm"
 
 
@@ -63,7 +65,6 @@ int8         | sm80_xmma_gemm_i8i32_i8i32_i32_tn_n_tilesize128x128x64
 nvfp4        | cutlass3x_sm103_bstensorop_s256x256x96gemm_block_scaled_ue4m3xf4_ue4m3xf4_f32_bf16
 mxfp4        | cutlass3x_sm100_bstensorop_gemm_ue8m0xe2m1_ue8m0xe2m1_f32_void_bf16_128x128x256
 mxfp8        | cutlass3x_sm100_bstensorop_s128x128x32gemm_block_scaled_ue8m0xf8_ue8m0xf8_f32_f16
-mixed        | cutlass3x_sm100_bstensorop_gemm_ue8m0xe4m3_ue8m0xe2m1_f32_void_bf16_128x128x128
 bf16         | cutlass3x_sm100_tensorop_s256x256x16gemm_bf16_bf16_f32_void_e4m3_256x256x64
 fp32         | cutlass3x_sm100_tensorop_s128x64x16_9xbf16gemm_f32_f32_f32_f32_f32_128x64x32
 tf32         | cutlass3x_sm90_tensorop_s64x64x8gemm_f32_f32_f32_f32_f32_128x64x32
@@ -124,6 +125,10 @@ other                         | triton_tem_fused_convolution_2
 other                         | triton_per_fused_add_mm_mul_39
 other                         | void at::native::elementwise_kernel<128, gemm_helper>(int)
 other                         | gemma_rmsnorm_kernel
+other                         | void cudnn::bn_bw_1C11_kernel_new<float, float, float2, 128>(float)
+other                         | bn_fw_tr_1C11_kernel_NCHW
+other                         | void cudnn::ops::pooling_fw_4d_kernel<float, float>(int)
+quantization                  | void cuda::per_channel_cast_and_transpose<256, 128>(void const*)
 other                         | _bmm_chunk_fwd_kernel
 other                         | _chunk_state_bwd_dx_kernel
 other                         | chunk_gated_delta_rule_fwd_kernel_h_blockdim64
@@ -158,7 +163,6 @@ def test_roles_and_tags(expected, name):
         ("Sm100BlockScaled", "tuple<float_e2m1_t, float_ue4m3_t>", "S1_", ("nvfp4",)),
         ("Sm100BlockScaled", "tuple<float_e2m1_t, float_ue8m0_t>", "S1_", ("mxfp4",)),
         ("Sm120BlockScaled", "tuple<float_e4m3_t, float_ue8m0_t>", "S1_", ("mxfp8",)),
-        ("Sm100BlockScaled", "tuple<float_e4m3_t, float_ue8m0_t>", "float_e2m1_t", ("mixed",)),
         ("Sm90BlockScalingFP8", "float_e4m3_t", "float_e4m3_t", ("fp8", "block")),
         ("Sm90FP8", "float_e5m2_t", "float_e4m3_t", ("fp8",)),
         ("Sm90", "bfloat16_t", "bfloat16_t", ("bf16",)),
@@ -170,6 +174,35 @@ def test_cutlass_templates_are_read_by_their_main_loop(mainloop, a, b, expected)
     assert classify(name) == KernelClass("gemm", *expected)
     for length in range(name.index("<cute"), len(name)):
         assert verdict(name[:length]) in (expected[0], "unknown")
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("cutlass3x_sm100_bstensorop_gemm_ue8m0xe4m3_ue8m0xe2m1_f32_void_bf16_128x128", "mxfp8"),
+        ("bmm_Bfloat16_MxE2m1MxE4m3_Fp32_t128x16x256u2_s3_sm100f", "mxfp8"),
+        ("nvjet_sm100_oqtst_128x128_128x6_2x1_v_bz_Avec32UE8M0_Bvec32UE8M0_TNT", "mxfp8"),
+        (cutlass("BlockScaled", "tuple<float_e4m3_t, float_ue8m0_t>", "float_e2m1_t"), "mxfp8"),
+        ("sm100_fp8_fp4_gemm_1d1d_impl<cutlass::float_e4m3_t, cutlass::float_e2m1_t>", "fp8"),
+    ],
+)
+def test_two_narrow_formats_count_as_the_wider(name, precision):
+    assert (classify(name).precision, verdict(name)) == (precision, "mixed")
+
+
+@pytest.mark.parametrize("dots", ["...", "…"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "void cutlass::device_kernel<at::cuda::detail::enable",
+        "void cutlass::Kernel2<cutlass_80_tensorop_bf16_s1681",
+        "_ZN7cutlass13device_kernelIN2at4cuda6detail25enable_",
+        "expert_parallel_persistent_fp8_gemm_with_weights_in_",
+        "void acme::training::kernels::persistent::stream_k::",
+    ],
+)
+def test_a_name_that_is_cut_too_short_is_a_gemm_of_unknown_precision(start, dots):
+    assert classify(start + dots) == KernelClass("gemm", "unknown")
 
 
 def test_row_wise_scaling_shows_in_a_cutlass_epilogue():
@@ -255,6 +288,16 @@ def test_cutting_a_public_name_never_gives_another_precision():
         if verdict(row["name"][:length]) not in (row["precision"], "unknown", "not-gemm")
     ]
     assert wrong == []
+
+
+@needs_shared
+@pytest.mark.parametrize("width", [52, 99])
+def test_a_table_never_hides_a_public_gemm_nor_changes_its_precision(width):
+    gemms = [r for r in labelled_names() if len(r["name"]) > width and r["precision"] != "not-gemm"]
+    cut = {row["name"][:width] + "...": row["precision"] for row in gemms}
+    assert [
+        n for n in cut if not classify(n).is_gemm or verdict(n) not in (cut[n], "unknown")
+    ] == []
 
 
 @needs_shared

@@ -16,6 +16,17 @@ def lowest(precisions: set[str]) -> str | None:
     return next((name for name in ("nvfp4", "mxfp4", "fp8", "mxfp8") if name in precisions), None)
 
 
+def of_operands(a: str, b: str) -> str:
+    """Two narrow formats are multiplied at the wider one's speed: MXFP4 x MXFP8 counts as MXFP8."""
+    if a == b:
+        return a
+    if UNKNOWN in (a, b):
+        return UNKNOWN
+    if not (is_low(a) and is_low(b)):
+        return MIXED
+    return "mxfp8" if {a, b} == {"mxfp4", "mxfp8"} else "fp8"
+
+
 def falls_short(executed: str, requested: str) -> bool:
     """Whether a GEMM of known precision fails a request for low precision."""
     if not is_low(requested) or executed == requested:

@@ -64,7 +64,9 @@ def _precision(types: list[str]) -> str | None:
     a, b = (_TYPES["elements"].get(name) for name in types[:2])
     if a is None or b is None:
         return None
-    if a != b:
+    if {a, b} == {"fp4", "fp8"}:  # runs at the wider operand's speed
+        a = "fp8"
+    elif a != b:
         return MIXED
     # Only the scales' type tells FP8 from MXFP8, and a list of scales is recorded without it.
     return _TYPES["scaled"].get(" ".join([a, *types[2:3]])) if a in ("fp8", "fp4") else a

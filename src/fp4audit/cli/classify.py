@@ -20,5 +20,7 @@ def classify(config: Path | None, names: tuple[str, ...]) -> None:
         kernel = classifier.classify(name.strip().strip('"'))
         if "unrecognised" in kernel.tags:
             click.echo("unknown")
+        elif kernel.mixes_narrow_formats:
+            click.echo("mixed")
         else:
             click.echo(kernel.precision if kernel.is_gemm else "not-gemm")

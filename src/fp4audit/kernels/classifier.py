@@ -25,6 +25,7 @@ _MICROSCALED = {
     ("fp8", "e8m0-scale"): "mxfp8",
 }
 _SCALES = {scale for _, scale in _MICROSCALED}
+_NARROW = {"fp4", "fp6", "fp8"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class KernelClass:
     precision: str | None = None
     scaling: str | None = None
     tags: frozenset[str] = frozenset()
+    # Two different narrow formats, such as MXFP4 x MXFP8. The precision is then the wider one.
+    mixes_narrow_formats: bool = False
 
     @property
     def is_gemm(self) -> bool:
@@ -81,10 +84,14 @@ class _Signature:
             return self.result
         operands = " ".join(filter(None, in_function.groups() + in_name.groups()))
         words = {word for word, pattern in self.vocabulary.items() if pattern.search(operands)}
-        precision = _precision(words)
+        mixes = len(words & _NARROW) > 1 and words <= {*_NARROW, *_SCALES, *SCALINGS}
+        # The tensor cores widen both to 8 bits, where E8M0 is the only scale of a block.
+        precision = _precision(words - _NARROW - {"e4m3-scale"} | {"fp8"} if mixes else words)
         scalings = (scaling for scaling in SCALINGS if scaling in words)
         scaling = next(scalings, self.result.scaling) if precision == "fp8" else None
-        return replace(self.result, precision=precision, scaling=scaling)
+        return replace(
+            self.result, precision=precision, scaling=scaling, mixes_narrow_formats=mixes
+        )
 
 
 def _first_match(signatures: list[_Signature], name: str) -> KernelClass | None:

@@ -18,6 +18,11 @@ _DSL_ARGUMENTS = re.compile(r"_(?:object_at_|tensorptr).*")
 _MANGLED_PART = re.compile(r"(?:[NLK]|St|S[0-9A-Z]*_)*([0-9]{1,4})")
 
 
+def is_cut(name: str) -> bool:
+    """Whether a table has put dots in place of the name's end."""
+    return name.endswith(("...", "…"))
+
+
 def function_name(name: str) -> str:
     """The qualified function, without return type, wrappers, template arguments or parameters."""
     name = name.strip()

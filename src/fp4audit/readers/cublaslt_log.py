@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fp4audit.data import load_rules
-from fp4audit.precision import MIXED, UNKNOWN
+from fp4audit.precision import UNKNOWN, of_operands
 from fp4audit.readers.lines import Quote
 
 # Lines of other levels describe the same operands and launch nothing.
@@ -70,9 +70,8 @@ def _matmul(function: str, a_layout: str, b_layout: str, compute: str) -> Matmul
     n, k = (a[3], a[2]) if "transa=OP_T" in compute else (a[2], a[3])
     m = b[2] if "transb=OP_T" in compute else b[3]
     modes = dict(re.findall(r"\b([ab])ScaleMode=(\w+)", compute))
-    precisions = {_precision(a[1], modes.get("a", "")), _precision(b[1], modes.get("b", ""))}
-    precision = (
-        UNKNOWN if UNKNOWN in precisions else MIXED if len(precisions) > 1 else precisions.pop()
+    precision = of_operands(
+        _precision(a[1], modes.get("a", "")), _precision(b[1], modes.get("b", ""))
     )
     if precision == "fp32" and "FAST_TF32" in compute:
         precision = "tf32"
