@@ -5,7 +5,7 @@ import os
 import sqlite3
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import Field, fields
@@ -16,12 +16,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp4audit import sqlite_file
-from fp4audit.audit.model import Audit, Run
+from fp4audit.audit.model import PASSES, ROLES, Audit, Run
 from fp4audit.errors import InputError
+from fp4audit.precision import BITS, MIXED, UNKNOWN
 
 SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
+_MOST_RANKS, _LARGEST = 1 << 20, 1 << 53
+_PRECISIONS = (*BITS, MIXED, UNKNOWN)
+# What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
+_ALLOWED: dict[str, Container[object]] = {
+    "pass": PASSES,
+    "role": ROLES,
+    "executed": _PRECISIONS,
+    "calls": range(1, _LARGEST),
+    "world_size": range(_MOST_RANKS + 1),
+}
 # The list fields of an audit, with the class of their rows.
 TABLES: dict[str, type] = {
     each.name: typing.get_args(each.type)[0]
@@ -114,6 +125,7 @@ def load(path: Path) -> Audit:
             with sqlite_file.connect(path) as second, ThreadPoolExecutor(1) as helper:
                 described = helper.map(partial(_descriptions, second), pieces)
                 for piece, descriptions in zip(pieces, described, strict=True):
+                    _require_sound_figures(db, piece)
                     tables[piece.table] += _rows(db, piece, descriptions)
             (run,) = tables.pop("run")
             return Audit(run, format=version, **tables)
@@ -143,14 +155,37 @@ def _descriptions(db: sqlite3.Connection, piece: _Piece) -> list[str]:
     return lines.split("\n") if lines else []
 
 
+def _require_sound_figures(db: sqlite3.Connection, piece: _Piece) -> None:
+    """In SQL, which takes less time than Python takes to look at their types alone."""
+    if figures := [each for each in _SCHEMA[piece.table][: piece.width] if each.is_figure]:
+        cases = (f"when {_is_odd(piece.table, each)} then '{each.name}'" for each in figures)
+        query = f"select case {' '.join(cases)} end as odd {piece.rows} and odd notnull limit 1"
+        for (name,) in db.execute(query):
+            raise ValueError(f"{piece.table}.{name} holds an impossible value")
+
+
+def _is_odd(table: str, column: _Column) -> str:
+    """A condition in SQL, where text is larger than any number."""
+    name = f"[{column.name}]"
+    if column.name == "rank" and table == "ranks":
+        is_sound = f"typeof({name}) = 'integer' and {name} between 0 and {_MOST_RANKS}"
+    elif column.name == "rank":
+        is_sound = f"{name} in (select rank from ranks)"
+    elif column.name.endswith("_us"):
+        is_sound = f"{name} between 1e-30 and {_LARGEST} or {name} = 0"
+    elif column.name in ("seconds", "watts"):
+        is_sound = f"{name} between -{_LARGEST} and {_LARGEST}"
+    else:  # a loss may have overflowed
+        is_sound = f"{name} <= 9e999"
+    return f"not ({is_sound})" if column.is_optional else f"({is_sound}) is not 1"
+
+
 def _rows(db: sqlite3.Connection, piece: _Piece, descriptions: list[str]) -> Iterator[object]:
     table, columns = piece.table, _SCHEMA[piece.table][: piece.width]
     values = map(_decoder(table, piece.width), descriptions)
     if figures := [column for column in columns if column.is_figure]:
         names = ", ".join(f"[{column.name}]" for column in figures)
         rows = db.execute(f"select {names} {piece.rows}").fetchall()
-        for at, column in enumerate(figures):
-            _require_types(table, column, set(map(type, map(itemgetter(at), rows))))
         as_read = sorted(columns, key=lambda column: column.is_figure)
         values = map(itemgetter(*map(as_read.index, columns)), map(add, values, rows))
     return starmap(_CLASSES[table], values)
@@ -169,10 +204,12 @@ def _decoder(table: str, width: int) -> Callable[[str], tuple[object, ...]]:
 def _value(table: str, column: _Column, stored: Any) -> object:
     value = json.loads(stored) if column.kind is dict else stored
     value = bool(value) if column.kind is bool and isinstance(value, int) else value
-    _require_types(table, column, {type(value)})
-    return sys.intern(value) if isinstance(value, str) else value
-
-
-def _require_types(table: str, column: _Column, found: set[type]) -> None:
-    if not found <= ({column.kind, type(None)} if column.is_optional else {column.kind}):
+    if value is None and column.is_optional:
+        return None
+    texts = value if isinstance(value, dict) and column.field.type == dict[str, str] else {}
+    if type(value) is not column.kind or set(map(type, texts.values())) - {str}:
         raise ValueError(f"{table}.{column.name} holds a value of the wrong type")
+    allowed = _ALLOWED.get(column.name, range(_LARGEST) if column.kind is int else (value,))
+    if value not in allowed:
+        raise ValueError(f"{table}.{column.name} holds the impossible value {value!r:.40}")
+    return sys.intern(value) if isinstance(value, str) else value
