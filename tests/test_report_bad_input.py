@@ -2,14 +2,17 @@
 
 import gzip
 import io
+import os
 import random
+import resource
 import sqlite3
+import subprocess
 import tarfile
 from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
-from support import RECORDINGS, fp4audit
+from support import FP4AUDIT, RECORDINGS, fp4audit, real
 from traces import FP8, ConstructedKineto, contents, recorded, write
 
 from fp4audit.cli import main
@@ -61,7 +64,7 @@ BAD = {
     "corrupt JSON": (lambda: kineto().replace(b'"ts"', b"ts", 1), "damaged JSON at line 1"),
     "event without time": (lambda: kineto().replace(b'"ts"', b'"t"'), "event 1 has no 'ts'"),
     "text for a count": (lambda: contents(SUMMARY).replace(b",216,", b",many,"), "line 2: 'many'"),
-    "summary as a table": (lambda: contents(SUMMARY).replace(b",", b"  "), "--format csv"),
+    "another nsys report": (lambda: b"Time (%),Total Time (ns),Num Calls,Name\n", "no table with"),
     "deep arrays": (lambda: b"[" * 200_000, "nested too deeply"),
     "deep events": (lambda: b'{"traceEvents": [' + b'{"a":' * 200_000, "nested too deeply"),
     "JSON bomb": (lambda: bomb(b'{"traceEvents": [', b" "), "past the limit of 200 times"),
@@ -90,6 +93,69 @@ def test_another_programs_database(tmp_path):
     with closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         db.execute("CREATE TABLE runs (loss)")
     assert_refused(tmp_path / "runs.db", "not an Nsight Systems export")
+
+
+@pytest.mark.parametrize(
+    ("sql", "column"),
+    [
+        ("update gemms set calls = 0", "gemms.calls"),
+        ("update gemms set m = -m", "gemms.m"),
+        ("update gemms set pass = 'bprop'", "gemms.pass"),
+        ("update gemms set executed = 'FP8'", "gemms.executed"),
+        ("update gemms set gemm_us = -1", "gemms.gemm_us"),
+        ("update kernels set role = 'routing'", "kernels.role"),
+        ("update kernels set total_us = null", "kernels.total_us"),
+        ("update ranks set rank = 1", "steps.rank"),
+        ("update ranks set busy_us = 9e999", "ranks.busy_us"),
+        ("update steps set loss = 'low'", "steps.loss"),
+        ("update run set world_size = 1e12", "run.world_size"),
+        ("update run set versions = json_object('torch', 2)", "run.versions"),
+    ],
+)
+def test_an_odd_value_in_an_audit(tmp_path, sql, column):
+    assert_refused(changed_audit(tmp_path, sql), f"damaged: {column} holds")
+
+
+def test_a_loss_that_overflowed_is_no_damage(tmp_path):
+    assert fp4audit("report", changed_audit(tmp_path, "update steps set loss = -9e999")).code == 0
+
+
+def changed_audit(folder, sql):
+    path = write(folder / "changed.fp4audit", real("clean_current").read_bytes())
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(sql)
+    return path
+
+
+TORCH_HEADER = b"Name Self CPU % Self CUDA # of Calls\n"
+TORCH_ROW = b"k" * 400 + b" 0% 0.0us 0% 0.0us 0.0us 1.0us 1% 1.0us 1.0us 1\n"
+EXPANDING = {
+    "summary": (b"Time (%),Total Time (ns),Instances,Name\n", b"0.0,1000,1," + b"k" * 400 + b"\n"),
+    "table": (TORCH_HEADER, TORCH_ROW),
+    "tables": (TORCH_HEADER, TORCH_HEADER),
+    "JSON value": (b'{"other": [', b"[],"),
+}
+
+
+@pytest.mark.parametrize("kind", EXPANDING)
+def test_a_small_file_that_expands_hugely_is_refused_in_modest_memory(tmp_path, kind):
+    start, row = EXPANDING[kind]
+    megabyte = gzip.compress(row * (2**20 // len(row)))
+
+    done = subprocess.run(
+        [*FP4AUDIT, "report", write(tmp_path / "small.gz", gzip.compress(start) + megabyte * 400)],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (500 << 20, 500 << 20)),
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert (done.returncode, "small.gz: too large" in done.stderr) == (2, True)
+
+
+def test_a_name_that_is_too_long():
+    result = fp4audit("report", "a" * 300 + ".sqlite")
+    assert (result.code, "File name too long" in result.stderr) == (2, True)
 
 
 def test_an_audit_and_a_trace_are_not_one_job():

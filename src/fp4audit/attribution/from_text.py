@@ -4,18 +4,24 @@ from collections import Counter
 
 from fp4audit.audit.model import Audit, Gap, Gemm, Kernel, LogLine, Note, Rank, Run
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.kernels.names import is_cut
 from fp4audit.precision import BITS, UNKNOWN
 from fp4audit.readers import cublaslt_log
 from fp4audit.readers.kernel_summary import Summary
 from fp4audit.readers.logs import Log
 from fp4audit.wording import count
 
-SUMMARY, CUBLASLT_LOG, TE_LOG = "nsys-stats", "cublaslt-log", "te-log"
+SUMMARY, PROFILER_TABLE = "nsys-stats", "torch-table"
+CUBLASLT_LOG, TE_LOG = "cublaslt-log", "te-log"
+_WHOLE_TABLE = "`table(row_limit=-1, max_name_column_width=1000)`"
 _FP8_ATTENTION = "sub-backend 2"
 
 
-def audit_summary(summary: Summary, classifier: Classifier) -> Audit:
-    audit = Audit(Run(SUMMARY, profiler="nsys"))
+def audit_summary(summary: Summary, classifier: Classifier, source: str = SUMMARY) -> Audit:
+    is_nsys = source == SUMMARY
+    audit = Audit(Run(source, profiler="nsys" if is_nsys else "torch"))
+    whole = "the whole summary as CSV" if is_nsys else _WHOLE_TABLE
+    advice = f"Give {whole}, or the trace itself."
     # A summary by grid and block size lists a kernel more than once.
     calls: Counter[str] = Counter()
     times: dict[str, float] = {}
@@ -31,19 +37,26 @@ def audit_summary(summary: Summary, classifier: Classifier) -> Audit:
             gemm.scaling, gemm.gemm_us = named.scaling, round(time / calls[name], 3)
             audit.gemms.append(gemm)
     if not audit.kernels:
-        advice = "Capture again with `nsys profile -t cuda,nvtx --cuda-graph-trace=node COMMAND`."
-        audit.gaps.append(Gap("The summary lists no kernels.", advice))
+        again = "Capture again with `nsys profile -t cuda,nvtx --cuda-graph-trace=node COMMAND`."
+        audit.gaps.append(Gap("The summary lists no kernels.", again if is_nsys else advice))
         return audit
     audit.ranks.append(Rank(0))
-    if summary.missing_share:
+    if summary.missing_share > 0:
         message = f"Rows that hold {summary.missing_share:.0%} of the summary's time are missing."
-        audit.gaps.append(Gap(message, "Give the whole summary, or the trace itself."))
-    audit.notes.append(
-        Note(
-            "A summary adds up all processes, and omits the kernels of CUDA graphs that were "
-            "traced as a whole. The trace itself shows more."
+        audit.gaps.append(Gap(message, advice))
+    elif summary.missing_share:
+        message = "The rows add up to more than the table's total, so some are no kernels."
+        audit.gaps.append(Gap(message, advice))
+    if cut := [g for g in audit.gemms if g.executed == UNKNOWN and is_cut(g.kernel or "")]:
+        message = f"The table cuts {count(len(cut), 'name')} too short to show a precision."
+        audit.notes.append(Note(f"{message} {advice}"))
+    if is_nsys:
+        audit.notes.append(
+            Note(
+                "A summary adds up all processes, and omits the kernels of CUDA graphs that were "
+                "traced as a whole. The trace itself shows more."
+            )
         )
-    )
     return audit
 
 

@@ -24,7 +24,7 @@ _CAPTURE_AGAIN = {
 def audit_trace(trace: Trace, source: str, classifier: Classifier) -> Audit:
     """Ranks count from 0 in the order of the pids. `source` is "nsys" or "kineto"."""
     run = Run(source, gpu=trace.gpu, compute_capability=trace.compute_capability)
-    run.world_size = trace.world_size
+    run.world_size, run.created = trace.world_size, trace.created
     run.profiler = "torch" if source == "kineto" else source
     run.versions = {"profiler": trace.producer} if trace.producer else {}
     audit = Audit(run, gaps=[_gap(text) for text in trace.gaps])

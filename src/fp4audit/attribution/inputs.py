@@ -1,22 +1,18 @@
 """From the paths that a user gives to the audit of one job."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fp4audit.attribution.folders import Folder, newer_report
 from fp4audit.attribution.from_text import CUBLASLT_LOG, TE_LOG
 from fp4audit.attribution.merge import add_new, merge
-from fp4audit.attribution.probeless_job import assemble
+from fp4audit.attribution.probeless_job import assemble, second_witness
 from fp4audit.attribution.sources import Loader, Part
-from fp4audit.audit import store
-from fp4audit.audit.model import Audit, Note
+from fp4audit.audit.model import Audit, Gap
 from fp4audit.capture.run_folder import is_run_folder
-from fp4audit.errors import InputError, UnrelatedFileError
+from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.readers.progress import Begin, ignore
-from fp4audit.wording import some
-
-# In a folder, a file so named must be readable: skipping it could hide a rank.
-_TRACE_SUFFIXES = {".sqlite", ".nsys-rep", ".trace"}
 
 
 def load_job(
@@ -26,6 +22,13 @@ def load_job(
     begin: Begin = lambda activity: ignore,
 ) -> Audit:
     """Either audits and runs or traces, and in both cases any logs."""
+    try:
+        return _load_job(paths, Loader(classifier, nsys_path, begin))
+    except OSError as error:
+        raise InputError(f"{error.filename or paths[0]}: {error.strerror or error}") from error
+
+
+def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
     traces: list[Part] = []
     logs: list[Part] = []
 
@@ -46,40 +49,27 @@ def load_job(
         if not saved:
             yield "the traces", assemble(traces, logs)
 
-    job = merge(audits(_parts(paths, Loader(classifier, nsys_path, begin))))
+    folders = {p: Folder(p, loader) for p in paths if p.is_dir() and not is_run_folder(p)}
+    job = merge(audits(_parts(paths, folders, loader)))
+    has_audits = bool(job.format or job.run.is_probed)
     for log in logs:  # quoted, whether or not its GEMMs were counted
         add_new(job, log.audit, ("log_lines", "notes"))
+        if has_audits and job.gemms and log.audit.gemms:
+            job.add_remarks([second_witness(job, log)])
+    for folder in folders.values():
+        job.add_remarks(folder.remarks(job))
+    for path in paths:
+        if (report := newer_report(path)) and report not in paths:
+            message = f"{path.name} is older than {report.name} beside it."
+            job.gaps.append(Gap(message, "Judge the report itself, or export it again."))
     return job
 
 
-def _parts(paths: Sequence[Path], loader: Loader) -> Iterator[Part]:
-    seen: set[Path] = set()
-    for path in paths:
-        is_one = is_run_folder(path) or not path.is_dir()
-        for part in loader.load(path) if is_one else _folder(path, loader):
-            if part.is_saved or part.path.resolve() not in seen:
-                seen.add(part.path.resolve())
+def _parts(paths: Sequence[Path], folders: Mapping[Path, Folder], loader: Loader) -> Iterator[Part]:
+    """A trace that is named twice, as by itself and by its folder, counts once."""
+    first_named: dict[Path, tuple[int, Path]] = {}
+    for number, path in enumerate(paths):
+        for part in folders[path].parts() if path in folders else loader.load(path):
+            naming = number, part.path
+            if part.is_saved or first_named.setdefault(part.path.resolve(), naming) == naming:
                 yield part
-
-
-def _folder(folder: Path, loader: Loader) -> Iterator[Part]:
-    """Its audits if it has any, else whatever else in it can be judged."""
-    if audits := sorted(folder.glob(f"*{store.SUFFIX}")):
-        yield from (part for path in audits for part in loader.load(path))
-        return
-    parts, skipped = [], []
-    for path in sorted(folder.glob("[!.]*")):
-        # An export spares the time, and the nsys, that its report would need.
-        is_exported = path.suffix == ".nsys-rep" and path.with_suffix(".sqlite").is_file()
-        if (path.is_file() or is_run_folder(path)) and not is_exported:
-            try:
-                parts += loader.load(path)
-            except UnrelatedFileError:
-                if _TRACE_SUFFIXES.intersection(path.suffixes):
-                    raise
-                skipped.append(path.name)
-    if not parts:
-        raise InputError(f"{folder}: the folder holds no {store.SUFFIX} files, traces or logs")
-    if skipped:
-        parts[0].audit.notes.append(Note(f"Skipped, as no trace or log: {some(skipped)}."))
-    yield from parts

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fp4audit.attribution.same_job import Origin, other_jobs
 from fp4audit.audit.model import Audit
 from fp4audit.audit.store import TABLES
 from fp4audit.errors import InputError
@@ -22,7 +23,9 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
     """`parts` pairs each audit with the name of its file."""
     merged: Audit | None = None
     file_of_rank: dict[int, str] = {}
+    origins = []
     for name, part in parts:
+        origins.append(Origin.of(name, part))
         if merged is None:
             merged = Audit(replace(part.run))
         merged.format = min(filter(None, (merged.format, part.format)), default=None)
@@ -47,5 +50,6 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
             getattr(merged, table).extend(getattr(part, table))
     if merged is None:
         raise InputError("no audit files were given")
+    merged.gaps += other_jobs(origins)
     merged.ranks.sort(key=lambda rank: rank.rank)
     return merged

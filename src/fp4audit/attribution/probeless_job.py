@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fp4audit.attribution.from_text import CUBLASLT_LOG, SUMMARY
+from fp4audit.attribution.from_text import CUBLASLT_LOG, PROFILER_TABLE, SUMMARY
 from fp4audit.attribution.merge import merge
 from fp4audit.attribution.sources import Part
 from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit.model import Audit, Gap, Kernel, Note
 from fp4audit.costs import by_rank, precision_shares
+from fp4audit.kernels.names import is_cut
 from fp4audit.precision import BITS, is_low
 from fp4audit.wording import some, spans
 
@@ -34,9 +35,10 @@ def assemble(traces: Sequence[Part], logs: Sequence[Part]) -> Audit:
 def _without_repeats(traces: Sequence[Part]) -> list[Part]:
     """A report, its export and its summary are one recording, which the most detailed gives."""
     kept: list[Part] = []
-    for part in sorted(traces, key=lambda part: part.audit.run.source == SUMMARY):
+    for part in sorted(traces, key=lambda part: part.audit.run.source in (SUMMARY, PROFILER_TABLE)):
         others = (other for other in kept if other.format is not part.format)
-        if not any(_same_kernels(part.audit.kernels, other.audit.kernels) for other in others):
+        repeats = _is_excerpt if part.audit.run.source == PROFILER_TABLE else _same_kernels
+        if not any(repeats(part.audit.kernels, other.audit.kernels) for other in others):
             kept.append(part)
     return kept
 
@@ -48,6 +50,18 @@ def _same_kernels(these: list[Kernel], those: list[Kernel]) -> bool:
     )
     # A spreadsheet may have rounded the times.
     return calls[0] == calls[1] > 0 and math.isclose(time[0], time[1], rel_tol=1e-5)
+
+
+def _is_excerpt(listed: list[Kernel], traced: list[Kernel]) -> bool:
+    """A job often prints the first rows of a table, with cut names, and exports its trace too."""
+
+    def is_traced(row: Kernel) -> bool:
+        if is_cut(row.name):
+            start = row.name.rstrip(".")
+            return row.calls <= sum(each.calls for each in traced if each.name.startswith(start))
+        return row.calls == sum(each.calls for each in traced if each.name == row.name)
+
+    return all(map(is_traced, listed))
 
 
 def _numbered(parts: Sequence[Part]) -> Iterator[tuple[str, Audit]]:
@@ -99,7 +113,7 @@ def _limits_of_logs(
         )
     elif any(part.audit.gemms for part in traces):
         for log in with_gemms:
-            yield _compare(job, log)
+            yield second_witness(job, log)
     elif with_gemms:
         yield Note(
             "The log has the operands that cuBLASLt was given. It has no times, and no GEMM of "
@@ -107,7 +121,7 @@ def _limits_of_logs(
         )
 
 
-def _compare(job: Audit, log: Part) -> Gap | Note:
+def second_witness(job: Audit, log: Part) -> Gap | Note:
     logged, traced = (_wide_share(audit, job) for audit in (log.audit, job))
     # A log of nothing but wide GEMMs may be of a job whose narrow ones use another library.
     sees_all = any(is_low(gemm.executed) for gemm in log.audit.gemms)

@@ -7,22 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4audit.attribution.from_text import audit_log, audit_summary
+from fp4audit.attribution.from_text import PROFILER_TABLE, audit_log, audit_summary
 from fp4audit.attribution.signatures import apply_signatures
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 from fp4audit.capture import nsys
 from fp4audit.capture.run_folder import is_run_folder
-from fp4audit.errors import UnrelatedFileError
+from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.kernels.classifier import Classifier
-from fp4audit.readers import kernel_summary, logs
+from fp4audit.readers import kernel_summary, logs, profiler_table
 from fp4audit.readers.formats import Format, detect
 from fp4audit.readers.progress import Begin
 from fp4audit.readers.unpack import Contents, open_contents, scratch_for
 
 _READABLE = (
     "fp4audit reads audits, kept runs, nsys reports and their SQLite exports, PyTorch profiler "
-    "traces, `nsys stats` kernel summaries as CSV, and the logs of cuBLASLt and Transformer Engine"
+    "traces and tables with CUDA times, `nsys stats` kernel summaries, and the logs of cuBLASLt "
+    "and Transformer Engine"
 )
 _REFUSALS = {
     Format.EMPTY: "the file is empty",
@@ -47,7 +48,16 @@ class Loader:
     begin: Begin
 
     def load(self, path: Path) -> list[Part]:
-        """Only an archive gives more than one."""
+        """An archive gives one for each run, and a text one for each table."""
+        try:
+            return self._load(path)
+        except MemoryError:
+            pass  # leaving the handler frees what was read
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror or error}") from error
+        raise InputError(f"{path}: too large for the memory that is left")
+
+    def _load(self, path: Path) -> list[Part]:
         advance = self.begin(f"reading {path.name}")
         if is_run_folder(path):
             from fp4audit.attribution.from_run import audit_run
@@ -55,6 +65,11 @@ class Loader:
             return [Part(path, Format.TAR, audit_run(path, self.classifier), is_saved=True)]
         with open_contents(path, advance) as contents:
             format_ = detect(contents)
+            if format_ is Format.PROFILER_TABLE:
+                return [
+                    Part(path, format_, audit_summary(table, self.classifier, PROFILER_TABLE))
+                    for table in profiler_table.parse(path, contents.text())
+                ]
             if format_ is not Format.TAR:
                 return [self._file(path, contents, format_)]
             from fp4audit.readers.run_folder import unpacked_runs

@@ -4,7 +4,7 @@ import re
 from enum import Enum
 
 from fp4audit import sqlite_file
-from fp4audit.readers import kernel_summary
+from fp4audit.readers import kernel_summary, profiler_table
 from fp4audit.readers.unpack import Contents
 
 # An object's first key or an array of objects. A log's "[2026-" or "[rank0]" is neither.
@@ -18,6 +18,7 @@ class Format(Enum):
     NSYS_REPORT = "nsys-rep"
     JSON = "json"
     SUMMARY = "summary"
+    PROFILER_TABLE = "profiler-table"
     TEXT = "text"
     TAR = "tar"
     BINARY = "binary"
@@ -41,4 +42,6 @@ def detect(contents: Contents) -> Format:
     is_log = len(lines) > 1 and lines[0].rstrip().endswith("}") and "traceEvents" not in text
     if _JSON_START.match(text) and not (is_log and lines[0].startswith("{")):
         return Format.JSON
-    return Format.SUMMARY if any(map(kernel_summary.is_header, lines)) else Format.TEXT
+    if any(map(kernel_summary.is_header, lines)):
+        return Format.SUMMARY
+    return Format.PROFILER_TABLE if any(map(profiler_table.is_header, lines)) else Format.TEXT

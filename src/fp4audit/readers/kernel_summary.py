@@ -1,4 +1,4 @@
-"""Reads the kernel summary that `nsys stats` prints as CSV, also after a spreadsheet."""
+"""Reads the kernel summary that `nsys stats` prints as CSV or text, however it was saved."""
 
 import csv
 import math
@@ -9,10 +9,17 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from fp4audit.errors import InputError, UnrelatedFileError
-from fp4audit.readers.lines import numbered_lines
+from fp4audit.readers.lines import pasted_lines
 
 _ADVICE = "make one with `nsys stats -r cuda_gpu_kern_sum --format csv`"
-_DELIMITERS = ",;\t|"
+# Far more than the distinct kernels of any job, and little enough to hold in memory.
+_MOST_ROWS, _MOST_CHARACTERS = 100_000, 32 << 20
+_DELIMITERS, _BLANKS = ",;\t|", " "
+_TITLE = re.compile(r"(?:(?:Total|Kernel|Num) )?\w+(?: ?\(\S+\))?", re.IGNORECASE)
+_RULE = re.compile(r"[-+=:|\s]*")
+_STARTS_ROW_OF_TEXT = re.compile(r"\d+(?:[.,]\d+)?%?(?:\s+\d|\s*$)")
+# An ellipsis that was saved or read in another encoding.
+_GARBLED_ELLIPSIS = re.compile(r"(?:\ufffd+|\u00e2\u20ac\u00a6|\u0393\u00c7\u00aa|\?)$")
 _TELLING_TITLES = ("time(%)", "totaltime", "instances", "kerninst", "stddev(")
 _TOTAL = re.compile(r"totaltime(?:\((\w+)\))?")
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6, "sec": 1e6}
@@ -34,7 +41,8 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Summary:
     rows: list[Row]
-    missing_share: float  # of the kernels' time: what the percentages show, but no row holds
+    # Of the kernels' time: what the percentages show, but no row holds. Negative for a surplus.
+    missing_share: float
 
 
 class _Header(NamedTuple):
@@ -50,15 +58,19 @@ def is_header(line: str) -> bool:
 
 
 def parse(path: Path, file: TextIO) -> Summary:
-    numbered = numbered_lines(file)
+    numbered = pasted_lines(file)
     header = next(filter(None, (_header(line) for _, line in numbered if is_header(line))), None)
     if header is None:
         raise UnrelatedFileError(
-            f"{path}: no CSV table with the columns Total Time, Instances and Name; {_ADVICE}"
+            f"{path}: no table with the columns Total Time, Instances and Name; {_ADVICE}"
         )
     if header.unit not in _MICROSECONDS:
         raise InputError(f"{path}: the total time is in the unknown unit {header.unit!r}")
-    records = list(_records(path, header, numbered))
+    records, size = [], 0
+    for record in _records(path, header, numbered):
+        records.append(record)
+        size += sum(map(len, record[1].values()))
+        require_modest(path, len(records), size)
     # A share is at most 100, so a comma in it can only be a decimal one.
     marks = {mark for _, cells, _ in records for mark in ".," if mark in cells.get("share", "")}
     decimal = marks.pop() if len(marks) == 1 else "," if header.delimiter == ";" else "."
@@ -73,16 +85,31 @@ def parse(path: Path, file: TextIO) -> Summary:
         except ValueError as error:
             raise InputError(f"{path}: line {number}: {error}") from None
         if "kernel" in cells.get("category", "kernel").lower():
-            rows.append(Row(cells["name"], int(calls), total * _MICROSECONDS[header.unit]))
+            name = _GARBLED_ELLIPSIS.sub("...", cells["name"])
+            rows.append(Row(name, int(calls), total * _MICROSECONDS[header.unit]))
     missing = _missing_share(shares)
-    if missing and not records[-1][2]:
+    # What is pasted seldom ends its last line.
+    if missing and not records[-1][2] and header.delimiter not in (_BLANKS, "|"):
         raise _cut_short(path, records[-1][0])
     return Summary(rows, missing)
 
 
+def require_modest(path: Path, rows: int, characters: int) -> None:
+    if rows > _MOST_ROWS or characters > _MOST_CHARACTERS:
+        raise InputError(
+            f"{path}: too large for a table of kernels, with over {_MOST_ROWS:,} rows or "
+            f"{_MOST_CHARACTERS >> 20} MiB; give the trace itself"
+        )
+
+
 def _header(line: str) -> _Header | None:
     delimiter = max(_DELIMITERS, key=line.count)
-    titles = [_SPACES.sub("", cell).strip('"').lower() for cell in line.split(delimiter)]
+    if line.count(delimiter) < 2:
+        delimiter, line = _BLANKS, " ".join(line.split())
+    cells = line.split(delimiter)
+    if delimiter == _BLANKS:  # a grid and a block are three numbers each
+        cells = [each for t in _TITLE.findall(line) for each in [t] * (3 if "XYZ" in t else 1)]
+    titles = [_SPACES.sub("", cell).strip('"').lower() for cell in cells]
     roles = {"instances": "calls", "name": "name", "kernelname": "name", "operation": "name"}
     roles |= {"time(%)": "share", "time": "share", "category": "category"}
     columns = {roles[title]: at for at, title in enumerate(titles) if title in roles}
@@ -112,13 +139,21 @@ def _records(
 
 def _cells(path: Path, header: _Header, number: int, line: str) -> dict[str, str] | None:
     """None for a line that is no row: an empty one, a remark or a sum."""
-    starts_with_number = line.lstrip('" ')[:1].isdigit()
-    if line.count('"') % 2 and starts_with_number:
+    starts_with_number = line.lstrip('" |')[:1].isdigit()
+    if _RULE.fullmatch(line):
+        return None
+    if header.delimiter == _BLANKS:
+        if not _STARTS_ROW_OF_TEXT.match(line.strip()):
+            return None
+        # The name comes last, and may hold spaces. A narrow space groups digits.
+        row = re.split(r"[ \t\xa0]+", line.strip(), maxsplit=header.columns["name"])
+    elif line.count('"') % 2 and starts_with_number:
         raise _cut_short(path, number)
-    try:
-        row = next(csv.reader([line], delimiter=header.delimiter, skipinitialspace=True), [])
-    except csv.Error as error:
-        raise InputError(f"{path}: line {number}: {error}") from None
+    else:
+        try:
+            row = next(csv.reader([line], delimiter=header.delimiter, skipinitialspace=True), [])
+        except csv.Error as error:
+            raise InputError(f"{path}: line {number}: {error}") from None
     if len(row) <= max(header.columns.values()):
         if starts_with_number and (len(row) > 1 or not line.endswith("\n")):
             raise _cut_short(path, number)

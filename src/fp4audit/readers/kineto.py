@@ -9,6 +9,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,7 +22,7 @@ from fp4audit.readers.trace import ABSENT, Column, Kernels, Numbering, Ranges, T
 from fp4audit.readers.unpack import open_contents
 
 Event = dict[str, Any]
-_HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
+_HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo", "baseTimeNanoseconds")
 _MODULE_CALL = "nn.Module: "
 _MOST_RANKS = 1 << 20
 # What a value of the wrong type or size raises.
@@ -197,9 +198,18 @@ def _describe(trace: Trace, header: Event, device: object) -> Trace:
             producer="PyTorch profiler",
             rank=_whole(job, "rank"),
             world_size=_whole(job, "world_size") or None,
+            created=_created(trace, int(header.get("baseTimeNanoseconds") or 0)),
         )
     except _DAMAGE as error:
         raise MalformedError(f"the trace's header is damaged: {error}") from None
+
+
+def _created(trace: Trace, base_ns: int) -> str | None:
+    """Times count from the header's base, or in older traces from 1970."""
+    seconds = (base_ns + int(trace.kernels.start[0])) / 1e9 if len(trace.kernels) else 0
+    if not 1e9 < seconds < 1e10:  # no date, but the clock of a rewritten trace
+        return None
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
 def _whole(holder: Event, key: str) -> int | None:

@@ -6,6 +6,8 @@ from typing import NamedTuple, TextIO
 
 _BLOCK = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+# A mail's quotation, or the rank that a launcher puts before each line.
+_MARGIN = re.compile(r"(?:>[ >]*|\[[a-z]*\d+\]: ?|\d+: )")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
@@ -28,3 +30,9 @@ def numbered_lines(file: TextIO, wanted: Callable[[str], bool] = bool) -> Iterat
         if not block.isspace() and wanted(block):
             yield from enumerate(_LINE.findall(block), start=before + 1)
         before += block.count("\n")
+
+
+def pasted_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """Numbered lines without what quoting or a launcher has put before them."""
+    for number, line in numbered_lines(file):
+        yield number, line[margin.end() :] if (margin := _MARGIN.match(line)) else line

@@ -21,8 +21,10 @@ def pick_lines(lines: Iterable[str]) -> list[Quote]:
     for line in lines:
         if kind := kind_of(line):
             prefix = _PREFIX.match(line)
-            counts[kind, line[prefix.end() if prefix else 0 :].strip()[:_LONGEST_LINE]] += 1
-    return [Quote(kind, text, count) for (kind, text), count in counts.items()][:_MOST_LINES]
+            quote = kind, line[prefix.end() if prefix else 0 :].strip()[:_LONGEST_LINE]
+            if quote in counts or len(counts) < _MOST_LINES:
+                counts[quote] += 1
+    return [Quote(kind, text, count) for (kind, text), count in counts.items()]
 
 
 def kind_of(text: str) -> str | None:

@@ -65,3 +65,4 @@ class Trace:
     # Where the file says which process of a distributed job it is of.
     rank: int | None = None
     world_size: int | None = None
+    created: str | None = None  # when its first kernel ran, in ISO 8601

@@ -64,7 +64,7 @@ def scratch_for(path: Path) -> Iterator[Path]:
             yield Path(folder)
         except InputError as error:
             inner = re.escape(folder) + r"(/trace\.[\w-]+)?"
-            raise InputError(re.sub(inner, lambda _: str(path), str(error))) from error
+            raise type(error)(re.sub(inner, lambda _: str(path), str(error))) from error
 
 
 class Contents(io.BufferedReader):
