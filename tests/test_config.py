@@ -81,6 +81,73 @@ def test_a_mistake_names_the_file_the_key_and_the_remedy(tmp_path, text, says):
     assert says in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (
+            '[tool.fp4-audit]\nexpect = "nvfp4"',
+            "[tool.fp4-audit] is not read; write [tool.fp4audit]",
+        ),
+        ('[tool.fp4audti]\nfail_on = "warning"', "[tool.fp4audti] is not read"),
+        ('[fp4audit]\nexpect = "nvfp4"', "[fp4audit] is not read"),
+        ('["tool.fp4audit"]\npreset = "strict"', '["tool.fp4audit"] is not read'),
+        ('[tools.fp4audit]\npreset = "strict"', "[tools.fp4audit] is not read"),
+        ('[tool.ruff.fp4audit]\nexpect = "nvfp4"', "[tool.ruff.fp4audit] is not read"),
+        ('[tool.fp4audit]\n[tool.ruff]\nexpect = "nvfp4"', "write tool.fp4audit.expect"),
+        ('[tool.fp4audit]\n[[precision]]\nmodules = "*"', "write tool.fp4audit.precision"),
+        ('[tool.fp4audit]\n[rules.host-bound]\nseverity = "error"', "write tool.fp4audit.rules"),
+        (WAIVER, "write tool.fp4audit.allow"),
+        (WAIVER.replace("allow", "tool.allow"), "tool.allow is not read"),
+        ('[tool.fp4audit]\n[tool.rules.host-bound]\nseverity = "error"', "tool.rules is not read"),
+    ],
+)
+def test_a_misplaced_table_in_pyproject_is_refused(tmp_path, text, says):
+    (tmp_path / "pyproject.toml").write_text(f'[project]\nname = "model"\n{text}')
+
+    error = report(tmp_path).json["error"]
+
+    assert error.startswith("pyproject.toml: ") and says in error
+
+
+def test_other_mentions_and_other_tools_settings_are_left_alone(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[project]\ndependencies = ["fp4audit"]\n'
+        '[project.entry-points."fp4audit.checks"]\nrules = "mine"\n'
+        '[tool.uv.sources]\nfp4audit = { path = "../fp4audit" }\n'
+        "[tool.coverage.report]\nprecision = 2\n"
+        '[tool.fp4audit-plugin]\nallow = ["x"]\n'
+    )
+    for name in ("fp4audit-ci.toml", "fp4audit.json", "audit.toml"):
+        (tmp_path / name).write_text("")
+
+    result = report(tmp_path)
+
+    assert (result.code, result.stderr) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [(".fp4audit.toml", 2), ("fp4-audit.toml", 2), ("fp4audit.toml.txt", 2), ("fp4audit.yaml", 1)],
+)
+def test_a_file_with_nearly_the_name_is_not_ignored_silently(tmp_path, name, code):
+    (tmp_path / name).write_text(WAIVER)
+
+    result = report(tmp_path)
+
+    assert (result.code, f"{name} is not read" in result.stderr) == (code, True)
+    assert report(tmp_path, "--config", name).code == 0
+
+
+def test_a_file_that_hides_another_says_so(tmp_path):
+    (inner := tmp_path / "experiments").mkdir()
+    (inner / "fp4audit.toml").write_text(WAIVER)
+    assert report(inner).stderr == ""
+
+    (tmp_path / "fp4audit.toml").write_text('preset = "strict"')
+
+    assert "instead of ../fp4audit.toml" in report(inner).stderr
+
+
 def test_a_mistake_stops_check_before_the_job_starts(tmp_path):
     (tmp_path / "bad.toml").write_text("expct = 1")
 

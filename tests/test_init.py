@@ -42,6 +42,18 @@ def test_a_new_user_sees_a_fallback_maps_it_waives_it_and_takes_that_back(tmp_pa
     assert gate().code == 1
 
 
+def test_a_map_in_a_subfolder_does_not_hide_the_projects_settings(tmp_path):
+    (tmp_path / "fp4audit.toml").write_text('preset = "strict"')
+    (inner := tmp_path / "experiments").mkdir()
+
+    result = fp4audit("init", HEALTHY, cwd=inner)
+
+    assert (result.code, list(inner.iterdir())) == (2, [])
+    assert "would hide the settings in ../fp4audit.toml" in result.stderr
+    (inner / ".git").mkdir()
+    assert fp4audit("init", HEALTHY, cwd=inner).code == 0
+
+
 def test_a_map_gates_drift_in_both_directions(tmp_path):
     fp4audit("init", HEALTHY, cwd=tmp_path)
     audit = recording("clean_current")

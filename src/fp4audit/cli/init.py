@@ -68,7 +68,7 @@ def init(
 
 
 def _write(text: str, path: Path) -> None:
-    from fp4audit.policy.files import FILE_NAME, PYPROJECT, has_tool_table
+    from fp4audit.policy.files import FILE_NAME, PYPROJECT, config_above, has_tool_table
 
     if str(path) == "-":
         click.echo(text.encode(), nl=False)
@@ -77,6 +77,8 @@ def _write(text: str, path: Path) -> None:
         raise InputError(f"{path} exists. {_ELSEWHERE}")
     if path.name == FILE_NAME and has_tool_table(path.with_name(PYPROJECT)):
         raise InputError(f"{path.with_name(PYPROJECT)} holds settings already. {_ELSEWHERE}")
+    if path.name == FILE_NAME and (hidden := config_above(path.resolve().parent)):
+        raise InputError(f"{path} would hide the settings in {hidden}. {_ELSEWHERE}")
     require_writable(path)
     try:
         with path.open("x", encoding="utf-8") as file:

@@ -4,10 +4,14 @@ import math
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fp4audit.data import RULES_DIR, tomllib
 from fp4audit.errors import InputError
+from fp4audit.policy.near_misses import is_mentioned, misnamed_files, misplaced_keys
+from fp4audit.wording import say
 
 FILE_NAME, PYPROJECT = "fp4audit.toml", "pyproject.toml"
 # Windows PowerShell's `>` writes UTF-16, and older editors there write the ANSI code page.
@@ -20,39 +24,80 @@ def presets() -> list[str]:
 
 def find_config(start: Path) -> Path | None:
     """The nearest file with settings, in this folder or above it but within its repository."""
-    for folder in (start, *start.parents):
-        # A dangling link counts: it must be an error, not a gate without its settings.
-        found = [folder / FILE_NAME] if os.path.lexists(folder / FILE_NAME) else []
-        found += [folder / PYPROJECT] if has_tool_table(folder / PYPROJECT) else []
-        paths = [Path(os.path.relpath(path)) for path in found]
+    for folder in _upwards(start):
+        paths = _configs_in(folder)
         if len(paths) > 1:
             raise InputError(f"{paths[0]} and {paths[1]} both hold settings. Keep one of them.")
+        for path in map(_relative, misnamed_files(folder)):
+            problem = f"{path} is not read: settings belong in {FILE_NAME} or {PYPROJECT}."
+            # A file of another format may be another program's.
+            if ".toml" in path.name.lower() and not paths:
+                raise InputError(f"{problem} Rename it, or pass --config.")
+            say(problem)
         if paths:
+            if hidden := config_above(folder):
+                say(f"{paths[0]} is read instead of {hidden}. To choose, pass --config.")
             return paths[0]
-        if os.path.lexists(folder / ".git"):
-            break
+    return None
+
+
+def config_above(folder: Path) -> Path | None:
+    """The file that one in this folder hides."""
+    for parent in list(_upwards(folder))[1:]:
+        with suppress(InputError):  # it is not read, so its mistakes are no matter here
+            if paths := _configs_in(parent):
+                return paths[0]
     return None
 
 
 def has_tool_table(pyproject: Path) -> bool:
-    # One that does not mention fp4audit is not ours to find fault with.
-    if not os.access(pyproject, os.R_OK) or "fp4audit" not in _read_text(pyproject):
+    if not os.path.lexists(pyproject):
         return False
-    return _tool_table(_read_toml(pyproject)) is not None
+    if not os.access(pyproject, os.R_OK):
+        say(f"{pyproject} cannot be read, nor any settings in it")
+        return False
+    try:
+        document = _read_toml(pyproject)
+    except InputError:
+        # One that does not mention fp4audit is not ours to find fault with.
+        if is_mentioned(_read_text(pyproject)):
+            raise
+        return False
+    return _tool_table(pyproject, document) is not None
 
 
 def read_config(path: Path) -> object:
     """A file's `[tool.fp4audit]` table, or else all of it."""
     document = _read_toml(path)
-    table = _tool_table(document)
-    if table is None and path.name == PYPROJECT:
-        raise InputError(f"{path}: there is no [tool.fp4audit] table")
-    if table is not None and path.name != PYPROJECT and len(document) > 1:
+    if path.name != PYPROJECT and "tool" not in document:
+        return document
+    if path.name != PYPROJECT and len(document) > 1:
         raise InputError(f"{path}: put every setting under [tool.fp4audit], or none")
-    return document if table is None else table
+    if (table := _tool_table(path, document)) is None:
+        raise InputError(f"{path}: there is no [tool.fp4audit] table")
+    return table
 
 
-def _tool_table(document: dict[str, object]) -> object:
+def _upwards(start: Path) -> Iterator[Path]:
+    for folder in (start, *start.parents):
+        yield folder
+        if os.path.lexists(folder / ".git"):
+            break
+
+
+def _configs_in(folder: Path) -> list[Path]:
+    own, pyproject = _relative(folder / FILE_NAME), _relative(folder / PYPROJECT)
+    # A dangling link counts: it must be an error, not a gate without its settings.
+    return [own] * os.path.lexists(own) + [pyproject] * has_tool_table(pyproject)
+
+
+def _relative(path: Path) -> Path:
+    return Path(os.path.relpath(path))
+
+
+def _tool_table(path: Path, document: dict[str, object]) -> object:
+    for written, meant in misplaced_keys(document):
+        raise InputError(f"{path}: {written} is not read; write {meant}")
     tools = document.get("tool")
     return tools.get("fp4audit") if isinstance(tools, dict) else None
 
