@@ -59,6 +59,8 @@ def test_tensor_parallelism_shards_heads_and_copies_the_last_key(ways, qkv, outp
     ("family", "expected"),
     [
         ("gpt2", {"QKV": (768, 2304), "MLP up": (768, 3072)}),
+        ("chatglm", {"QKV": (4096, (32 + 2 * 2) * 128), "MLP up": (4096, 2 * 13696)}),
+        ("ernie_moe", {"experts up": (2560, 2 * 1536), "shared expert down": (2 * 1536, 2560)}),
         ("gemma3", {"attention output": (4096, 5376), "MLP up": (5376, 43008)}),
         ("deepseek_v3", {"Q up": (1536, 24576), "KV down": (7168, 576), "KV up": (512, 32768)}),
     ],
@@ -74,6 +76,74 @@ def test_experts_are_grouped_and_dense_layers_counted_apart():
     experts = gemms["experts up"]
     assert [experts[key] for key in ("m", "k", "n", "groups")] == [8 * 4096, 7168, 4096, 8]
     assert [gemms[f"{n} up"]["calls"] for n in ("MLP", "experts", "shared expert")] == [3, 58, 58]
+
+
+def forward_gemms(*arguments):
+    gemms = (gemm for gemm in derive(*arguments)["gemms"] if gemm["pass"] == "fprop")
+    return {gemm["name"]: (gemm["k"], gemm["n"], gemm["calls"]) for gemm in gemms}
+
+
+def test_ernie_routes_each_token_to_six_of_its_experts():
+    document = derive(CONFIGS / "ernie_moe.json")
+    experts = next(gemm for gemm in document["gemms"] if gemm["name"] == "experts up")
+    assert [experts[key] for key in ("m", "groups", "calls")] == [6 * 4096, 64, 27]
+
+
+def test_each_layer_of_nemotron_h_is_of_one_kind(tmp_path):
+    expected = {
+        "Mamba in": (2688, 10304, 23),
+        "Mamba out": (4096, 2688, 23),
+        "QKV": (2688, 4608, 6),
+        "attention output": (4096, 2688, 6),
+        "experts up": (2688, 1856, 23),
+        "experts down": (1856, 2688, 23),
+        "shared expert up": (2688, 3712, 23),
+        "shared expert down": (3712, 2688, 23),
+    }
+    assert forward_gemms(CONFIGS / "nemotron_h.json") == expected
+
+    kinds = ["mamba", "mlp", "mamba"]
+    listed = changed(tmp_path, "nemotron_h", hybrid_override_pattern=None, layers_block_type=kinds)
+    assert forward_gemms(listed, "--tensor-parallel-size", 2) == {
+        "Mamba in": (2688, 5152, 2),
+        "Mamba out": (2048, 2688, 2),
+        "MLP up": (2688, 928, 1),
+        "MLP down": (928, 2688, 1),
+    }
+
+
+def changed(folder, family, **keys):
+    config = json.loads((CONFIGS / f"{family}.json").read_text()) | keys
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "config.json"
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("nemotron_h", {"moe_latent_size": 1024}),
+        ("deepseek_v3", {"num_nextn_predict_layers": 1}),
+        ("deepseek_v3", {"moe_layer_freq": 2}),
+        ("gemma3", {"vision_config": {"hidden_size": 1152}}),
+        ("llama", {"attn_output_gate": True}),
+        ("llama", {"num_routed_experts": 16}),
+        ("llama", {"new_decoder_architecture": True, "num_kv_heads_per_layer": [8, 4]}),
+        ("llama", {"add_cross_attention": True}),
+        ("llama", {"n_shared_experts": 2}),
+        ("mixtral", {"num_experts_per_tok": None, "router_top_k": 2}),
+    ],
+)
+def test_a_key_that_may_change_the_gemms_is_read_or_named(tmp_path, family, keys):
+    notes = " ".join(derive(changed(tmp_path, family, **keys))["notes"])
+    assert list(keys)[-1] in notes
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "chatglm", "ernie_moe", "nemotron_h"])
+def test_keys_that_change_no_gemm_draw_no_note(tmp_path, family):
+    harmless = {"mlp_bias": True, "vocab_size": 9, "router_aux_loss_coef": 0.1, "sliding_window": 8}
+    harmless |= {"moe_latent_size": None, "num_nextn_predict_layers": 0, "max_window_layers": 28}
+    notes = derive(changed(tmp_path, family, **harmless), *TOKENS)["notes"]
+    assert [note for note in notes if not note.startswith("Experts get equal")] == []
 
 
 def test_flags_describe_the_same_experts_as_a_config():

@@ -21,6 +21,16 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class Mamba:
+    """A Mamba-2 mixer, of which only the two projections are linear layers."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Fields are named after the command's options."""
 
@@ -41,14 +51,25 @@ class Architecture:
     shared_expert_size: int | None = None
     dense_layers: int = 0  # of a model with experts
     latent: LatentAttention | None = None
+    mamba: Mamba | None = None
+    # Where each layer is only one of "mamba", "attention", "mlp" and "moe", as in Nemotron-H.
+    layer_kinds: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> int:
         return self.micro_batch_size * self.sequence_length
 
+    def layers_with(self, kind: str) -> int:
+        layers = self.num_hidden_layers
+        if kinds := self.layer_kinds:
+            rounds, rest = divmod(layers, len(kinds))
+            return rounds * kinds.count(kind) + kinds[:rest].count(kind)
+        dense = layers if self.num_experts == 1 else min(self.dense_layers, layers)
+        return {"attention": layers, "mlp": dense, "moe": layers - dense, "mamba": 0}[kind]
+
 
 def workload_of(model: Architecture, origin: str, notes: list[str]) -> Workload:
-    shapes = [*_attention(model), *_feed_forward(model)]
+    shapes = [*_mamba(model), *_attention(model), *_feed_forward(model)]
     if model.num_experts > 1:
         notes = [
             *notes,
@@ -58,10 +79,23 @@ def workload_of(model: Architecture, origin: str, notes: list[str]) -> Workload:
     return Workload(origin, shapes, model.num_hidden_layers, notes=notes)
 
 
+def _mamba(model: Architecture) -> Iterator[Shape]:
+    if (mamba := model.mamba) and (layers := model.layers_with("mamba")):
+        heads = _shard(model, mamba.heads, "the number of Mamba heads")
+        states = _shard(model, mamba.groups, "the number of Mamba groups") * mamba.state_size
+        inner, hidden = heads * mamba.head_dim, model.hidden_size
+        # The gate and the input, B and C, and a time step for each head.
+        outputs = 2 * inner + 2 * states + heads
+        yield Shape("Mamba in", model.tokens, hidden, outputs, _calls(layers))
+        yield Shape("Mamba out", model.tokens, inner, hidden, _calls(layers))
+
+
 def _attention(model: Architecture) -> Iterator[Shape]:
     def shape(name: str, inputs: int, outputs: int) -> Shape:
-        return Shape(name, model.tokens, inputs, outputs, _calls(model.num_hidden_layers))
+        return Shape(name, model.tokens, inputs, outputs, _calls(layers))
 
+    if not (layers := model.layers_with("attention")):
+        return
     hidden = model.hidden_size
     if latent := model.latent:
         heads = _local_heads(model)
@@ -122,11 +156,9 @@ def _feed_forward(model: Architecture) -> Iterator[Shape]:
         model.expert_parallel_size,
         "--expert-parallel-size",
     )
-    layers = model.num_hidden_layers
-    dense = layers if model.num_experts == 1 else min(model.dense_layers, layers)
-    if dense:
+    if dense := model.layers_with("mlp"):
         yield from mlp("MLP", model.intermediate_size, dense, model.tokens)
-    if sparse := layers - dense:
+    if sparse := model.layers_with("moe"):
         # Under even routing, a GPU receives as many tokens as it sends.
         routed = padded_for_experts(model.tokens * model.experts_per_token, experts)
         size = model.expert_intermediate_size or model.intermediate_size
