@@ -32,10 +32,8 @@ def _of_plain_layer(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
     if stack.framework == TORCHTITAN and (filters := stack.options.get("torchtitan.filter_fqns")):
         if any(name in (gemm.module or "") for name in filters.split(",")):
             return "filtered"
-        return "auto-filtered" if AUTO_FILTER in filters else "misaligned"
-    if stack.framework == TORCHTITAN and stack.options:
-        return "not-selected" if stack.options.get("torchtitan.fqns") else "misaligned"
-    return "never-converted"
+        return "auto-filtered" if AUTO_FILTER in filters else "never-converted"
+    return "not-selected" if stack.options.get("torchtitan.fqns") else "never-converted"
 
 
 def _of_no_recipe(gemm: Gemm, layer: Layer | None) -> str | None:

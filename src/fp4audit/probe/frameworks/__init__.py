@@ -23,6 +23,7 @@ FRAMEWORKS = (
     ("torchao.float8.float8_linear_utils", "torchao", "attach_conversion"),
     ("torchao.quantization.quant_api", "torchao", "attach_quantize"),
     ("accelerate.accelerator", "accelerate", "attach"),
+    ("accelerate.utils.ao", "accelerate", "attach_torchao"),
     ("lightning.fabric.plugins.precision.transformer_engine", "lightning", "attach"),
     ("lightning_fabric.plugins.precision.transformer_engine", "lightning", "attach"),
 )

@@ -1,9 +1,14 @@
 """accelerate: `mixed_precision="fp8"` asks for FP8, whether or not a layer is then converted."""
 
+import functools
+import weakref
 from typing import Any
 
 from ..core import Probe
+from ..events import Layer
 from ..hooks import FAILED, After
+from ..layers.naming import Placement
+from .defaults import leaves_out_misaligned
 
 
 def attach(probe: Probe, module: Any) -> None:
@@ -14,6 +19,8 @@ def attach(probe: Probe, module: Any) -> None:
             # On a GPU without FP8, accelerate changes its own setting and only warns.
             asked = (kwargs.get("mixed_precision"), accelerator.mixed_precision)
             if "fp8" in asked or getattr(accelerator, "fp8_enabled", False):
+                describe = functools.partial(leaves_out_misaligned, "accelerate")
+                probe.descriptions.describers.append(describe)
                 handler = getattr(accelerator, "te_recipe_handler", None)
                 is_mx = getattr(handler, "use_mxfp8_block_scaling", False)
                 probe.request(
@@ -23,3 +30,20 @@ def attach(probe: Probe, module: Any) -> None:
         return built
 
     probe.hooks.patch(module.Accelerator, "__init__", building)
+
+
+def attach_torchao(probe: Probe, module: Any) -> None:
+    """Unless it is given a filter, accelerate keeps a model's first and last layer from torchao."""
+    kept_high: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def converting(model: Any, config: Any = None, module_filter_func: Any = None) -> None:
+        if module_filter_func is None:
+            names = filter(None, module.find_first_last_linear_layers(model))
+            kept_high.update(map(model.get_submodule, names))
+
+    def describe(layer: Layer, placement: Placement) -> None:
+        if placement.chain[-1] in kept_high:
+            layer.declared, layer.declared_by = "bf16", "accelerate's default filter"
+
+    probe.hooks.patch(module, "convert_model_to_fp8_ao", converting)
+    probe.descriptions.describers.append(describe)

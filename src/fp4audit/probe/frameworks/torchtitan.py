@@ -8,6 +8,7 @@ from ..events import Layer, Option, Request
 from ..hooks import FAILED, After
 from ..layers.naming import Placement
 from ..layers.weights import precision_of_class
+from .defaults import leaves_out_misaligned
 
 
 def attach_converters(probe: Probe, module: Any) -> None:
@@ -35,6 +36,7 @@ def _building(probe: Probe, converter: Any, config: Any = None, *_: Any, **kwarg
     config = config or kwargs.get("job_config") or kwargs.get("config")
     if precision := precision_of_class(converter):
         probe.record.write(Request(precision, "framework", f"torchtitan's {name}"))
+        probe.descriptions.describers.append(functools.partial(leaves_out_misaligned, "torchtitan"))
     # Read first, because the converter takes its automatic filter out of the list.
     if has_flags := hasattr(config, "quantize"):
         config = config.quantize.linear.float8 if name.startswith("Float8") else None
