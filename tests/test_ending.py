@@ -2,11 +2,21 @@
 
 import re
 import shutil
+import subprocess
 import time
 
 import pytest
-from scripts import PYTHON, check_shell, gaps_beside_the_gpu, notes, torchrun, training, write
-from support import needs_torch
+from scripts import (
+    CHECK,
+    PYTHON,
+    check_shell,
+    gaps_beside_the_gpu,
+    notes,
+    torchrun,
+    training,
+    write,
+)
+from support import FP4AUDIT, free_port, needs_torch
 
 from fp4audit.attribution.side_effects import side_effects
 from fp4audit.capture.run_folder import Ending, Manifest
@@ -80,6 +90,38 @@ def test_torchrun_neither_fails_nor_restarts_nor_cuts_a_slow_rank_short(tmp_path
     assert result.json["notes"] == []
 
 
+def test_node_that_is_done_first_does_not_take_the_store_from_another(tmp_path):
+    slow = "atexit.register(lambda: time.sleep(6 * int(os.environ['RANK'])) or print('cleaned up'))"
+    training(tmp_path, before=f"torch.distributed.init_process_group('gloo'); {slow}")
+    endpoint = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1"
+    command = [*FP4AUDIT, *CHECK, "--", "sh", "-c", f"{torchrun('--nnodes 2', endpoint)} train.py"]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+
+    nodes = [subprocess.Popen(command, cwd=tmp_path, **pipes) for _ in range(2)]
+
+    for said in [node.communicate(timeout=100)[1] for node in nodes]:
+        assert "cleaned up" in said
+        assert not re.search("Traceback|Error", said)
+
+
+def test_rank_that_started_the_others_is_ended_like_them(tmp_path):
+    peer = """
+if 'RANK' not in os.environ:
+    os.environ |= {'RANK': '1', 'WORLD_SIZE': '2'}
+    subprocess.Popen([sys.executable, __file__])
+    os.environ['RANK'] = '0'
+rank = int(os.environ['RANK'])
+torch.distributed.init_process_group('gloo', f'file://{Path.cwd()}/store', rank=rank, world_size=2)
+"""
+    training(tmp_path, before=peer, each_step="torch.distributed.barrier()")
+
+    result = check_shell(tmp_path, "{train}")
+
+    assert [rank["steps"] for rank in result.json["ranks"]] == [5, 5]
+    assert gaps_beside_the_gpu(result) == []
+    assert not re.search("Cut off|Still running", notes(result))
+
+
 def test_job_that_takes_a_timeout_gracefully_does_not_look_finished(tmp_path):
     graceful = "signal.signal(signal.SIGINT, lambda *_: sys.exit(0))"
     training(tmp_path, before=graceful, each_step="time.sleep(600)")
@@ -116,12 +158,31 @@ def test_save_under_way_is_finished(tmp_path, start):
     assert "Cut off" not in notes(result)
 
 
+def test_saver_that_began_before_training_is_waited_for(tmp_path):
+    saver = "read _; exec >weights; for part in 1 2 3 4 5 6; do echo $part; sleep 0.5; done"
+    before = f"saver = subprocess.Popen({saver!r}, shell=True, stdin=subprocess.PIPE)"
+    training(tmp_path, before, each_step="if step == 11: saver.stdin.close(); time.sleep(0.2)")
+
+    check_shell(tmp_path, "{train}")
+
+    assert (tmp_path / "weights").read_text().split() == list("123456")
+
+
 def test_save_that_a_timeout_cuts_off_is_named(tmp_path):
     training(tmp_path, each_step="file = open('out.ckpt', 'wb'); time.sleep(600)")
 
     result = check_shell(tmp_path, "{train}", "--timeout", 6)
 
     assert "Cut off unfinished as the job was ended: out.ckpt" in notes(result)
+
+
+def test_monitor_that_writes_for_ever_is_no_save(tmp_path):
+    training(tmp_path)
+
+    result = check_shell(tmp_path, "while sleep 0.1; do date; done >gpu.stats & {train}")
+
+    assert "Cut off" not in notes(result)
+    assert "waiting for" not in result.stderr
 
 
 def test_workers_of_a_later_epoch_are_no_save(tmp_path):
@@ -189,6 +250,17 @@ def test_torchtitans_trainer_is_closed(tmp_path):
     training(tmp_path, "from torchtitan.stand_in import Trainer", main="Trainer().train(train)")
 
     assert "closed" in check_shell(tmp_path, "{train}").stderr
+
+
+def test_clean_up_that_hangs_is_cut_off_soon_and_told(tmp_path):
+    training(tmp_path, before="atexit.register(time.sleep, 600)")
+    began = time.monotonic()
+
+    result = check_shell(tmp_path, "{train}")
+
+    assert time.monotonic() - began < 50
+    assert gaps_beside_the_gpu(result) == []
+    assert "Cut off unfinished as the job was ended: the job's own clean-up" in notes(result)
 
 
 def test_hang_in_a_destructor_does_not_hold_up_the_verdict(tmp_path):

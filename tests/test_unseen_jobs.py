@@ -19,6 +19,7 @@ SOON = ("--timeout", 120)  # which makes its patience ten seconds
     [
         ("{train} 2>&1 | tee log", "raise ValueError('no data')", "crashed after 6 of 12 steps: V"),
         ("{train} || true", "sys.exit(7)", "failed after 6 of 12 steps: exit code 7"),
+        ("{train}; echo done", "exit('loss is NaN')", "after 6 of 12 steps: loss is NaN"),
         ("{train} | cat", "os.kill(os.getpid(), 9)", "died after 6 of 12 steps"),
         ("{train} 2>log", "1 / 0", "ZeroDivisionError"),
         (
@@ -32,6 +33,15 @@ def test_failure_behind_a_wrapper_is_missing_evidence(tmp_path, line, mishap, to
     training(tmp_path, each_step=f"if step == 6: {mishap}")
 
     assert told in check_shell(tmp_path, line).gaps
+
+
+def test_rank_that_crashes_alone_does_not_leave_the_others_waiting(tmp_path):
+    meet = "Path(os.environ['RANK']).touch()\nwhile len(list(Path().glob('[01]'))) < 2: pass"
+    crash = "assert (step, os.environ['RANK']) != (10, '1'), 'alone'; time.sleep(0.1)"
+    training(tmp_path, before=meet, each_step=crash)
+    line = "for rank in 0 1; do RANK=$rank WORLD_SIZE=2 {train} & done; wait"
+
+    assert "after 10 of 12 steps: AssertionError: alone" in check_shell(tmp_path, line).gaps
 
 
 def test_short_job_that_exits_well_behind_tee_has_not_crashed(tmp_path):

@@ -74,7 +74,8 @@ def run_job(
             # Listing all processes is slow enough to disturb the measured steps.
             if progress.update() and not progress.is_measuring:
                 processes.note_descendants()
-            if progress.is_finished:
+                wind_down.note_lasting_files()
+            if progress.is_over:
                 return "finished"
             if has_exited:
                 is_left = any(map(pid_is_alive, progress.multiplying))
@@ -113,6 +114,8 @@ def run_job(
     exit_code = _number_in(folder / _EXIT_CODE)
     if exit_code is None and not nsys_path:  # the job has killed its whole process group
         exit_code = root.returncode
+    if reason == "finished" and not progress.is_finished:  # a rank ended by itself
+        reason, exit_code = "exited", 0
     ending = read_ending(folder, reason, exit_code, command)
     if reason == "exited" and (failure := hidden_failure(progress)):
         ending.hidden_failure = without_paths(failure, command)

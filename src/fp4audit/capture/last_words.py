@@ -32,7 +32,9 @@ def hidden_failure(progress: Progress) -> str | None:
     errors = [error for pid, error in progress.uncaught.items() if pid in suspects]
     if errors:
         return min(errors, key=lambda error: "ChildFailedError" in error)
-    has_vanished = set(progress.trainers) - progress.announced("exited")
+    has_vanished = (
+        set(progress.trainers) - progress.announced("exited") - progress.announced("unwound")
+    )
     return "a training process was killed" if has_vanished else None
 
 

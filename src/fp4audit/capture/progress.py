@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp4audit.capture.processes import pid_is_alive
 from fp4audit.probe import events
 from fp4audit.probe.events import EVENTS, RECORD_SUFFIX, Finished, Plan, Process, Step
 from fp4audit.wording import Say
@@ -43,6 +44,12 @@ class Progress:
     @property
     def is_finished(self) -> bool:
         return bool(self.trainers) and all(self._processes[pid].finished for pid in self.trainers)
+
+    @property
+    def is_over(self) -> bool:
+        """Some rank has finished, and waits to be ended. No other still trains."""
+        rest = [pid for pid in self.trainers if not self._processes[pid].finished]
+        return len(rest) < len(self.trainers) and not any(map(pid_is_alive, rest))
 
     def update(self) -> bool:
         """Read what is new, and tell of each new step. Returns whether anything was."""

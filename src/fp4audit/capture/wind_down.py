@@ -32,6 +32,8 @@ from fp4audit.wording import Say, some
 _SAVE_GRACE_S, _UNWIND_GRACE_S, _OTHER_NODES_GRACE_S = 30, 15, 130
 _SIGNAL_GRACE_S = 5
 _LONGEST_SAVE_S = 600
+_NODES_HALT_S = 2
+_JUST_WRITTEN_S = 2
 _CHECKPOINT = re.compile(
     r"ckpt|checkpoint|\.(pth?|safetensors|distcp|bin|pkl|npz|tar|tmp|partial)$|(step|iter)[-_]\d+"
 )
@@ -53,7 +55,13 @@ class WindDown:
         self._processes, self._progress = processes, progress
         self._keep_waiting, self._say = keep_waiting, say
         self._folder = Path(progress.plan.folder)
+        self._lasting: set[str] | None = None
         self._given_up: set[str] = set()
+
+    def note_lasting_files(self) -> None:
+        """What is open by the first step is a log or a database, unless it is named like a save."""
+        if self._lasting is None and self._progress.trainers:
+            self._lasting = {p for p in self._open_files() if not _CHECKPOINT.search(Path(p).name)}
 
     def unwind(self) -> None:
         """Take a job that has finished its steps through its own clean-up. See probe/ending.py."""
@@ -61,7 +69,7 @@ class WindDown:
         launchers = self._processes.launchers(trainers)
         # In case a rank dies as it unwinds. Other launchers may serve a store or a pipe.
         send(filter(is_shell, launchers), signal.SIGSTOP)
-        self._wait(self._open_checkpoints, _SAVE_GRACE_S)
+        self._wait(self._open_saves, _SAVE_GRACE_S)
         self._permit("may-unwind")
 
         def short_of(stage: str, what: str) -> Callable[[], list[str]]:
@@ -71,6 +79,10 @@ class WindDown:
         self._wait(short_of("unwound", "the job's own clean-up"), _UNWIND_GRACE_S)
         if trainers <= announced("unwound"):
             self._wait(short_of("waiting", "the other nodes"), _OTHER_NODES_GRACE_S)
+        if announced("met-nodes"):
+            # Every node halts its torchrun before any is killed, so that none misses the store.
+            send(launchers, signal.SIGSTOP)
+            time.sleep(_NODES_HALT_S)
         self._wait_for_saves(trainers)
         _kill([*launchers, *self._processes.launchers(trainers)])
 
@@ -87,12 +99,12 @@ class WindDown:
         """End a job that has not finished its steps."""
         launchers = self._processes.launchers(self._progress.multiplying)
         _kill([p for p in self._processes.running() if p in launchers or _waits_in_shell(p)])
-        self.cut_off += self._open_checkpoints()
+        self.cut_off += self._open_saves()
         self.cut_off += _names(self._savers(self._progress.multiplying))
         # On SIGINT Python prints where it was, and the probe writes what it has.
         send(running := self._processes.running(), signal.SIGINT)
         wait_until(lambda: not any(map(is_alive, running)), _SIGNAL_GRACE_S)
-        self.cut_off += self._open_checkpoints()
+        self.cut_off += self._open_saves()
         self._processes.end(signal.SIGKILL, _SIGNAL_GRACE_S)
 
     def tidy(self) -> None:
@@ -107,7 +119,7 @@ class WindDown:
     def _wait_for_saves(self, trainers: set[int]) -> None:
         savers = self._savers(trainers)
         self._wait(
-            lambda: self._open_checkpoints() + _names(list(filter(is_alive, savers))), _SAVE_GRACE_S
+            lambda: self._open_saves() + _names(list(filter(is_alive, savers))), _SAVE_GRACE_S
         )
 
     def _end_the_rest(self) -> None:
@@ -120,11 +132,11 @@ class WindDown:
 
     def _wait(self, unfinished: Callable[[], list[str]], grace_s: float) -> None:
         began = grew = time.monotonic()
-        sizes: dict[str, int] = {}
+        changes: dict[str, float] = {}
         has_told = False
         while names := [name for name in unfinished() if name not in self._given_up]:
-            now, (earlier, sizes) = time.monotonic(), (sizes, self._open_files())
-            grew = grew if sizes == earlier else now
+            now, (earlier, changes) = time.monotonic(), (changes, self._open_files())
+            grew = grew if changes == earlier else now
             if not self._keep_waiting() or now > min(grew + grace_s, began + _LONGEST_SAVE_S):
                 self._given_up.update(names)
                 self.cut_off += names
@@ -133,20 +145,23 @@ class WindDown:
                 self._say(f"waiting for {some(names)}; Ctrl-C ends the wait")
             time.sleep(0.05)
 
-    def _open_files(self) -> dict[str, int]:
-        """The size of each file, other than logs, that the job has open for writing."""
-        sizes = {}
+    def _open_files(self) -> dict[str, float]:
+        """When each file last changed that the job has open for writing, other than logs."""
+        times = {}
         for process in self._processes.running():
             with suppress(psutil.Error, OSError):
                 for file in process.open_files():
                     is_output = file.mode in ("w", "a") or file.path in self._progress.wrote
-                    is_output = is_output and file.mode != "r" and not _LOG.search(file.path)
-                    if is_output and is_the_jobs(file.path, self._folder):
-                        sizes[file.path] = Path(file.path).stat().st_size
-        return sizes
+                    is_log = _LOG.search(file.path) or file.path in (self._lasting or ())
+                    is_save = is_output and file.mode != "r" and not is_log
+                    if is_save and is_the_jobs(file.path, self._folder):
+                        times[file.path] = Path(file.path).stat().st_mtime
+        return times
 
-    def _open_checkpoints(self) -> list[str]:
-        return list(filter(_CHECKPOINT.search, map(shareable_name, self._open_files())))
+    def _open_saves(self) -> list[str]:
+        times = {shareable_name(path): at for path, at in self._open_files().items()}
+        lately = time.time() - _JUST_WRITTEN_S
+        return [name for name, at in times.items() if at > lately or _CHECKPOINT.search(name)]
 
     def _savers(self, trainers: set[int]) -> list[psutil.Process]:
         """What the training started once it was under way. Services start before it."""

@@ -5,6 +5,7 @@ and after its exit handlers, until its launchers are gone. So none of them sees 
 """
 
 import atexit
+import builtins
 import functools
 import os
 import signal
@@ -22,7 +23,6 @@ from .record import PEER_TIMEOUT_S, Record
 
 # What a shell reports of a terminated process. A launcher that does see it must not take it for 0.
 CUT_SHORT = 128 + signal.SIGTERM
-_LAST_NODE_S = 2
 
 _exit_now = os._exit
 _exit_code: object = None  # as last given to sys.exit
@@ -32,26 +32,32 @@ _store_of_nodes: Any = None
 
 def watch(record: Record) -> None:
     """Called as each interpreter of the job starts."""
-    exit_unwinding = sys.exit
-
-    @functools.wraps(exit_unwinding)
-    def noting_exit(code: Any = None, /) -> NoReturn:
-        global _exit_code
-        if threading.current_thread() is threading.main_thread():
-            _exit_code = code
-        exit_unwinding(code)
 
     @functools.wraps(_exit_now)
     def noting_exit_now(status: int) -> NoReturn:
         _leave(record, status)
         _exit_now(CUT_SHORT if _ended_pid == os.getpid() else status)
 
-    sys.exit, os._exit = noting_exit, noting_exit_now
+    sys.exit, os._exit = _noting_code(sys.exit), noting_exit_now
+    builtins.exit = _noting_code(builtins.exit)  # type: ignore[assignment]
     atexit.register(lambda: _leave(record, _exit_code))  # the first, so it runs last
     # Shows `check` who has the probe: a fork keeps it open, and an exec does not.
     with suppress(OSError):
         os.open(record.folder / LOADED_MARKER, os.O_RDONLY)
     writes.watch(record)
+
+
+def _noting_code(exit_: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
+    """No exit handler is told the exit code."""
+
+    @functools.wraps(exit_)
+    def noting_exit(code: Any = None) -> NoReturn:
+        global _exit_code
+        if threading.current_thread() is threading.main_thread():
+            _exit_code = code
+        exit_(code)
+
+    return noting_exit
 
 
 def end_job(record: Record) -> None:
@@ -111,18 +117,18 @@ def _outlast_launchers(record: Record) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     record.announce("unwound")
     with suppress(Exception):
-        _meet_other_nodes()
+        _meet_other_nodes(record)
     record.announce("waiting")
     if not record.wait_for("may-exit"):
         _exit_now(CUT_SHORT)
 
 
-def _meet_other_nodes() -> None:
-    """The first torchrun holds the store, and without it the others would end their ranks."""
+def _meet_other_nodes(record: Record) -> None:
+    """One node's torchrun holds the store, and without it the others would end their ranks."""
     if (store := _store_of_nodes) is None:
         return
     if store.add("fp4audit/unwound", 1) == int(os.environ["WORLD_SIZE"]):
         store.set("fp4audit/all-unwound", "")
     store.wait(["fp4audit/all-unwound"], timedelta(seconds=PEER_TIMEOUT_S))
-    if os.environ.get("GROUP_RANK") == "0":
-        time.sleep(_LAST_NODE_S)
+    time.sleep(0.2)  # until every rank has the store's answer
+    record.announce("met-nodes")
