@@ -113,7 +113,10 @@ def _differences(base: View, candidate: View, other_shapes: list[str]) -> Iterat
 
 def _add_doubts(result: Comparison, run: View) -> None:
     result.gaps += [Gap(f"{run.name}: {gap.message}", gap.fix) for gap in run.audit.gaps]
-    if not (run.step_us and run.rank.steps and run.rank.busy_us):
+    if run.rank.shares_gpu:
+        advice = "Record it again, with the GPU to itself."
+        result.gaps.append(Gap(f"{run.name} shared its GPU with another process.", advice))
+    elif not (run.step_us and run.rank.steps and run.rank.busy_us):
         result.gaps.append(
             Gap(f"{run.name} has no timed steps.", "Record it with `fp4audit check --save FILE`.")
         )
@@ -121,8 +124,6 @@ def _add_doubts(result: Comparison, run: View) -> None:
         doubt = (
             f"{run.name} has fewer than {FEWEST_TIMED_STEPS} measured steps."
             if run.rank.steps < FEWEST_TIMED_STEPS
-            else f"{run.name} shared its GPU with another process."
-            if run.rank.shares_gpu
             else f"The times of {run.name} are unsteady, as on a shared GPU."
         )
         if result.max_slowdown is None:

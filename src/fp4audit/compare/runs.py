@@ -46,6 +46,6 @@ def _view(name: str, audit: Audit, rank: Rank, phase: str) -> View:
         audit,
         rank,
         gemms=[gemm for gemm in audit.gemms if gemm.rank == rank.rank],
-        step_us=step_times(audit, phase).get(rank.rank),
+        step_us=None if rank.shares_gpu else step_times(audit, phase).get(rank.rank),
         is_steady=rank.rank in timed_steps(audit),
     )

@@ -122,7 +122,8 @@ class Intent:
         if entry and (reason or is_declared_high or not is_low(entry.precision)):
             return Wanted(entry.precision, entry.origin, reason or "kept high by the precision map")
         if is_declared_high:
-            return Wanted(layer.declared, layer.declared_by, f"kept high by {layer.declared_by}")
+            why = (layer.declared_passes and reason) or f"kept high by {layer.declared_by}"
+            return Wanted(layer.declared, layer.declared_by, why)
         if self._guards_heads and reason in (HEAD, ROUTER) and not layer.declared:
             return Wanted("bf16", "the setting heads_and_routers", reason)
         return None

@@ -16,6 +16,7 @@ from .hooks import Hooks
 from .instrument import FINISHED, Instrument
 from .profilers import Profiler
 from .record import Record
+from .stepless import Stepless
 
 # A job that captures graphs all the time must still come to an end.
 _MOST_REWINDS = 3
@@ -31,6 +32,7 @@ class Schedule:
         self._rewinds = 0
         self._begun = False
         self._ended = False
+        self._stepless = Stepless(record)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def is_tracing(self) -> bool:
@@ -43,6 +45,8 @@ class Schedule:
                 atexit.register(self._hooks.guarded, self._at_exit)
                 self._profiler.on_first_gemm()
                 self._tell("begin")
+        if self.tracing and not self._count:
+            self._stepless.note_gemm()
         return self.tracing
 
     def before_update(self, optimizer: Any = None) -> None:

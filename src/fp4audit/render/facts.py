@@ -22,7 +22,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("recipe", _recipe(recipe)) for recipe in audit.recipes[:_MOST_RECIPES])
     if shares := report.precision_shares:
         yield "GEMM work", work(shares)
-    if audit.ranks:
+    if audit.ranks and not audit.ranks[0].shares_gpu:
         yield from _time(audit)
     if peaks := peak_memory(audit):
         yield "memory", "peak " + ", ".join(f"{gib(size)} by {by}" for by, size in peaks.items())
@@ -51,7 +51,7 @@ def remarks(report: Report) -> Iterator[tuple[str, str]]:
     if any(layer.coarse for layer in audit.layers):
         yield "note", "Inside compiled regions, layers of one shape share a name: REGION.INxOUT."
     if any(rank.shares_gpu for rank in audit.ranks):
-        yield "note", "Another process used the GPU, so these times say nothing of the job."
+        yield "note", "Another process used the GPU, so step times and speedups are withheld."
     elif beside := {g.module for g in audit.gemms if g.overlapped and g.bf16_us and g.module}:
         layers = count(len(beside), "layer")
         yield "note", f"Communication ran beside {layers}, but not beside their BF16 references."

@@ -74,6 +74,9 @@ def _unknown_precision(case: Case) -> Iterator[Gap]:
         share = sum(share for _, share in unknown)
         layers = [gemm.module for gemm, _ in unknown if gemm.module and intent.layer_of(gemm)]
         if layers or share > MATERIAL_SHARE:
+            if not any(gemm.kernel for gemm, _ in unknown) and case.audit.run.is_probed:
+                yield Gap(f"The trace lacks rank {rank}'s kernels.", "Let the check finish.")
+                return
             names = some(layers or (short_kernel(gemm.kernel) for gemm, _ in unknown), 2)
             yield Gap(
                 f"The precision of {share:.0%} of rank {rank}'s GEMM work is unknown: {names}.",

@@ -139,7 +139,7 @@ def _reason(comparison: Comparison) -> str:
         step = f"{duration(base_us)} -> {duration(candidate_us)}"
         parts.insert(0, f"a step went {step}, {comparison.speedup:.2f}x")
         if candidate_us > _NOTICEABLY_SLOWER * base_us and comparison.max_slowdown is None:
-            parts.append("which is slower, but no --max-slowdown was given")
+            parts.insert(1, "which is slower; only --max-slowdown fails a comparison for that")
     if comparison.warnings:
         parts.append("but the runs may not be comparable")
     return ", ".join(parts)

@@ -1,0 +1,20 @@
+"""Constructed: torchtitan's NVFP4 recipe, which leaves the last block out, and its chunked loss."""
+
+import types
+
+import torch
+from torch import nn
+from torchtitan.components.loss import ChunkedLoss
+from torchtitan.components.quantization import nvfp4
+
+nvfp4.NVFP4LinearConverter(types.SimpleNamespace(fqns=nvfp4.nvfp4_bf16_tail_fqns(3, 0.15)))
+kinds = (nvfp4.NVFP4Linear, nn.Linear, nn.Linear)
+model = nn.Sequential()
+model.layers = nn.Sequential(*(nn.Sequential(kind(64, 64)) for kind in kinds))
+head = nn.Linear(64, 128)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+while True:
+    loss = ChunkedLoss()(model(torch.randn(64, 64)), head)
+    print("loss", loss.item(), flush=True)
+    loss.backward()
+    optimizer.step()

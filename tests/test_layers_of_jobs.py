@@ -1,0 +1,168 @@
+"""Which layer and pass a GEMM gets, and what its job meant, with real jobs on the CPU."""
+
+import re
+from collections import Counter
+
+import pytest
+from support import JOBS, fp4audit, needs_torch
+
+from fp4audit.audit import store
+from fp4audit.policy.exemptions import ADAPTER, FEW_ROWS, FORWARD_ONLY, HEAD
+
+pytestmark = needs_torch
+PASSES = ("fprop", "dgrad", "wgrad")
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(script, *arguments, options=("--expect", "fp8")):
+        saving = ("--profiler", "torch", "--format", "json", "--save", "run.fp4audit", *options)
+        result = fp4audit("check", *saving, JOBS / script, *arguments, cwd=tmp_path)
+        assert "observed" not in result.gaps
+        return result, store.load(tmp_path / "run.fp4audit")
+
+    return run
+
+
+def calls(audit):
+    return Counter({(gemm.module, gemm.pass_): gemm.calls for gemm in audit.gemms})
+
+
+def exempt(result):
+    return {(g["module"], g["exempt"]) for g in result.json["gemms"] if g["exempt"]}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_and_eager_blocks_share_their_names(check, backend):
+    result, audit = check("regions.py", backend)
+
+    leaves = ("wq", "wk", "wo", "w1", "w3", "w2")
+    modules = [f"layers.{block}.{leaf}" for block in "01" for leaf in leaves]
+    modules += ["experts.w1", "experts.w3", "experts.w2", "output"]
+    wanted = Counter({(module, pass_): 5 for module in modules for pass_ in PASSES})
+    assert calls(audit) == wanted + Counter({(f"layers.1.{x}", "recompute"): 5 for x in leaves})
+    assert exempt(result) == {("output", HEAD)}
+    experts = {(g.module, g.forward_shape, g.groups) for g in audit.gemms if "experts" in g.module}
+    assert experts == {
+        ("experts.w1", (80, 64, 96), 4),
+        ("experts.w3", (80, 64, 96), 4),
+        ("experts.w2", (80, 96, 64), 4),
+    }
+
+
+def test_compiled_layers_get_no_names_by_guesswork(check):
+    _, audit = check("regions.py", "aot_eager", "spare")
+
+    first = {layer.module: layer.coarse for layer in audit.layers if "layers.0." in layer.module}
+    named = dict.fromkeys(("layers.0.w1", "layers.0.w2", "layers.0.w3"), False)
+    assert first == {"layers.0.64x64": True, **named}
+
+
+@pytest.mark.parametrize("steps", [(6,), (10,), (11, 12), (12,)])
+def test_a_change_in_any_step_is_seen_with_its_step(check, steps):
+    _, audit = check("field.py", "changes", *steps)
+
+    changed = {(g.module, g.pass_, g.since_step) for g in audit.gemms if g.dispatched == "bf16"}
+    assert changed == {(g.module, g.pass_, steps[0]) for g in audit.gemms if g.dispatched == "fp32"}
+
+
+@pytest.mark.parametrize(
+    ("style", "besides_the_head"),
+    [
+        ("eval_mode", set()),
+        ("frozen_middle", set()),
+        ("rollouts", {(module, FORWARD_ONLY) for module in ("layers.0", "layers.2", "tail")}),
+        ("small", {("down", ADAPTER), ("up", ADAPTER), ("per_batch", FEW_ROWS)}),
+    ],
+)
+def test_what_is_high_by_design(check, style, besides_the_head):
+    result, audit = check("field.py", style)
+
+    assert exempt(result) == {("tail", HEAD), *besides_the_head}
+    assert not any(gemm.since_step or gemm.untraced for gemm in audit.gemms)
+
+
+def test_a_frozen_teacher_is_not_trained(check):
+    _, audit = check("field.py", "teacher")
+
+    assert {(g.module.partition(".")[0], g.forward_only) for g in audit.gemms} == {
+        ("Model#0", False),
+        ("Model#1", True),
+    }
+
+
+def test_a_fused_loss_runs_the_heads_three_passes(check):
+    _, audit = check("field.py", "fused_loss")
+
+    assert {pass_: calls(audit)["tail", pass_] for pass_ in PASSES} == dict.fromkeys(PASSES, 10)
+    assert {gemm.module for gemm in audit.gemms} == {"layers.0", "layers.2", "tail"}
+
+
+@pytest.mark.parametrize(
+    ("style", "steps", "state"),
+    [
+        ("no_signal", (3, 12), "alive"),
+        ("no_signal", range(6, 13), "zero"),
+        ("no_signal_short", (8,), "alive"),
+        ("no_signal_short", range(1, 11), "zero"),
+    ],
+)
+def test_gradients_are_zero_only_if_they_stay_so(check, style, steps, state):
+    _, audit = check("field.py", style, *steps)
+
+    assert {layer.gradient for layer in audit.layers} == {state}
+
+
+@pytest.mark.parametrize("case", ["in_its_node", "deferred"])
+def test_apex_wgrad_belongs_to_the_tied_head(check, case):
+    result, audit = check("stand_ins/as_megatron.py", case, options=())
+
+    head = {g.pass_: (g.calls, g.forward_shape) for g in audit.gemms if g.module == "output_layer"}
+    assert head == dict.fromkeys(PASSES, (5, (48, 64, 320)))
+    assert exempt(result) == {("output_layer", HEAD)}
+
+
+@pytest.mark.parametrize(
+    ("case", "requested"),
+    [
+        ("mtp_fp4", {"fc1": "nvfp4", "fc2": "nvfp4", "mtp.0": "bf16"}),
+        ("mtp_fp8", {"fc1": "fp8", "fc2": "fp8", "mtp.0": "fp8"}),
+        ("custom", {"fc1": "fp8", "fc2": "fp8", "mtp.0": "bf16"}),
+        ("file_only", {"fc1": "mxfp8", "fc2": "bf16", "mtp.0": "bf16"}),
+    ],
+)
+def test_megatrons_intent(check, case, requested):
+    result, _ = check("stand_ins/as_megatron.py", case, options=())
+
+    inner = [gemm for gemm in result.json["gemms"] if gemm["module"] != "output_layer"]
+    assert {gemm["module"]: gemm["requested"] for gemm in inner} == requested
+
+
+def test_torchtitans_tail_is_meant_and_its_chunked_loss_counts_once(check):
+    result, audit = check("stand_ins/as_torchtitan.py", options=())
+
+    blocks = {g["module"]: g["requested"] for g in result.json["gemms"] if "layers" in g["module"]}
+    assert blocks == {"layers.0.0": "nvfp4", "layers.1.0": "nvfp4", "layers.2.0": "bf16"}
+    assert [layer.module for layer in audit.layers if layer.converted] == ["layers.0.0"]
+    printed = map(float, re.findall(r"^loss (\S+)", result.stderr, re.M))
+    assert [step.loss for step in audit.steps] == list(printed)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "precision"),
+    [
+        ("wgmma.mma_async.sync.aligned.m64n128k32.f32.e5m2.e4m3 {%r1}", "fp8"),
+        ("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%r1}", "bf16"),
+        ("mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32 {%r1}", "int8"),
+        ("tcgen05.mma.cta_group::1.kind::f16 [%r1]", "fp16"),
+        ("tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.scale_vec::1X [%r1]", "mxfp8"),
+        ("tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.scale_vec::4X [%r1]", "nvfp4"),
+        ("tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.scale_vec::2X [%r1]", "mxfp4"),
+        ("mma.sync.aligned.f32.e4m3.e4m3.f32 a; mma.sync.aligned.f32.f16.f16.f32 b", "mixed"),
+        ("cvt.rn.satfinite.e4m3x2.f32 %rs1, %f1, %f2", None),
+    ],
+)
+def test_a_triton_kernel_is_read_from_constructed_instructions(instruction, precision):
+    from fp4audit.probe.frameworks.triton import precision_of
+
+    assert precision_of(instruction, is_bfloat=False) == precision
