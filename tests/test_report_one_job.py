@@ -58,6 +58,13 @@ def test_audits_of_different_runs(tmp_path, run, sign):
     assert (result.code, sign in result.gaps) == (3, True)
 
 
+def test_other_modules_or_recipes_are_other_runs(tmp_path):
+    modules = [node(tmp_path, n, command=f"torchrun -m model{n}.train") for n in (0, 1)]
+    assert "model1.train" in report(*modules).gaps
+
+    assert "DelayedScaling" in report(node(tmp_path, 0), node(tmp_path, 1, "clean_delayed")).gaps
+
+
 @pytest.mark.parametrize(
     "command",
     [
@@ -66,6 +73,7 @@ def test_audits_of_different_runs(tmp_path, run, sign):
         "python3 train.py --node_rank={0} --local-addr gpu-{0} --log-file n{0}.log --lr 0.1",
         "python3 train.py {0} trainer.node_rank={0}",
         "bash node{0}.sh {0}",
+        "python3 -m torch.distributed.run --nproc-per-node 1{0} -m model.train",
     ],
 )
 def test_nodes_of_one_job_start_apart_and_differ_in_their_commands(tmp_path, command):
@@ -116,6 +124,15 @@ def test_a_trace_that_cannot_be_read_is_not_skipped(tmp_path, name, content):
     result = report(tmp_path)
 
     assert (result.code, name in result.stderr) == (2, True)
+
+
+def test_a_log_may_be_empty_but_not_zeroed(tmp_path):
+    write(tmp_path / "lt_0.log", contents("te_fp8_one_layer_bf16.cublaslt.log"))
+    write(tmp_path / "lt_1.log", "")
+    assert report(tmp_path).code == 1
+
+    write(tmp_path / "lt_1.log", bytes(3000))
+    assert report(tmp_path).code == 2
 
 
 def test_a_link_to_a_trace_that_is_gone(tmp_path):

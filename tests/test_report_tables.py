@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from support import ROOT, needs_nsys
-from traces import BF16, FP8, ConstructedKineto, calls, export_of, report, write
+from traces import BF16, FP8, ConstructedKineto, calls, contents, export_of, report, write
 
 from fp4audit.capture.nsys import find_nsys
 
@@ -38,6 +38,8 @@ PASTED = {
     "by a launcher": lambda text: re.sub("(?m)^", "[default0]:", text),
     "spaces collapsed": lambda text: re.sub(" +", " ", text).strip(),
     "no-break spaces": lambda text: text.replace("  ", "\xa0 "),
+    "in colour": lambda text: re.sub("(?m)^(.+)$", "\x1b[32m\\1\x1b[0m", text),
+    "after a long log": lambda text: "step 1 loss 2.0\n" * 9000 + text,
     "on Windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
 }
 
@@ -125,6 +127,13 @@ def test_the_first_rows_beside_their_own_trace_are_no_other_rank(tmp_path, liste
     write(tmp_path / "job.out", constructed_table([(listed, 50, 0)], 100))
 
     assert report(tmp_path).code == code
+
+
+def test_a_table_does_not_hide_the_log_around_it(tmp_path):
+    log = contents("te_fp8_one_layer_bf16.cublaslt.log").decode()
+    table = constructed_table([(FP8, 100, 0)], 100)
+
+    assert "job.out has" in report(write(tmp_path / "job.out", table + log)).gaps
 
 
 def test_a_wrapped_row_is_refused(tmp_path):

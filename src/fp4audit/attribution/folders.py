@@ -50,7 +50,7 @@ class Folder:
         entries.sort(key=lambda path: (path.suffix != store.SUFFIX, path))
         for path in filter(self._is_wanted, entries):
             for part in self._load(path):
-                if path.suffix == store.SUFFIX or not self._is_copy(part):
+                if path.suffix == store.SUFFIX or not self._adds_nothing(part):
                     self._read.append(part)
                     yield part
         for path, error in self._skipped.items():
@@ -97,7 +97,10 @@ class Folder:
             self._skipped[path] = error
             return []
 
-    def _is_copy(self, part: Part) -> bool:
+    def _adds_nothing(self, part: Part) -> bool:
+        """A copy of an audit, or a table that the audited job printed."""
+        if part.format is Format.PROFILER_TABLE:
+            return any(other.audit.run.is_probed for other in self._read)
         return part.is_saved and any(_same_run(part.audit, other.audit) for other in self._read)
 
     def _may_hide_a_rank(self, path: Path, error: InputError) -> bool:
@@ -110,6 +113,9 @@ class Folder:
             return False
         if not path.stat().st_size:
             return path.suffix in _PACKED or any(path.suffix == p.suffix for p in self._traces())
+        is_sibling = any(_pattern(path) == _pattern(part.path) for part in self._read)
+        if is_sibling and _is_zeroed(path):
+            return True
         return any(map(self._is_named_like_evidence, _members(path)))
 
     def _holds_evidence(self, folder: Path) -> bool:
@@ -125,12 +131,20 @@ class Folder:
     def _traces(self) -> Iterator[Path]:
         """Logs do not count: a launcher's is often empty."""
         texts = (Format.TEXT, Format.PROFILER_TABLE)
-        return (part.path for part in self._read if part.format not in texts)
+        logs = (".log", ".out", ".err")
+        paths = (part.path for part in self._read if part.format not in texts)
+        return (path for path in paths if path.suffix not in logs)
 
 
 def _pattern(path: Path) -> str:
     """What the files of a job's ranks share: all but their numbers and their packing."""
     return re.sub(r"\d+", "0", path.stem if path.suffix in _PACKED else path.name)
+
+
+def _is_zeroed(path: Path) -> bool:
+    """As a node that went down leaves a file which it was writing."""
+    with path.open("rb") as file:
+        return not any(file.read(512))
 
 
 def _members(path: Path) -> list[str]:

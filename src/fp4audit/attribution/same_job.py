@@ -11,7 +11,7 @@ from fp4audit.audit.model import Audit, Gap, Run
 # Nodes run at the same time. This is PyTorch's wait for a missing one, and covers a clock's error.
 _LONGEST_WAIT_S = 30 * 60
 _LIBRARIES = ("torch", "transformer_engine")
-_SCRIPT = re.compile(r"[\w.-]+\.py\b")
+_SCRIPT = re.compile(r"[\w.-]+\.py\b|(?<=\s-m )(?!torch\.|accelerate\.|deepspeed\b)[\w.]+")
 # An option that says where a node runs or writes, with its values.
 _OF_A_NODE = re.compile(
     r"""(?ix) (?<!\S) (?=-|[^\s=]+=) (?![^\s=]*lora) (?:[^\s=]*[-_.])?
@@ -27,11 +27,13 @@ class Origin:
     run: Run
     start: float | None
     seconds: float
+    recipes: frozenset[str]
 
     @classmethod
     def of(cls, path: str, audit: Audit) -> "Origin":
         seconds = max((sample.seconds for sample in audit.samples), default=0.0)
-        return cls(Path(path).name, audit.run, _timestamp(audit.run.created), seconds)
+        recipes = frozenset(recipe.name for recipe in audit.recipes)
+        return cls(Path(path).name, audit.run, _timestamp(audit.run.created), seconds, recipes)
 
 
 def other_jobs(origins: Sequence[Origin]) -> list[Gap]:
@@ -54,6 +56,8 @@ def _differences(first: Origin, later: Origin) -> Iterator[str]:
         return
     if a.command != b.command and _differ(_program(a.command), _program(b.command)):
         yield f"one ran `{a.command}`, the other `{b.command}`"
+    if first.recipes and later.recipes and first.recipes.isdisjoint(later.recipes):
+        yield f"one used {min(first.recipes)}, the other {min(later.recipes)}"
     if _differ(a.compute_capability, b.compute_capability):
         yield f"one ran on {a.gpu}, the other on {b.gpu}"
     for library in _LIBRARIES:
@@ -66,7 +70,7 @@ def _differ(a: str | None, b: str | None) -> bool:
 
 
 def _program(command: str | None) -> str | None:
-    """The Python script and its arguments. Launchers and shell scripts differ between nodes."""
+    """The Python script or module, and its arguments. Launchers differ between nodes."""
     if not (command and (script := _SCRIPT.search(command))):
         return None
     words = _OF_A_NODE.sub("", command[script.start() :].replace("'", "")).split()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4audit.attribution.from_text import PROFILER_TABLE, audit_log, audit_summary
+from fp4audit.attribution.from_text import PROFILER_TABLE, SUMMARY, audit_log, audit_summary
 from fp4audit.attribution.signatures import apply_signatures
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
@@ -65,11 +65,8 @@ class Loader:
             return [Part(path, Format.TAR, audit_run(path, self.classifier), is_saved=True)]
         with open_contents(path, advance) as contents:
             format_ = detect(contents)
-            if format_ is Format.PROFILER_TABLE:
-                return [
-                    Part(path, format_, audit_summary(table, self.classifier, PROFILER_TABLE))
-                    for table in profiler_table.parse(path, contents.text())
-                ]
+            if format_ in (Format.TEXT, Format.SUMMARY, Format.PROFILER_TABLE):
+                return self._text(path, contents, format_)
             if format_ is not Format.TAR:
                 return [self._file(path, contents, format_)]
             from fp4audit.readers.run_folder import unpacked_runs
@@ -85,9 +82,7 @@ class Loader:
                 audit = store.load(contents.as_file(scratch / "trace.sqlite"))
             apply_signatures(audit, self.classifier)
             return Part(path, format_, audit, is_saved=True)
-        if format_ in (Format.JSON, Format.SQLITE, Format.NSYS_REPORT):
-            return self._trace(path, contents, format_)
-        return Part(path, format_, self._text(path, contents, format_))
+        return self._trace(path, contents, format_)
 
     def _trace(self, path: Path, contents: Contents, format_: Format) -> Part:
         from fp4audit.attribution.from_trace import audit_trace
@@ -107,10 +102,29 @@ class Loader:
         audit = audit_trace(trace, "kineto" if format_ is Format.JSON else "nsys", self.classifier)
         return Part(path, format_, audit, rank=trace.rank)
 
-    def _text(self, path: Path, contents: Contents, format_: Format) -> Audit:
+    def _tables(self, path: Path, contents: Contents, format_: Format) -> list[Part]:
         if format_ is Format.SUMMARY:
-            return audit_summary(kernel_summary.parse(path, contents.text()), self.classifier)
-        log = logs.parse(path, contents.text())
-        if not log.is_recognised:
+            tables, source = [kernel_summary.parse(path, contents.text())], SUMMARY
+        else:
+            tables, source = profiler_table.parse(path, contents.text()), PROFILER_TABLE
+        return [Part(path, format_, audit_summary(t, self.classifier, source)) for t in tables]
+
+    def _text(self, path: Path, contents: Contents, format_: Format) -> list[Part]:
+        """A job's output may hold both a log and a table, and is then read twice."""
+        if format_ is Format.TEXT:
+            log, parts = logs.parse(path, contents.text()), []
+            if log.table:
+                if not path.is_file():
+                    raise InputError(f"{path}: a table follows a long output; save it to a file")
+                with open_contents(path) as again:
+                    parts = self._tables(path, again, log.table)
+        else:
+            log, parts = logs.Log(), self._tables(path, contents, format_)
+            if path.is_file():
+                with open_contents(path) as again:
+                    log = logs.parse(path, again.text())
+        if log.is_recognised:
+            parts.append(Part(path, Format.TEXT, audit_log(log)))
+        if not parts:
             raise UnrelatedFileError(f"{path}: a text file with nothing to judge; {_READABLE}")
-        return audit_log(log)
+        return parts

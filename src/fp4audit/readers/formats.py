@@ -5,6 +5,7 @@ from enum import Enum
 
 from fp4audit import sqlite_file
 from fp4audit.readers import kernel_summary, profiler_table
+from fp4audit.readers.lines import without_colours, without_margin
 from fp4audit.readers.unpack import Contents
 
 # An object's first key or an array of objects. A log's "[2026-" or "[rank0]" is neither.
@@ -37,7 +38,7 @@ def detect(contents: Contents) -> Format:
     text = head.decode(contents.encoding, errors="replace")
     if "\0" in text[:1024]:
         return Format.BINARY
-    lines = text.splitlines() or [""]
+    lines = without_colours(text).splitlines() or [""]
     # A job may log one object to a line.
     is_log = len(lines) > 1 and lines[0].rstrip().endswith("}") and "traceEvents" not in text
     if _JSON_START.match(text) and not (is_log and lines[0].startswith("{")):
@@ -45,3 +46,14 @@ def detect(contents: Contents) -> Format:
     if any(map(kernel_summary.is_header, lines)):
         return Format.SUMMARY
     return Format.PROFILER_TABLE if any(map(profiler_table.is_header, lines)) else Format.TEXT
+
+
+def may_head_table(text: str) -> bool:
+    return "Instances" in text or "# of Calls" in text
+
+
+def table_headed_by(line: str) -> Format | None:
+    """For a table of kernels that a job or its profiler printed at the end of a long output."""
+    if profiler_table.is_header(line):
+        return Format.PROFILER_TABLE
+    return Format.SUMMARY if kernel_summary.heads_kernels(without_margin(line)) else None

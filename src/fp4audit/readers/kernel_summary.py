@@ -57,6 +57,10 @@ def is_header(line: str) -> bool:
     return sum(title in squeezed for title in _TELLING_TITLES) >= 2
 
 
+def heads_kernels(line: str) -> bool:
+    return is_header(line) and _header(line) is not None
+
+
 def parse(path: Path, file: TextIO) -> Summary:
     numbered = pasted_lines(file)
     header = next(filter(None, (_header(line) for _, line in numbered if is_header(line))), None)

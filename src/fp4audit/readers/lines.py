@@ -26,7 +26,7 @@ def numbered_lines(file: TextIO, wanted: Callable[[str], bool] = bool) -> Iterat
     """
     before = 0
     while block := file.read(_BLOCK) + file.readline(_BLOCK):
-        block = _COLOUR.sub("", block)
+        block = without_colours(block)
         if not block.isspace() and wanted(block):
             yield from enumerate(_LINE.findall(block), start=before + 1)
         before += block.count("\n")
@@ -35,4 +35,12 @@ def numbered_lines(file: TextIO, wanted: Callable[[str], bool] = bool) -> Iterat
 def pasted_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     """Numbered lines without what quoting or a launcher has put before them."""
     for number, line in numbered_lines(file):
-        yield number, line[margin.end() :] if (margin := _MARGIN.match(line)) else line
+        yield number, without_margin(line)
+
+
+def without_margin(line: str) -> str:
+    return line[margin.end() :] if (margin := _MARGIN.match(line)) else line
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text)

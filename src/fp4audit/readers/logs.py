@@ -9,6 +9,7 @@ from typing import TextIO
 from fp4audit.errors import InputError
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.cublaslt_log import Matmul
+from fp4audit.readers.formats import Format, may_head_table, table_headed_by
 from fp4audit.readers.lines import Quote, numbered_lines
 
 _CUBLASLT, _TE_ATTENTION = "[cublasLt]", "| DotProductAttention"
@@ -20,6 +21,7 @@ class Log:
     garbled_matmuls: int = 0
     te_lines: list[Quote] = field(default_factory=list)
     is_recognised: bool = False  # either library wrote to it, if nothing of use
+    table: Format | None = None  # of a table of kernels among its lines
 
 
 def parse(path: Path, file: TextIO) -> Log:
@@ -30,7 +32,8 @@ def parse(path: Path, file: TextIO) -> Log:
 
 
 def _is_of_interest(text: str) -> bool:
-    return _CUBLASLT in text or _TE_ATTENTION in text or te_log.kind_of(text) is not None
+    is_marked = _CUBLASLT in text or _TE_ATTENTION in text or may_head_table(text)
+    return is_marked or te_log.kind_of(text) is not None
 
 
 def _other_lines(path: Path, file: TextIO, log: Log) -> Iterator[str]:
@@ -38,6 +41,8 @@ def _other_lines(path: Path, file: TextIO, log: Log) -> Iterator[str]:
     for number, line in numbered_lines(file, _is_of_interest):
         if _CUBLASLT not in line:
             log.is_recognised |= _TE_ATTENTION in line
+            if not log.table and may_head_table(line):
+                log.table = table_headed_by(line)
             yield line
             continue
         log.is_recognised = True
