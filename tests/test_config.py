@@ -89,6 +89,7 @@ def test_a_mistake_names_the_file_the_key_and_the_remedy(tmp_path, text, says):
             "[tool.fp4-audit] is not read; write [tool.fp4audit]",
         ),
         ('[tool.fp4audti]\nfail_on = "warning"', "[tool.fp4audti] is not read"),
+        ('[[tool.fp4_audit]]\npreset = "strict"', "[tool.fp4_audit] is not read"),
         ('[fp4audit]\nexpect = "nvfp4"', "[fp4audit] is not read"),
         ('["tool.fp4audit"]\npreset = "strict"', '["tool.fp4audit"] is not read'),
         ('[tools.fp4audit]\npreset = "strict"', "[tools.fp4audit] is not read"),
@@ -127,9 +128,16 @@ def test_other_mentions_and_other_tools_settings_are_left_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "code"),
-    [(".fp4audit.toml", 2), ("fp4-audit.toml", 2), ("fp4audit.toml.txt", 2), ("fp4audit.yaml", 1)],
+    [
+        (".fp4audit.toml", 2),
+        ("fp4-audit.toml", 2),
+        ("fp4audit.toml.txt", 2),
+        ("fp4audit.yaml", 1),
+        (".config/fp4audit.toml", 2),
+    ],
 )
 def test_a_file_with_nearly_the_name_is_not_ignored_silently(tmp_path, name, code):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text(WAIVER)
 
     result = report(tmp_path)

@@ -26,6 +26,7 @@ def is_mentioned(text: str) -> bool:
 
 def misnamed_files(folder: Path) -> Iterator[Path]:
     with suppress(OSError):
+        yield from folder.glob(f".config/{_NAME}.toml")
         for path in sorted(folder.iterdir()):
             name = path.name
             if name in ("setup.cfg", "tox.ini"):
@@ -46,7 +47,7 @@ def misplaced_keys(table: dict[str, object], *above: str) -> Iterator[tuple[str,
             continue
         written = ".".join(f'"{part}"' if "." in part else part for part in place)
         is_high = above in ((), ("tool",))
-        if isinstance(value, dict) and _is_near(key) and (is_high or _KEYS & value.keys()):
+        if _is_near(key) and (is_high or (isinstance(value, dict) and _KEYS & value.keys())):
             yield f"[{written}]", f"[{_TABLE}]"
         elif key in _KEYS and (not above or _looks_like_ours(key, value, is_high)):
             yield written, f"{_TABLE}.{key}"
