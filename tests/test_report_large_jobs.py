@@ -1,7 +1,5 @@
 """What traces of large jobs bring: few ranks of many, and overlap. All are constructed."""
 
-import re
-
 import pytest
 from support import fp4audit
 from traces import BF16, FP8, ConstructedKineto, calls, report, write
@@ -23,7 +21,7 @@ def test_ranks_says_which_were_meant_and_the_verdict_states_its_scope(tmp_path):
     result = fp4audit("report", "--ranks", "0,8", tmp_path)
 
     assert result.code == 0
-    assert re.search("judged on ranks? 0, 8 of 64 only", result.text)
+    assert "judged on ranks 0, 8 of 64 only" in result.text
 
 
 def test_a_rank_that_was_meant_is_still_missed(tmp_path):

@@ -111,7 +111,7 @@ def test_an_export_stands_in_only_for_an_older_report(tmp_path):
         ("rank1.json", b""),
         ("other_host.json", b""),
         ("rank1.json", bytes(4096)),
-        ("rank1.json.gz", gzip.compress(b"")),
+        ("rank1.json.gz", gzip.compress(b"", mtime=0)),
         ("rank1.json", b'{"traceEvents": ['),
         ("rank1.qdstrm", b"\0\1"),
         ("node1.fp4audit", b""),

@@ -31,9 +31,7 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit.run.versions |= manifest.versions
     attributors = _attributors(audit, folder, classifier)
     for record in trainers or folder.records:
-        declared = _declarations(audit.run, record)
-        add_new(audit, declared)
-        add_new(audit, declared, ("options", "selectors"))
+        add_new(audit, _declarations(audit.run, record))
     for record in trainers:
         attributor = next((a for a in attributors if record.pid in a.trace.ranges.process), None)
         _add_rank(audit, record, attributor)

@@ -167,6 +167,7 @@ def _stray_rows(record: ProcessRecord, attributor: Attributor, stray: list[int])
         named = attributor.classes[name]
         precision = compiled.get(attributor.trace.kernel_names[name], named.precision)
         gemm = Gemm(record.rank, None, "unknown", precision or UNKNOWN, len(members))
+        gemm.dispatched = compiled.get(attributor.trace.kernel_names[name])
         gemm.kernel, gemm.scaling = attributor.trace.kernel_names[name], named.scaling
         gemm.gemm_us = round(busy_us(kernels.start[members], kernels.end[members]) / gemm.calls, 2)
         yield gemm

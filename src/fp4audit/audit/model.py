@@ -162,6 +162,7 @@ class Kernel:
     total_us: float
     tags: str = ""  # those of its signature, separated by spaces
     # Its share of the GPU's busy time. Communication has none while anything else runs.
+    # None where the rank has no communication.
     exposed_us: float | None = field(default=None, metadata=_V2)
 
 

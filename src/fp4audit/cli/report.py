@@ -17,7 +17,7 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     """Judge saved audits, runs, traces or logs. Several paths, or a folder, are one job.
 
     Reads audits, runs that `check` kept or packed, Nsight Systems reports and SQLite exports,
-    PyTorch profiler traces, `nsys stats` kernel summaries as CSV, and cuBLASLt and Transformer
+    PyTorch profiler traces, tables of `nsys stats` and torch.profiler, and cuBLASLt and Transformer
     Engine logs, plain or compressed.
     """
     from fp4audit.attribution.inputs import load_job

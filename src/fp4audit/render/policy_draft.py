@@ -45,8 +45,8 @@ def _inactive_pin(report: Report) -> str:
         return ""
     (recipe,) = report.audit.recipes
     pinned = {"name": recipe.name, **recipe.options}
-    lines = [f"{key} = {json.dumps(value)}" for key, value in pinned.items() if value is not None]
-    return "\n".join(map(toml_comment, ["Uncomment to pin the recipe too.", "[recipe]", *lines]))
+    pairs = [f"{key} = {json.dumps(value)}" for key, value in pinned.items() if value is not None]
+    return toml_comment("recipe = { " + ", ".join(pairs) + " }")
 
 
 def _entries(report: Report) -> Iterator[str]:

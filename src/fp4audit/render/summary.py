@@ -56,7 +56,8 @@ def reason(report: Report) -> str:
         parts.append(f"{count(len(report.waived), 'finding')} waived")
     if report.settings.ranks and report.missing_ranks and not report.gaps:
         recorded = few_spans((rank.rank for rank in report.audit.ranks), 4)
-        parts.append(f"judged on rank {recorded} of {report.audit.run.world_size} only")
+        noun = "rank" if len(report.audit.ranks) == 1 else "ranks"
+        parts.append(f"judged on {noun} {recorded} of {report.audit.run.world_size} only")
     if report.verdict == "pass":
         requested = (report.intent.default.precision or "").upper() or "low precision"
         # The settings can grade a fallback so low that it passes.

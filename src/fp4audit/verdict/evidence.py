@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fp4audit.audit.model import Gap
 from fp4audit.costs import MATERIAL_SHARE, work_shares
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.verdict.case import Case
 from fp4audit.wording import count, short_kernel, some, spans
@@ -34,6 +35,7 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
     if not case.precision_shares.keys() <= _KNOWN:
         yield from _unknown_precision(case)
     yield from _disagreeing_witnesses(case)
+    yield from _known_by_name_only(case)
 
 
 def unmet_request(case: Case) -> Iterator[Gap]:
@@ -57,7 +59,8 @@ def _missing_ranks(case: Case) -> Iterator[Gap]:
             "Run `check` on every node with --save DIR, then judge them together: "
             "fp4audit report DIR."
             if audit.run.is_probed
-            else "Give `report` every rank's trace, or name the profiled ones with --ranks."
+            else "Give `report` every rank's trace"
+            + ("." if meant else ", or name the profiled ones with --ranks.")
         )
         among = f"{count(len(missing), 'rank')} of {len(meant) if meant else audit.run.world_size}"
         yield Gap(f"{among} did not report: {spans(missing)}.", advice)
@@ -93,5 +96,26 @@ def _disagreeing_witnesses(case: Case) -> Iterator[Gap]:
                 f"kernel reads as {gemm.executed.upper()}: {short_kernel(gemm.kernel)}.",
                 "Run `fp4audit doctor`; if the kernel is misread, add its signature to "
                 "fp4audit.toml.",
+            )
+            return
+
+
+def _known_by_name_only(case: Case) -> Iterator[Gap]:
+    """A kernel that calls itself FP8 may store FP8 and multiply in BF16."""
+    unseen = {g.kernel for g in case.audit.gemms if not g.dispatched and is_low(g.executed)}
+    classifier = Classifier(case.settings.kernels)
+    named = {name for name in unseen if name and "self-named" in classifier.classify(name).tags}
+    for rank, gemms in case.by_rank.items() if named else []:
+        pairs = zip(gemms, work_shares(gemms), strict=True)
+        own = [
+            (gemm, share) for gemm, share in pairs if gemm.kernel in named and not gemm.dispatched
+        ]
+        if (share := sum(share for _, share in own)) > MATERIAL_SHARE:
+            names = some((short_kernel(gemm.kernel) for gemm, _ in own), 2)
+            yield Gap(
+                f"Only its kernels' own names say that {share:.0%} of rank {rank}'s GEMM work ran "
+                f"low: {names}.",
+                "`fp4audit check` reads a Triton kernel's instructions. Vouch for any other with "
+                "a signature in fp4audit.toml.",
             )
             return
