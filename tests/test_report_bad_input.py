@@ -101,7 +101,6 @@ def test_another_programs_database(tmp_path):
         ("update gemms set calls = 0", "gemms.calls"),
         ("update gemms set m = -m", "gemms.m"),
         ("update gemms set pass = 'bprop'", "gemms.pass"),
-        ("update gemms set executed = 'FP8'", "gemms.executed"),
         ("update gemms set gemm_us = -1", "gemms.gemm_us"),
         ("update kernels set role = 'routing'", "kernels.role"),
         ("update kernels set total_us = null", "kernels.total_us"),

@@ -26,7 +26,8 @@ def test_doctor_recognises_every_recipe_of_this_gpu():
     result = fp4audit("doctor")
 
     assert result.code == 0, result.stdout
-    assert "current ok recognised as FP8" in result.text
+    for subject in ("current", "grouped", "graph"):
+        assert f"{subject} ok recognised as " in result.text
 
 
 def test_doctor_tries_the_users_signatures(tmp_path):

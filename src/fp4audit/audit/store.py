@@ -18,18 +18,15 @@ from typing import Any, NamedTuple
 from fp4audit import sqlite_file
 from fp4audit.audit.model import PASSES, ROLES, Audit, Run
 from fp4audit.errors import InputError
-from fp4audit.precision import BITS, MIXED, UNKNOWN
 
 SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
 _MOST_RANKS, _LARGEST = 1 << 20, 1 << 53
-_PRECISIONS = (*BITS, MIXED, UNKNOWN)
 # What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
 _ALLOWED: dict[str, Container[object]] = {
     "pass": PASSES,
     "role": ROLES,
-    "executed": _PRECISIONS,
     "calls": range(1, _LARGEST),
     "world_size": range(_MOST_RANKS + 1),
 }

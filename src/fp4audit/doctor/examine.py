@@ -55,7 +55,10 @@ def recipe_results(audit: Audit, facts: dict[str, Any]) -> Iterator[Result]:
     for name in facts.get("recipes", []):
         gemms = [gemm for gemm in audit.gemms if gemm.module == name and gemm.kernel]
         kernels = some((short_kernel(gemm.kernel) for gemm in gemms), 1)
-        misread = [g for g in gemms if g.executed not in _EXPECTED.get(name, {name}) | {UNKNOWN}]
+        recipe = facts.get("forms", {}).get(name, name)
+        misread = [
+            g for g in gemms if g.executed not in {UNKNOWN, *_EXPECTED.get(recipe, [recipe])}
+        ]
         if name in facts["errors"]:
             yield Result(name, UNPROVEN, f"it failed to run: {facts['errors'][name]}")
         elif misread:

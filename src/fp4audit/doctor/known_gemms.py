@@ -1,5 +1,7 @@
 """A job with one linear layer for each recipe that this GPU runs, named after the recipe.
 
+The last of these recipes also runs a grouped layer, and a layer that is replayed from a CUDA graph.
+
 It runs in the training environment, and writes what it found there to the file that it is given.
 """
 
@@ -37,6 +39,17 @@ def find_recipes(facts: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def other_forms(te: Any, recipe: Any, x: Any, errors: dict[str, str]) -> dict[str, Any]:
+    options = {"bias": False, "params_dtype": x.dtype}
+    layers = {"grouped": te.GroupedLinear(2, SIZE, SIZE, **options)}
+    try:
+        layer, example = te.Linear(SIZE, SIZE, **options), x.detach().requires_grad_()
+        layers["graph"] = te.make_graphed_callables(layer, (example,), enabled=True, recipe=recipe)
+    except Exception as error:
+        errors["graph"] = str(error).partition("\n")[0]
+    return layers
+
+
 def main(facts_file: Path) -> None:
     import torch
 
@@ -52,15 +65,20 @@ def main(facts_file: Path) -> None:
             for name, recipe in recipes.items()
         }
     ).to(device, torch.bfloat16)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
     x = torch.randn(size, size, device=device, dtype=torch.bfloat16, requires_grad=True)
+    if recipes[last := facts["recipes"][-1]]:
+        model.update(other_forms(te, recipes[last], x, facts["errors"]))
+        facts["forms"] = {"grouped": last, "graph": last}
+        facts["recipes"] += facts["forms"]
+        recipes |= dict.fromkeys(facts["forms"], recipes[last])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
     while True:
         for name in [name for name in recipes if name not in facts["errors"]]:
             try:
                 with (
                     te.autocast(recipe=recipes[name]) if recipes[name] else contextlib.nullcontext()
                 ):
-                    y = model[name](x)
+                    y = model[name](x, [size // 2] * 2) if name == "grouped" else model[name](x)
                 y.float().square().mean().backward()
             except Exception as error:
                 facts["errors"][name] = str(error).partition("\n")[0]

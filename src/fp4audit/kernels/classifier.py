@@ -63,6 +63,13 @@ class Classifier:
     def by_the_user(self, name: str) -> KernelClass | None:
         return _first_match(self._extra, name) if self._extra else None
 
+    def is_self_named(self, name: str) -> bool:
+        """Whether its precision is only a word that its author put in a function's name."""
+        function = function_name(name)
+        found = next((each for each in _built_in() if each.apply(name, function)), None)
+        is_word = found and found.vocabulary is _vocabulary("words") and not found.match.pattern
+        return bool(is_word) and self.by_the_user(name) is None
+
     @staticmethod
     def built_in(name: str) -> KernelClass:
         return _first_match(_built_in(), name) or _UNRECOGNISED

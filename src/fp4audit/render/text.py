@@ -26,7 +26,7 @@ _LENGTHS: tuple[_Length, ...] = (
     _Length(8, _ESSENTIALS),
     _Length(8, ()),
 )
-_LENGTHS += (_Length(4, ()),)
+_LENGTHS += (_Length(4, ()), _Length(2, ()))
 _MOST_LINES = 60
 _MOST_FINDINGS_OF_A_RULE = 5
 

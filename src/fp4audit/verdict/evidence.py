@@ -104,7 +104,7 @@ def _known_by_name_only(case: Case) -> Iterator[Gap]:
     """A kernel that calls itself FP8 may store FP8 and multiply in BF16."""
     unseen = {g.kernel for g in case.audit.gemms if not g.dispatched and is_low(g.executed)}
     classifier = Classifier(case.settings.kernels)
-    named = {name for name in unseen if name and "self-named" in classifier.classify(name).tags}
+    named = {name for name in unseen if name and classifier.is_self_named(name)}
     for rank, gemms in case.by_rank.items() if named else []:
         pairs = zip(gemms, work_shares(gemms), strict=True)
         own = [
