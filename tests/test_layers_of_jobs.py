@@ -82,8 +82,9 @@ def test_what_is_high_by_design(check, style, besides_the_head):
     assert not any(gemm.since_step or gemm.untraced for gemm in audit.gemms)
 
 
-def test_a_frozen_teacher_is_not_trained(check):
-    _, audit = check("field.py", "teacher")
+@pytest.mark.parametrize("how", ["frozen", "detached"])
+def test_a_teacher_is_not_trained(check, how):
+    _, audit = check("field.py", "teacher", how)
 
     assert {(g.module.partition(".")[0], g.forward_only) for g in audit.gemms} == {
         ("Model#0", False),

@@ -51,7 +51,9 @@ def narrow(is_on):
 
 
 model = Model().train(style != "eval_mode")
-teacher = copy.deepcopy(model).requires_grad_(False) if style == "teacher" else None
+teacher = (
+    copy.deepcopy(model).requires_grad_("detached" in sys.argv) if style == "teacher" else None
+)
 model.layers[2].requires_grad_(style != "frozen_middle")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 labels = torch.randint(1024, (128,))
@@ -65,7 +67,7 @@ for step in range(1, 11 if style.endswith("short") else 13):
     if style == "fused_loss":
         loss = FusedLoss.apply(output, model.tail.weight)
     elif teacher:
-        loss = F.mse_loss(output, teacher(x) + 1)
+        loss = F.mse_loss(output, teacher(x).detach() + 1)
     else:
         loss = F.cross_entropy(output.float(), labels)
     has_signal = not (style.startswith("no_signal") and step in map(int, sys.argv[2:]))

@@ -9,6 +9,7 @@ from fp4audit.probe.events import Site
 class Sites:
     def __init__(self, sites: list[Site], layers: dict[int, Layer]) -> None:
         self._layers = layers
+        self._has_gradients = any(layer.gradient for layer in layers.values())
         self._followed = {_occasion(site) for site in sites if site.pass_ != "fprop"}
         training = [site for site in sites if not self.is_forward_only(site)]
         usual = set(map(_way, training))
@@ -26,7 +27,10 @@ class Sites:
     def is_forward_only(self, site: Site) -> bool:
         """No backward GEMM follows it, and a sign shows that the probe did not just miss one."""
         layer = self._layers.get(site.layer)
-        has_sign = site.no_grad or site.evaluating or bool(layer and layer.frozen)
+        is_idle = layer is not None and (
+            layer.frozen or (self._has_gradients and not layer.gradient)
+        )
+        has_sign = site.no_grad or site.evaluating or is_idle
         return has_sign and bool(self._followed) and _occasion(site) not in self._followed
 
     def key(self, site: Site) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ It runs in the training environment, and writes what it found there to the file 
 import contextlib
 import json
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,8 @@ def main(facts_file: Path) -> None:
         facts["forms"] = {"grouped": last, "graph": last}
         facts["recipes"] += facts["forms"]
         recipes |= dict.fromkeys(facts["forms"], recipes[last])
+        # The captured graph keeps autograd nodes of its own stream alive, which is harmless here.
+        warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     while True:
         for name in [name for name in recipes if name not in facts["errors"]]:

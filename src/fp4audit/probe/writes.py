@@ -27,8 +27,13 @@ def watch(record: Record) -> None:
                 seen.add(name)
                 record.write(Wrote(name, Path(name).exists()))
 
-    def opening(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
-        if isinstance(mode, str) and mode.strip("rbt"):
+    def opening(file: Any = None, mode: Any = "r", *_: Any, **options: Any) -> None:
+        # tempfile names only the folder, and opens a file in it by other means.
+        if (
+            isinstance(mode, str)
+            and mode.strip("rbt")
+            and not (options.get("opener") and Path(file).is_dir())
+        ):
             note(file)
 
     def moving(src: Any = None, dst: Any = None, **_: Any) -> None:

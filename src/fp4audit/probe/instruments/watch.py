@@ -3,6 +3,8 @@
 The untraced steps are timed, so a GEMM that runs as its like have always run costs one lookup.
 """
 
+import torch
+
 from ..events import INSPECTED, UNTRACED
 from ..instrument import FINISHED, Instrument
 
@@ -23,6 +25,9 @@ class Watch(Instrument):
         """Whether all layers of this size have only ever run in this precision."""
         if not self.is_relaxed:
             return self.is_over
+        # A forward GEMM of a new size is recorded, so that its backward ones can be told.
+        if (k, n) not in self._precisions and torch._C._current_autograd_node() is None:
+            return False
         seen = self._seen(m, k, n)
         return len(seen) == 1 and precision in seen
 
