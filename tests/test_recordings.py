@@ -91,3 +91,11 @@ def test_fail_on_warning():
     assert [
         fp4audit("report", *option, path).code for option in ((), ("--fail-on", "warning"))
     ] == [0, 1]
+
+
+def test_a_gemm_that_the_probe_did_not_see_rules_out_a_pass():
+    """Recorded by the first release, which could not see Triton's kernels."""
+    result = fp4audit("report", "--format", "json", RECORDINGS / "custom_kernel.fp4audit")
+
+    assert result.code == 3
+    assert re.search(r"unknown purpose.*tiles.*the weights of layers\.0\.1\.", result.gaps)

@@ -3,6 +3,7 @@
 import types
 
 import torch
+import torchao  # noqa: F401
 from torch import nn
 from torchtitan.components.loss import ChunkedLoss
 from torchtitan.components.quantization import nvfp4

@@ -25,8 +25,8 @@ class Watch(Instrument):
         """Whether all layers of this size have only ever run in this precision."""
         if not self.is_relaxed:
             return self.is_over
-        # A forward GEMM of a new size is recorded, so that its backward ones can be told.
-        if (k, n) not in self._precisions and torch._C._current_autograd_node() is None:
+        # One of a new size that autograd records is recorded too, so that its backward can be told.
+        if (k, n) not in self._precisions and torch.is_grad_enabled():
             return False
         seen = self._seen(m, k, n)
         return len(seen) == 1 and precision in seen
