@@ -44,9 +44,13 @@ def test_a_healthy_run_raises_no_alarm(name):
     result = judged(name)
 
     assert result.code == 0, result.gaps
-    # The debug model is so small that it truly waits for the host.
-    allowed = {"note", "warning"} if name == "titan_fp8" else {"note"}
-    assert {finding["severity"] for finding in result.json["findings"]} <= allowed
+    # te.ops does cast in each microbatch, and uncompiled torchao is slow indeed.
+    slow = {
+        "megatron_op_fuser": {"repeated-weight-cast"},
+        "titan_fp8": {"host-bound", "quantization-dominated", "dgrad-slowdown"},
+    }
+    alarms = {each["rule"] for each in result.json["findings"] if each["severity"] != "note"}
+    assert alarms == slow.get(name, set())
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from fp4audit.capture.run_folder import (
     Manifest,
 )
 from fp4audit.data import load_rules
+from fp4audit.probe.events import Finished
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder
 
 _REFUSALS = {
@@ -97,7 +98,7 @@ def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
         advice = "Its output shows where it was. Raise --timeout if it is only slow."
         yield Gap(f"The job timed out {when}.", advice if steps else f"{advice} {_NO_STEP_ADVICE}")
     elif ending.reason == "finished":
-        if steps < plan.total_steps:
+        if steps < plan.total_steps or not any(each.of(Finished) for each in folder.records):
             yield Gap(f"The probe's record is cut short {when}.", "Copy the whole run again.")
     elif ending.exit_code or ending.hidden_failure:
         yield _crash(folder, when)

@@ -10,6 +10,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 SIZE = 2048
@@ -23,7 +24,7 @@ RECIPES = {
 }
 
 
-def find_recipes(facts: dict[str, Any]) -> dict[str, Any]:
+def find_recipes(facts: dict[str, Any]) -> dict[str, object]:
     try:
         import transformer_engine.pytorch as te
         from transformer_engine.common import recipe
@@ -40,7 +41,9 @@ def find_recipes(facts: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def other_forms(te: Any, recipe: Any, x: Any, errors: dict[str, str]) -> dict[str, Any]:
+def other_forms(
+    te: ModuleType, recipe: object, x: Any, errors: dict[str, str]
+) -> dict[str, object]:
     options = {"bias": False, "params_dtype": x.dtype}
     layers = {"grouped": te.GroupedLinear(2, SIZE, SIZE, **options)}
     try:
