@@ -275,10 +275,17 @@ def test_te_ops_are_not_told_to_pass_is_first_microbatch(tmp_path):
     assert "quantized_model_init" in finding["fix"]
 
 
-@pytest.mark.parametrize(("settings", "code"), [("", 3), ('precision = "fp8"', 0)])
-def test_a_kernels_own_name_earns_no_pass(tmp_path, settings, code):
+@pytest.mark.parametrize(
+    ("kernel", "settings", "code"),
+    [
+        ("my_fp8_matmul", "", 3),
+        ("my_fp8_matmul", 'precision = "fp8"', 0),
+        ("void cutlass::device_kernel<dpsk::gemm::cuda::fp8_ptp128c::GemmKernel<2> >()", "", 0),
+    ],
+)
+def test_a_kernels_own_name_earns_no_pass(tmp_path, kernel, settings, code):
     audit = recording("clean_current")
-    audit.gemms.append(Gemm(0, None, "unknown", "fp8", 50, kernel="my_fp8_matmul", gemm_us=900.0))
+    audit.gemms.append(Gemm(0, None, "unknown", "fp8", 50, kernel=kernel, gemm_us=900.0))
     if settings:
         (tmp_path / "fp4audit.toml").write_text(f'[[kernel]]\nfunction = "^my_"\n{settings}\n')
 

@@ -167,3 +167,11 @@ def test_a_triton_kernel_is_read_from_constructed_instructions(instruction, prec
     from fp4audit.probe.frameworks.triton import precision_of
 
     assert precision_of(instruction, is_bfloat=False) == precision
+
+
+def test_a_scripted_model_keeps_its_layers(check):
+    _, audit = check("field.py", "scripted")
+
+    # The first layer's input needs no gradient.
+    wanted = {(module, pass_): 5 for module in "02" for pass_ in PASSES}
+    assert calls(audit) == Counter(wanted) - Counter({("0", "dgrad"): 5})

@@ -56,7 +56,8 @@ teacher = (
 )
 model.layers[2].requires_grad_(style != "frozen_middle")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-labels = torch.randint(1024, (128,))
+model = torch.jit.script(model.layers) if style == "scripted" else model
+labels = torch.randint(256, (128,))
 for step in range(1, 11 if style.endswith("short") else 13):
     x = torch.randn(128, 256)
     if style == "rollouts":

@@ -64,11 +64,11 @@ class Classifier:
         return _first_match(self._extra, name) if self._extra else None
 
     def is_self_named(self, name: str) -> bool:
-        """Whether its precision is only a word that its author put in a function's name."""
+        """Whether its precision is only a word in a function's name, of no library's namespace."""
         function = function_name(name)
         found = next((each for each in _built_in() if each.apply(name, function)), None)
         is_word = found and found.vocabulary is _vocabulary("words") and not found.match.pattern
-        return bool(is_word) and self.by_the_user(name) is None
+        return bool(is_word) and "::" not in function and self.by_the_user(name) is None
 
     @staticmethod
     def built_in(name: str) -> KernelClass:

@@ -161,5 +161,5 @@ def _is_linear(module: Any, k: int, n: int) -> bool:
     if features(module) == (k, n):
         return True
     # An output layer with a tied weight has a place for one, and is handed the embedding's.
-    lacks_weight = (vars(module) | module._parameters).get("weight", ...) is None
+    lacks_weight = (vars(module) | dict(module._parameters.items())).get("weight", ...) is None
     return not module._modules and ("in_features" in vars(module) or lacks_weight)

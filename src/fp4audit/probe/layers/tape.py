@@ -79,11 +79,11 @@ class Tape:
         first = bisect.bisect_right(entries, number, key=_number)
         if first == len(entries):
             return []
-        is_custom_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+        holds_many = isinstance(node, torch.autograd.function.BackwardCFunction)
+        holds_many = holds_many or "DifferentiableGraph" in node.name()  # TorchScript's
         end = bisect.bisect_right(entries, entries[first][0], key=_number)
         return [
-            forward
-            for _, forward in reversed(entries[first : end if is_custom_function else first + 1])
+            forward for _, forward in reversed(entries[first : end if holds_many else first + 1])
         ]
 
     def of_module(self, module: Any) -> list[Forward]:
