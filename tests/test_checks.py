@@ -61,6 +61,20 @@ def test_unfused_hadamard_names_the_padding(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("groups", "fix"),
+    [(8, "each expert's tokens to a multiple of 128"), (1, "NVTE_NVFP4_DISABLE_RHT_CAST_FUSION")],
+)
+def test_unfused_hadamard_of_an_aligned_layer(tmp_path, groups, fix):
+    audit = on_blackwell("nvfp4")
+    gemm = row(audit, QKV, "fprop")
+    gemm.groups, gemm.slow_cast = groups, "HadamardTransformKernel<__nv_bfloat16, 16>()"
+
+    (finding,) = report_on(audit, tmp_path).findings("unfused-quantization")
+
+    assert fix in finding["fix"]
+
+
+@pytest.mark.parametrize(
     ("fprop_us", "dgrad_us", "dgrad_casts_us", "spread_us", "blame"),
     [
         (600, 798, 100, 10, "kernel is to blame"),

@@ -9,6 +9,7 @@ from support import ROOT, RUNS, fp4audit, recording, report_on
 
 from fp4audit.audit import store
 from fp4audit.audit.model import Gemm, Request
+from fp4audit.kernels.classifier import Classifier
 
 AUDITS = ROOT / "tests" / "data" / "frameworks"
 BLOCK = ["attention.wq", "attention.wk", "attention.wv", "attention.wo"]
@@ -254,6 +255,18 @@ def test_a_gemm_beside_communication_is_not_blamed(tmp_path, overlapped):
     assert bool(result.findings("dgrad-slowdown")) != overlapped
     text = fp4audit("report", tmp_path / "constructed.fp4audit").text
     assert ("Communication ran beside 1 layer" in text) == overlapped
+
+
+def test_overlap_is_seen_in_a_trace_and_its_reduction_is_no_gemm():
+    overlapped = {
+        name: [g["overlapped"] for g in judged(name).json["gemms"]]
+        for name in ("titan_fsdp2", "titan_fp8")
+    }
+
+    assert (any(overlapped["titan_fsdp2"]), any(overlapped["titan_fp8"])) == (True, False)
+    assert (
+        Classifier().classify("void reduce_bf16_cuda<32>(void *, void *)").role == "communication"
+    )
 
 
 def test_advice_leaves_out_what_the_job_has(tmp_path):

@@ -46,3 +46,15 @@ def test_script_that_ends_before_the_audit_does(tmp_path, warmup, code):
 
     assert result.code == code, result.stdout
     assert "fc1" in result.text
+
+
+def test_torchtitan_is_told_how_to_turn_its_graphs_off(tmp_path):
+    (tmp_path / "torchtitan.py").write_text('"""Constructed: only its name matters."""')
+    job = f"import torchtitan, runpy; runpy.run_path({str(EXAMPLES / 'whole_step_graph.py')!r})"
+    (tmp_path / "train.py").write_text(job)
+    search_path = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
+    options = ("--profiler", "torch", "--format", "json")
+
+    result = fp4audit("check", *options, "train.py", cwd=tmp_path, env={"PYTHONPATH": search_path})
+
+    assert (result.code, "--training.disable_cuda_graphs" in result.gaps) == (3, True)

@@ -15,16 +15,8 @@ from fp4audit.precision import UNKNOWN, executed_precision
 from fp4audit.probe.events import Instructions, Reference, Site
 from fp4audit.readers.run_folder import ProcessRecord
 
-_OF_THE_SITE: tuple[str, ...] = (
-    "groups",
-    "operands",
-    "scaling",
-    "backend",
-    "source",
-    "recomputed",
-    "captured",
-)
-_OF_THE_SITE += ("evaluating", "untraced")
+_FLAGS = ("recomputed", "captured", "evaluating", "untraced")
+_OF_THE_SITE = ("groups", "operands", "scaling", "backend", "source", *_FLAGS)
 _SLOW_PATH_TAGS = {"generic-cast", "unfused-hadamard"}
 
 

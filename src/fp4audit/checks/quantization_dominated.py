@@ -9,7 +9,7 @@ speedup over BF16 is below `min_speedup`, and if the casts of all such layers to
 shapes in BF16. Otherwise it is *estimated* from the nominal rate, which flatters it. A layer
 whose GEMMs run beside communication is judged by its casts alone.
 
-torchao's casts are slow at any size until `torch.compile` fuses them; the finding says so.
+torchao's casts are slow even for wide layers until `torch.compile` fuses them; the finding says so.
 
 Each cast is counted once, for the pass that launches it: the input's and the weight's for Fprop,
 and the gradient's for Dgrad, although Wgrad uses them too. A cast that is fused into a norm or an

@@ -20,13 +20,11 @@ class _Length(NamedTuple):
 
 _ESSENTIALS = ("layers", "fix")
 # The first of these that fits is printed. The worst findings are never shortened.
-_LENGTHS: tuple[_Length, ...] = (
+_LENGTHS = (
     _Length(14, None),
-    _Length(14, _ESSENTIALS),
-    _Length(8, _ESSENTIALS),
-    _Length(8, ()),
+    *(_Length(rows, _ESSENTIALS) for rows in (14, 8)),
+    *(_Length(rows, ()) for rows in (8, 4, 2)),
 )
-_LENGTHS += (_Length(4, ()), _Length(2, ()))
 _MOST_LINES = 60
 _MOST_FINDINGS_OF_A_RULE = 5
 

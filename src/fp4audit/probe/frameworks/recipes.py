@@ -15,14 +15,8 @@ RECIPES = {
     "CustomRecipe": (None, None),
 }
 _NVFP4_OPTIONS = ("disable_rht", "disable_stochastic_rounding", "disable_2d_quantization")
-_OPTIONS: tuple[str, ...] = (
-    "backward_override",
-    "fp8_dpa",
-    "fp8_mha",
-    "margin",
-    "amax_history_len",
-)
-_OPTIONS += _NVFP4_OPTIONS
+_FP8_OPTIONS = ("fp8_dpa", "fp8_mha", "margin", "amax_history_len")
+_OPTIONS = ("backward_override", *_FP8_OPTIONS, *_NVFP4_OPTIONS)
 
 
 @functools.cache

@@ -22,15 +22,8 @@ _RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_LIBRARIES: tuple[str, ...] = (
-    "torch",
-    "transformer_engine",
-    "megatron.core",
-    "torchao",
-    "accelerate",
-    "lightning",
-)
-_LIBRARIES += ("torchtitan",)
+_TRAINERS = ("megatron.core", "torchtitan", "accelerate", "lightning")
+_LIBRARIES = ("torch", "transformer_engine", "torchao", *_TRAINERS)
 
 
 class ProcessFacts(Instrument):
