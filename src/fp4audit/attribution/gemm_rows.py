@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -53,7 +53,11 @@ def gemm_rows(
         if step := sites.changed_in(site):
             gemm.since_step = record.as_counted(step)
         gemms.append(gemm)
-    return gemms + list(_stray_rows(record, attributor, found.stray_gemms))
+    stray = list(_stray_rows(record, attributor, found.stray_gemms))
+    # torch.profiler does not tie a graph's kernels to their capture, so they look like strays.
+    if any(site.captured for site in sites.by_id.values()) and not any(g.captured for g in gemms):
+        stray = [replace(gemm, captured=True) for gemm in stray]
+    return gemms + stray
 
 
 class _Communication:

@@ -126,6 +126,11 @@ class Gemm:
     untraced: bool = field(default=False, metadata=_V2)  # seen only after the trace had ended
 
     @property
+    def lost_its_layer(self) -> bool:
+        """The probe saw it called or captured, but whose it is was not recorded."""
+        return self.module is None and bool(self.backend or self.captured)
+
+    @property
     def flops(self) -> int | None:
         """Of one call."""
         return 2 * self.m * self.k * self.n if self.m and self.k and self.n else None

@@ -131,8 +131,7 @@ def _by_share(case: Case) -> Results:
     shares: dict[int, float] = {}
 
     def is_stray(gemm: Gemm) -> bool:
-        """One that the probe saw has a layer, even if the record of it was lost."""
-        return not (has_layers and (gemm.module or gemm.backend))
+        return not (has_layers and (gemm.module or gemm.lost_its_layer))
 
     for rank in by_rank(filter(is_stray, intent.departures.fallbacks)):
         gemms = case.by_rank[rank]
