@@ -16,6 +16,7 @@ FEWEST_TIMED_STEPS = 3
 MOST_SPREAD = 0.08
 # A pass leaves no more than this of a process's GEMM work unexplained.
 MATERIAL_SHARE = 0.02
+_SPEEDS = {precision: nominal_speed(precision) for precision in LOW}
 LayerGemms = tuple[int, str, list[Gemm]]  # of one rank and module
 
 
@@ -81,14 +82,15 @@ def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Itera
     for rank, module, gemms in layers:
         low, gemm_us, quantize_us, bf16_us, peak_us, measured = [], 0.0, 0.0, 0.0, 0.0, True
         for gemm in gemms:
-            if gemm.gemm_us and gemm.executed in LOW:
+            if (time := gemm.gemm_us) and gemm.executed in _SPEEDS:
                 low.append(gemm)
-                gemm_us += gemm.calls * gemm.gemm_us
-                quantize_us += gemm.calls * (gemm.quantize_us or 0.0)
-                nominal_us = gemm.gemm_us * nominal_speed(gemm.executed)
-                peak_us += gemm.calls * nominal_us
-                bf16_us += gemm.calls * (gemm.bf16_us or nominal_us)
-                measured = measured and bool(gemm.bf16_us)
+                calls, nominal_us = gemm.calls, time * _SPEEDS[gemm.executed]
+                gemm_us += calls * time
+                quantize_us += calls * (gemm.quantize_us or 0.0)
+                peak_us += calls * nominal_us
+                bf16_us += calls * (gemm.bf16_us or nominal_us)
+                if not gemm.bf16_us:
+                    measured = False
         # A gain beyond the tensor cores' own is a slow reference, not a fast layer.
         if bf16_us * gemm_us > peak_us * (gemm_us + quantize_us):
             bf16_us, measured = peak_us, False

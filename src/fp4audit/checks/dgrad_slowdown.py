@@ -32,8 +32,8 @@ def check(case: Case) -> Results:
     limits, steps = case.settings.of(RULE), case.timed_steps
     slow: dict[str, list[_Pair]] = defaultdict(list)
     for rank in filter(steps.__contains__, case.by_rank):
-        low = [gemm for gemm in case.by_rank[rank] if gemm.gemm_us and gemm.executed in LOW]
-        low = [gemm for gemm in low if not gemm.overlapped]
+        gemms = case.by_rank[rank]
+        low = [g for g in gemms if g.gemm_us and g.executed in LOW and not g.overlapped]
         fprops = {gemm.module: gemm for gemm in low if gemm.pass_ == "fprop"}
         for module, dgrad in {gemm.module: gemm for gemm in low if gemm.pass_ == "dgrad"}.items():
             if module and (fprop := fprops.get(module)) and (blame := _blame(fprop, dgrad, limits)):
