@@ -30,7 +30,8 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
     idle = [rank.rank for rank in audit.ranks if not rank.steps or rank.rank not in case.by_rank]
     if idle and audit.run.is_probed and not audit.gaps:
         yield Gap(f"No GEMM of rank {spans(idle)} was measured after warm-up.")
-    if lost := {gemm.rank for gemm in audit.gemms if gemm.module is None and gemm.lost_its_layer}:
+    lost = {gemm.rank for gemm in audit.gemms if gemm.module is None and gemm.lost_its_layer}
+    if lost and audit.run.is_probed:
         yield Gap(f"The layers of rank {spans(lost)} were not recorded.")
     if not case.precision_shares.keys() <= _KNOWN:
         yield from _unknown_precision(case)
