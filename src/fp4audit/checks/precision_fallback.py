@@ -37,7 +37,7 @@ from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.causes import cause_of, filter_without
 from fp4audit.verdict.fallback_cost import fallback_cost
-from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines
+from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines, since
 from fp4audit.wording import count, short_kernel, some, spans
 
 RULE = "precision-fallback"
@@ -69,11 +69,10 @@ def _by_cause(case: Case) -> Results:
     for (cause, executed, requested, _), gemms in groups.items():
         where, words = Where.of(gemms), case.stack.words(cause)
         facts = _facts(case, gemms, where, requested)
-        began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
         yield Finding(
             RULE,
             f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}"
-            f"{f' from step {began} on' if began else ''}, but {requested.upper()} was requested",
+            f"{since(gemms)}, but {requested.upper()} was requested",
             where,
             cause=words["text"].format(**facts),
             evidence=_evidence(audit, gemms, intent),

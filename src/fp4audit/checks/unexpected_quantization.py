@@ -15,7 +15,7 @@ from collections import defaultdict
 from fp4audit.audit.model import Gemm
 from fp4audit.policy.settings import Waiver
 from fp4audit.verdict.case import Case
-from fp4audit.verdict.finding import Finding, Results, Where
+from fp4audit.verdict.finding import Finding, Results, Where, since
 from fp4audit.wording import count, short_kernel, some, split_index
 
 RULE = "unexpected-quantization"
@@ -40,11 +40,10 @@ def check(case: Case) -> Results:
         )
         if intent.default.precision == "bf16" and intent.of(gemms[0]) is intent.default:
             fix = "turn low precision off for the baseline"
-        began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
-        since = f" from step {began} on" if began else ""
         yield Finding(
             RULE,
-            f"{what} ran in {executed.upper()}{since}, but {requested.upper()} was requested",
+            f"{what} ran in {executed.upper()}{since(gemms)}, "
+            f"but {requested.upper()} was requested",
             where,
             cause=words.get("text") or _cause(gemms),
             evidence=(

@@ -45,12 +45,11 @@ class ProcessRecord:
     @property
     def steps(self) -> list[Step]:
         """Without those of start-up. All up to the capture of a graph are warm-up."""
-        start = max((restart.after for restart in self.of(events.Restart)), default=0)
         captured = max((rewind.after for rewind in self.of(events.Rewind)), default=0)
         return [
             replace(step, phase=events.WARMUP) if step.number <= captured else step
             for step in self.of(Step)
-            if step.number > start
+            if self.as_counted(step.number) > 0
         ]
 
     def as_counted(self, step: int) -> int:

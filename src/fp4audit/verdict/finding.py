@@ -47,6 +47,12 @@ class Unjudged:
 Results = Iterator[Finding | Gap | Unjudged]
 
 
+def since(gemms: Iterable[Gemm]) -> str:
+    """The words for the step in which these changed their precision, if they did."""
+    began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
+    return f" from step {began} on" if began else ""
+
+
 def quoted_lines(audit: Audit, *kinds: str) -> tuple[str, ...]:
     """Transformer Engine's own words on a matter."""
     return tuple(f"TE: {line.text}" for line in audit.log_lines if line.kind in kinds)[:3]

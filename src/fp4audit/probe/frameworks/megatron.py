@@ -6,7 +6,7 @@ from typing import Any
 
 from ..boundaries import OPTIMIZER
 from ..core import Probe
-from ..events import Layer, Option, Request, Selector
+from ..events import Layer, Request, Selector
 from ..hooks import After
 from ..layers.naming import Placement
 from .training_loop import backward_pass, optimizer_step
@@ -35,7 +35,6 @@ def attach_optimizer(probe: Probe, module: Any) -> None:
 
 def attach_launcher(probe: Probe, _module: Any) -> None:
     """Start-up runs backward passes to compile fused functions, before any optimizer is made."""
-    probe.record.write(Option("megatron.settings", "flags"))
     probe.boundaries.rely_on(OPTIMIZER)
 
 
