@@ -1,6 +1,7 @@
 """Rehearses real jobs on the CPU: the stand-in peers, the checkpoint guard, and what would hang."""
 
 import json
+import py_compile
 import re
 import subprocess
 import sys
@@ -19,9 +20,9 @@ TRAINING = """
 """
 
 
-def check(folder, *arguments):
+def check(folder, *arguments, env=None):
     options = ("--format", "json", "--profiler", "torch", "--save", folder.parent / "run.fp4audit")
-    return fp4audit("check", *options, *arguments, cwd=folder)
+    return fp4audit("check", *options, *arguments, cwd=folder, env=env)
 
 
 @pytest.fixture
@@ -68,6 +69,25 @@ def test_stand_ins_answer_as_real_gloo_ranks_do(folder):
         assert rehearsed[rank]["same"] == got["same"]
         for name, size in got["sizes"].items():
             assert 0.4 < rehearsed[rank]["sizes"][name] / size < 2.5, name
+
+
+@pytest.mark.parametrize("has_bytecode", [False, True])
+def test_turns_share_bytecode_only_where_torch_has_none(folder, has_bytecode):
+    job = """
+        import importlib.util, os
+        print("COMPILED", os.path.exists(importlib.util.find_spec("model").cached))
+        import model
+    """
+    write(folder, {"train.py": job, "model.py": "", "torch/__init__.py": "# Constructed."})
+    if has_bytecode:
+        py_compile.compile(folder / "torch/__init__.py")
+    before = set(folder.rglob("*"))
+    env = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": str(folder)}
+
+    result = check(folder, "--rehearse", "0,1/2", "train.py", env=env)
+
+    assert re.findall(r"^COMPILED (\w+)", result.stderr, re.M) == ["False", str(not has_bytecode)]
+    assert set(folder.rglob("*")) == before
 
 
 @needs_torch

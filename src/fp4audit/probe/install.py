@@ -27,7 +27,9 @@ def install() -> None:
     record, watcher = Record(plan), ImportWatcher()
     ending.watch(record)
     if plan.rank is not None:
-        import_module(".rehearsal.launch", __package__).assume_rank(plan)
+        launch = import_module(".rehearsal.launch", __package__)
+        launch.assume_rank(plan)
+        launch.share_bytecode(plan)
         import_module(".rehearsal.saves", __package__).prevent(record)
         import_module(".rehearsal.refusals", __package__).refuse_real_peers(record)
 

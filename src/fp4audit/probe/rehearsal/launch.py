@@ -1,6 +1,9 @@
-"""Tells each interpreter of the job which rank it is, and has torchrun start only one."""
+"""Starts each interpreter of the job as the rank in turn, and has torchrun start only one."""
 
 import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ..events import Plan
@@ -25,6 +28,15 @@ def assume_rank(plan: Plan) -> None:
     os.environ.setdefault("LOCAL_WORLD_SIZE", "1")
     os.environ.setdefault("MASTER_PORT", "29500")
     substitute("torch.distributed.launcher.api:launch_agent", _launch_one)
+
+
+def share_bytecode(plan: Plan) -> None:
+    """Many containers hold none and can keep none, so every turn would compile torch anew."""
+    spec = find_spec("torch")
+    if not (plan.mail and spec and spec.origin and spec.cached) or Path(spec.cached).exists():
+        return
+    if sys.dont_write_bytecode or not os.access(Path(spec.origin).parent, os.W_OK):
+        sys.pycache_prefix, sys.dont_write_bytecode = str(Path(plan.mail, "__pycache__")), False
 
 
 def _launch_one(launch: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
