@@ -1,8 +1,8 @@
 """How good `bench`'s projection is: python benchmarks/projection.py FOLDER. Needs a GPU to itself.
 
-Audits examples/clean.py in BF16, trains the same model under each recipe, in turn, five times, with
-no probe, and projects those steps from the audit. What FOLDER already holds is judged again, not
-run again.
+Trains examples/clean.py's model under each recipe, in turn, five times, with no probe. Projects
+those steps three times, each from an audit in BF16 and a `bench` of its own, and compares the
+medians. What FOLDER already holds is judged again, not run again.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from fp4audit.policy.settings import Settings
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 RECIPE_NAMES = ("bf16", "delayed", "current", "block")
-RUNS, STEPS, WARMUP, BENCH_ROUNDS, MOST_ERROR = 5, 8, 3, 4, 0.05
+RUNS, STEPS, WARMUP, PROJECTIONS, BENCH_ROUNDS, MOST_ERROR = 5, 8, 3, 3, 4, 0.05
 
 
 def bench(audit: Path, results: Path) -> None:
@@ -64,32 +64,34 @@ def step_ms(model: object, name: str) -> float:
     return statistics.median(end - start for start, end in pairwise(starts[WARMUP:])) * 1e3
 
 
-def main() -> None:
-    folder = Path(sys.argv[1]).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    audit, results, steps = (
-        folder / name for name in ("bf16.fp4audit", "bench.json", "steps.json")
-    )
-    if not audit.exists():
-        check = ["check", "--expect", "bf16", "--keep-trace", "--save", audit]
-        subprocess.run([sys.executable, "-m", "fp4audit", *check, EXAMPLES / "clean.py", "bf16"])
-    # Before the benchmark, whose profiler may leave launches slower.
-    if not steps.exists():
-        train_in_turn(steps)
-    if not results.exists():
+def projected_ms(audit: Path) -> dict[str, float]:
+    if not (results := audit.with_suffix(".json")).exists():
         bench(audit, results)
     record = store.from_document(json.loads(results.read_text()))
     record.workload = workload_of_audit(load(audit), Settings())
+    return {each.recipe: each.step_us.expected / 1e3 for each in analyse(record).projections}
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    audits = [folder / f"bf16_{number}.fp4audit" for number in range(PROJECTIONS)]
+    for audit in (each for each in audits if not each.exists()):
+        check = ["check", "--expect", "bf16", "--keep-trace", "--save", audit]
+        subprocess.run([sys.executable, "-m", "fp4audit", *check, EXAMPLES / "clean.py", "bf16"])
+    # Before the benchmark, whose profiler may leave launches slower.
+    if not (steps := folder / "steps.json").exists():
+        train_in_turn(steps)
+    projections = list(map(projected_ms, audits))
     times, errors = json.loads(steps.read_text()), []
-    print(record.gpu)
-    projected = {each.recipe: each.step_us for each in analyse(record).projections}
+    print(load(audits[0]).run.gpu)
     for name in RECIPE_NAMES:
-        step, measured = projected[name], statistics.median(times[name])
-        errors.append(step.expected / 1e3 / measured - 1)
+        own, measured = sorted(each[name] for each in projections), statistics.median(times[name])
+        errors.append(statistics.median(own) / measured - 1)
         print(
-            f"{name}: projected {step.expected / 1e3:.1f} ms ({step.low / 1e3:.1f} to "
-            f"{step.high / 1e3:.1f}), measured {measured:.1f} ms ({min(times[name]):.1f} to "
-            f"{max(times[name]):.1f}): {errors[-1]:+.1%}"
+            f"{name}: projected {statistics.median(own):.1f} ms, measured {measured:.1f} ms "
+            f"({min(times[name]):.1f} to {max(times[name]):.1f}): {errors[-1]:+.1%} "
+            f"({own[0] / measured - 1:+.1%} to {own[-1] / measured - 1:+.1%})"
         )
     sys.exit(max(map(abs, errors)) > MOST_ERROR)
 

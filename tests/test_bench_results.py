@@ -1,6 +1,7 @@
 """`bench` on saved results: real ones, and copies of them that a test has changed."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support import ROOT, fp4audit
@@ -89,9 +90,10 @@ def test_at_the_power_cap_the_projection_comes_within_3_percent(show):
 @pytest.mark.parametrize(
     ("is_capped", "job_us", "bench_us", "low_us"),
     [
-        (True, 900, 700, 600),  # the difference carries over
-        (False, 900, 700, 630),  # the ratio does
-        (True, 900, 520, 450),  # no more than the tensor cores' speedup
+        # The tensor cores rest for 11/16 of the step, not 1/2: the lead of 25% grows to 34.4%.
+        (True, 800, 600, 600 / (1 + 0.25 * 11 / 8)),
+        (False, 800, 600, 480),  # the ratio alone carries over
+        (True, 800, 520, 400),  # no more than the tensor cores' speedup
         (True, 1200, 700, 840),  # a slow kernel of the job's own gains by the ratio
     ],
 )
@@ -99,9 +101,9 @@ def test_a_gemm_that_took_1000_us_in_the_benchmark(
     show, ideal, is_capped, job_us, bench_us, low_us
 ):
     job = ideal.workload.job
+    job.gemms = [replace(gemm, gemm_us=job_us) for gemm in job.gemms if gemm.shape != "lm_head"]
+    job.step_us = job.busy_us = 2 * 48 * job_us
     job.power_capped, job.late_launch_share = is_capped, 0
-    for gemm in job.gemms:
-        gemm.gemm_us = job_us
     for each in ideal.measurements:
         each.passes = dict.fromkeys(PASSES, Timing([[1000 if each.recipe == "bf16" else bench_us]]))
 

@@ -1,6 +1,7 @@
 """Estimates a BF16 job's whole step under each recipe, and the campaign that it adds up to."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fp4audit.bench.figures import Timings
 from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PRE_QUANTIZED, RECIPES
@@ -22,6 +23,26 @@ class _Change:
     doubt_us: float = 0.0
     host_us: float = 0.0  # added
     launch_us: float = 0.0  # all that launching them takes
+
+
+class _Timed(NamedTuple):
+    """A GEMM of the job, and the benchmark's times for it in BF16 and under a recipe."""
+
+    gemm: JobGemm
+    bf16_layer: Timing
+    bf16_kernel: Timing
+    layer: Timing
+    kernel: Timing
+
+    @property
+    def scaled_us(self) -> float:
+        """The job runs at another clock than the benchmark, so only the ratio carries over."""
+        return self.gemm.gemm_us * self.kernel.us / self.bf16_kernel.us
+
+    @property
+    def casts_us(self) -> float:
+        """They are bound by memory, whose clock does not change."""
+        return max(self.layer.us - self.kernel.us, 0.0)
 
 
 def obstacle(workload: Workload, timings: Timings) -> str | None:
@@ -64,7 +85,7 @@ def project(workload: Workload, timings: Timings, campaign: Campaign | None) -> 
 
 
 def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
-    change, is_timed = _Change(), False
+    timed = []
     for gemm in job.gemms:
         found = [
             passes[gemm.pass_]
@@ -73,16 +94,19 @@ def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
             if (passes := timings.of(gemm.shape, name, mode))
         ]
         if len(found) == 4 and BITS.get(gemm.precision) == 16:
-            _add(change, job, gemm, recipe, found)
-            is_timed = True
-    return change if is_timed else None
+            timed.append(_Timed(gemm, *found))
+    if not timed:
+        return None
+    change, speed = _Change(), nominal_speed(RECIPES[recipe].precision)
+    clock_gain = _clock_gain(job, timed, speed)
+    for each in timed:
+        least_us = min(each.scaled_us, each.gemm.gemm_us / speed)
+        _add(change, job, each, max(each.scaled_us / clock_gain, least_us) + each.casts_us)
+    return change
 
 
-def _add(change: _Change, job: Job, gemm: JobGemm, recipe: str, timings: list[Timing]) -> None:
-    bf16_layer, bf16_kernel, layer, kernel = timings
-    # Casts are bound by memory, whose clock does not change.
-    casts_us = max(layer.us - kernel.us, 0.0)
-    expected_us = _in_the_job(job, gemm, recipe, bf16_kernel.us, kernel.us) + casts_us
+def _add(change: _Change, job: Job, timed: _Timed, expected_us: float) -> None:
+    gemm, layer, bf16_layer = timed.gemm, timed.layer, timed.bf16_layer
     change.gpu_us += gemm.calls * (expected_us - gemm.gemm_us)
     # The benchmark's own time is the other fair guess, and each of its rounds a little different.
     noise_us = (max(layer.round_us) - min(layer.round_us)) / 2
@@ -92,17 +116,21 @@ def _add(change: _Change, job: Job, gemm: JobGemm, recipe: str, timings: list[Ti
         change.launch_us += gemm.calls * layer.host_us
 
 
-def _in_the_job(job: Job, gemm: JobGemm, recipe: str, bf16_us: float, low_us: float) -> float:
-    """A job's GEMMs run at another clock than a benchmark's, so only their ratio carries over.
+def _clock_gain(job: Job, timed: list[_Timed], speed: float) -> float:
+    """At its power cap, a card's clock rises with the share of time in which its tensor cores rest.
 
-    But at the power cap a GEMM's time is its energy, less what the step's cooler kernels leave
-    unspent. Those stay, so there it is the difference, up to the tensor cores' own speedup.
+    They never do in the benchmark, so the job's lead over it shows how steeply. A recipe leaves
+    them 1 / `speed` of the work, however long its kernels and casts take.
     """
-    scaled_us = gemm.gemm_us * low_us / bf16_us
-    if not job.power_capped:
-        return scaled_us
-    least_us = gemm.gemm_us / nominal_speed(RECIPES[recipe].precision)
-    return min(scaled_us, max(gemm.gemm_us - (bf16_us - low_us), least_us))
+    job_us = sum(each.gemm.calls * each.gemm.gemm_us for each in timed)
+    busy_us = sum(gemm.calls * gemm.gemm_us for gemm in job.gemms)
+    if not (job.power_capped and job.step_us and busy_us < job.step_us):
+        return 1.0
+    lead = max(sum(each.gemm.calls * each.bf16_kernel.us for each in timed) / job_us - 1, 0.0)
+    low_us = sum(each.gemm.calls * (each.scaled_us + each.casts_us) for each in timed)
+    rest = 1 - busy_us / job.step_us
+    low_rest = 1 - (busy_us - job_us + job_us / speed) / (job.step_us - job_us + low_us)
+    return (1 + lead * low_rest / rest) / (1 + lead)
 
 
 def _step(pace: Pace, change: _Change) -> tuple[Range, str]:
