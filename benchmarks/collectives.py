@@ -1,90 +1,99 @@
 """What recording collectives costs: python benchmarks/collectives.py. Needs a GPU to itself.
 
-Audits one of two tensor-parallel ranks of four Llama 3 8B layers, with a copy of this checkout that
-observes collectives and one that does not, in turn, five times each. Its peer is torch's fake
-backend, so no time goes to a transfer that could hide the cost. Neither copy takes that for a
-rehearsal, whose step would be its kernels' time and leave the host out.
+Rehearses one of two tensor-parallel ranks of four Llama 3 8B layers under nsys. The job takes the
+probe's hooks on collectives out for every other step, and times its own steps: 1% is less than
+two runs differ by. The target is for a step that the GPU bounds. One that the host bounds pays for
+every call, and is shown beside it.
 """
 
 import json
-import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-RUNS, STEPS, MOST_SLOWDOWN = 5, 20, 0.01
+PAIRS, SETTLING_STEPS, MOST_SLOWDOWN = 40, 3, 0.01
 HIDDEN, FFN, HEADS, TOKENS, LAYERS = 4096, 14336, 32, 8192, 4
+# The sequences of a step.
+SIZES = {"GPU-bound": 4, "host-bound": 1}
 
 
-def train() -> None:
+def build():
+    """An optimizer, and a function that gives the loss of so many sequences."""
     import torch
     import torch.distributed as dist
     import transformer_engine.pytorch as te
-    from torch.testing._internal.distributed.fake_pg import FakeStore
     from transformer_engine.common.recipe import Float8CurrentScaling
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    dist.init_process_group("nccl")
     options = {"set_parallel_mode": True, "sequence_parallel": True, "tp_size": 2}
     options |= {"tp_group": dist.group.WORLD, "params_dtype": torch.bfloat16, "bias": False}
     options |= {"activation": "swiglu", "hidden_dropout": 0, "attention_dropout": 0}
     layers = (te.TransformerLayer(HIDDEN, FFN, HEADS, **options) for _ in range(LAYERS))
     model, recipe = torch.nn.Sequential(*layers), Float8CurrentScaling()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    inputs = torch.randn(TOKENS // 2, 1, HIDDEN, device="cuda", dtype=torch.bfloat16)
-    while True:
+
+    def loss_of(sequences: int):
+        inputs = torch.randn(TOKENS // 2, sequences, HIDDEN, device="cuda", dtype=torch.bfloat16)
         with te.autocast(recipe=recipe):
-            loss = model(inputs).float().square().mean()
-        loss.backward()
+            return model(inputs).float().square().mean()
+
+    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True), loss_of
+
+
+def train(results: Path) -> None:
+    optimizer, loss_of = build()
+    from fp4audit_probe.frameworks import aten, c10d
+    from fp4audit_probe.install import probe
+
+    def step(sequences: int, is_recorded: bool) -> tuple[float, int]:
+        """Its milliseconds, and the collectives that the probe saw."""
+        for library in [each for each in aten._LIBRARIES if each.ns == "c10d"]:
+            library._destroy()
+            aten._LIBRARIES.remove(library)
+        if is_recorded:
+            c10d.attach(probe, None)
+        started = time.perf_counter()
+        (loss := loss_of(sequences)).backward()
+        calls = len(probe.collectives._sent)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
+        milliseconds = (time.perf_counter() - started) * 1e3
+        assert probe.schedule.tracing and bool(calls) == is_recorded
+        return milliseconds, calls
 
+    def pair(sequences: int, number: int) -> tuple[float, float, int]:
+        steps = {on: step(sequences, on) for on in (True, False)[:: -1 if number % 2 else 1]}
+        return steps[True][0], steps[False][0], steps[True][1]
 
-def copy_without(folder: Path, *frameworks: str) -> Path:
-    for part in ("src", "rules"):
-        shutil.copytree(ROOT / part, folder / part)
-    with (folder / "src/fp4audit/probe/frameworks/__init__.py").open("a") as table:
-        table.write(f"FRAMEWORKS = tuple(row for row in FRAMEWORKS if row[1] not in {frameworks})")
-    return folder
-
-
-def audit(checkout: Path, scratch: str) -> tuple[float, float]:
-    """The median traced step in milliseconds, and its collectives."""
-    check = [sys.executable, "-m", "fp4audit", "check", "--format", "json", "--save", scratch]
-    paths = os.pathsep.join(filter(None, [str(checkout / "src"), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(
-        [*check, "--steps", str(STEPS), __file__, "train"],
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": paths},
-    )
-    report = json.loads(done.stdout)
-    if report.get("rehearsal") or not (report.get("ranks") and report["ranks"][0]["step_us"]):
-        sys.exit(done.stderr.decode())
-    return report["ranks"][0]["step_us"] / 1e3, sum(row["calls"] for row in report["collectives"])
+    pairs = {}
+    for name, sequences in SIZES.items():
+        for _ in range(SETTLING_STEPS):
+            step(sequences, True)
+        pairs[name] = [pair(sequences, number) for number in range(PAIRS)]
+    results.write_text(json.dumps(pairs))
 
 
 def main() -> None:
-    steps: dict[str, list[float]] = {"with": [], "without": []}
+    check = [sys.executable, "-m", "fp4audit", "check", "--rehearse", "0/2", "--steps", "1000"]
     with tempfile.TemporaryDirectory() as scratch:
-        checkouts = {
-            "with": copy_without(Path(scratch, "with"), "lone_rank"),
-            "without": copy_without(Path(scratch, "without"), "lone_rank", "c10d"),
-        }
-        for number in range(RUNS):
-            for name in list(steps)[:: -1 if number % 2 else 1]:
-                step, calls = audit(checkouts[name], scratch)
-                print(f"{name}: step {step:.2f} ms, {calls:g} collectives", flush=True)
-                if bool(calls) != (name == "with"):
-                    sys.exit("the two versions do not differ in what they record")
-                steps[name].append(step)
-    recorded, unrecorded = map(statistics.median, steps.values())
-    print(f"medians: {recorded:.2f} and {unrecorded:.2f} ms ({recorded / unrecorded - 1:+.2%})")
-    sys.exit(recorded > unrecorded * (1 + MOST_SLOWDOWN))
+        results, job = Path(scratch, "steps.json"), Path(__file__).resolve()
+        done = subprocess.run([*check, job, results], cwd=scratch, capture_output=True, text=True)
+        if not results.exists():
+            sys.exit(done.stderr)
+        pairs = json.loads(results.read_text())
+    slowdowns = {}
+    for name, rows in pairs.items():
+        recorded, unrecorded, calls = map(statistics.median, zip(*rows, strict=True))
+        low, slowdowns[name], high = statistics.quantiles(on / off - 1 for on, off, _ in rows)
+        print(
+            f"{name}, {calls:g} collectives: {recorded:.2f} ms recorded and {unrecorded:.2f} ms "
+            f"not; {slowdowns[name]:+.2%} a pair (quartiles {low:+.2%} and {high:+.2%})"
+        )
+    sys.exit(slowdowns["GPU-bound"] > MOST_SLOWDOWN)
 
 
 if __name__ == "__main__":
-    train() if sys.argv[1:] == ["train"] else main()
+    train(Path(sys.argv[1])) if sys.argv[1:] else main()
