@@ -27,15 +27,19 @@ def inside() -> Iterator[None]:
         _thread.is_inside = earlier
 
 
-def replace(home: Any, name: str, instead: Callable[..., Any]) -> None:
+def replace(
+    home: Any, name: str, instead: Callable[..., Any], unless: Callable[[], bool] = lambda: False
+) -> None:
     original = getattr(home, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if _thread.is_inside or unless():
+            return original(*args, **kwargs)
         if name in ("listdir", "scandir") and not (args or kwargs):
             args = (os.curdir,)
         first = args[0] if args else kwargs.get("file", kwargs.get("path", kwargs.get("src")))
         is_relative = any(key.endswith("dir_fd") and kwargs[key] is not None for key in kwargs)
-        if _thread.is_inside or is_relative or not isinstance(first, str | bytes | os.PathLike):
+        if is_relative or not isinstance(first, str | bytes | os.PathLike):
             return original(*args, **kwargs)
         with inside():
             return instead(original, *args, **kwargs)

@@ -5,6 +5,7 @@ The job can write, rename and read back its files as usual. Those that were ther
 
 import builtins
 import errno
+import functools
 import io
 import os
 import shutil
@@ -29,12 +30,15 @@ class Overlay:
         self._files = CheckpointFiles(root.parent)
         # What the job takes for an earlier file that it has moved there, or for none.
         self._moved: dict[Path, Path | None] = {}
+        self._has_root = functools.partial(os.access, str(root), os.F_OK)
+        # Importing a framework makes tens of thousands of these calls.
+        for name in _READING:
+            replace(os, name, self._read, unless=self._is_empty)
+        replace(os, "listdir", self._list, unless=self._is_empty)
+        replace(os, "scandir", self._scan, unless=self._is_empty)
         for home, names, instead in (
             (io, ("open",), self._open),
             (os, ("open",), self._open_descriptor),
-            (os, _READING, self._read),
-            (os, ("listdir",), self._list),
-            (os, ("scandir",), self._scan),
             (os, ("truncate",), self._truncate),
             (shutil, ("copyfile",), self._copy),
             (os, ("mkdir",), self._make_folder),
@@ -71,6 +75,10 @@ class Overlay:
         if is_new and (place := self.for_writing(file, is_checkpoint=True)) is not file:
             _move_out(file, place)
 
+    def _is_empty(self) -> bool:
+        """Another process of the job may be the first to divert a file."""
+        return not (self._moved or self._has_root())
+
     def _both(self, file: Any) -> tuple[Path, Path]:
         """The real path, and its twin here."""
         path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
@@ -78,7 +86,7 @@ class Overlay:
 
     @inside()
     def for_reading(self, file: Any) -> Any:
-        if not (self._moved or lexists(self._root)):
+        if self._is_empty():
             return file
         path, twin = self._both(file)
         if lexists(twin):
