@@ -6,6 +6,7 @@ import shlex
 import pytest
 from cases import CASES, assert_expected
 from support import RECORDINGS, fp4audit, recording
+from traffic import audit_of
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -84,6 +85,16 @@ def test_each_cast_goes_to_the_layer_that_it_feeds():
     assert casts[f"{mlp}.fc2", "fprop"] > casts[f"{mlp}.fc1", "fprop"]
     assert casts[f"{mlp}.fc1", "dgrad"] > 2 * casts[f"{mlp}.fc2", "dgrad"]
     assert casts[f"{mlp}.fc1", "wgrad"] == casts["lm_head", "fprop"] == 0
+
+
+def test_the_experts_pay_for_removing_their_padding():
+    casts = {(g.module, g.pass_): g.quantize_us for g in audit_of("expert_parallel").gemms}
+    first, second = (casts[f"decoder.layers.{n}.self_attention.linear_qkv", "fprop"] for n in "01")
+
+    # These are the GEMMs that run next.
+    assert second == pytest.approx(first, rel=0.2)
+    assert casts["decoder.layers.1.mlp.router", "dgrad"] == casts["output_layer", "fprop"] == 0
+    assert casts["decoder.layers.1.mlp.experts.linear_fc1", "wgrad"] > 0
 
 
 def test_fail_on_warning():

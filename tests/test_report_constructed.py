@@ -59,6 +59,16 @@ def test_te_calls_give_roles(tmp_path):
     assert result.json["gemms"][0]["quantize_us"] == 7
 
 
+def test_padding_goes_to_the_next_gemm_and_its_removal_to_the_last(tmp_path):
+    pad, unpad = (f"transformer_engine::multi_{verb}_kernel" for verb in ("padding", "unpadding"))
+    trace = ConstructedKineto().kernel(unpad, 1).kernel(pad, 2).kernel(FP8).kernel(unpad, 4)
+    trace.kernel(pad, 8).kernel(FP8.replace("TNT", "TNN")).kernel(unpad, 16, thread=AUTOGRAD)
+    casts = {
+        gemm["kernel"]: gemm["quantize_us"] for gemm in report(trace.save(tmp_path)).json["gemms"]
+    }
+    assert casts == {FP8: 6, FP8.replace("TNT", "TNN"): 8}
+
+
 def test_operators_give_shapes_and_stand_in_for_a_silent_name(tmp_path):
     trace = ConstructedKineto()
     packed = "c10::Float4_e2m1fn_x2"

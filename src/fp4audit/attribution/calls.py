@@ -102,11 +102,15 @@ class Attributor:
         return "gemm"
 
     def _group(self, indices: list[int], roles: list[str]) -> tuple[list[GemmCall], list[int]]:
-        """A cast belongs to the GEMM that named it as its weight's, else to the next GEMM."""
+        """A cast belongs to the GEMM that named it as its weight's, else to the next GEMM.
+
+        One that is tagged "after-gemm" belongs to the GEMM before it.
+        """
         kernels = self.trace.kernels
         calls: dict[tuple[int, int], GemmCall] = {}
         stray: list[int] = []
         waiting: list[int] = []
+        latest_casts: list[int] = []
         # Cast numbers are a process's own.
         enclosing_ranges = set(self._call_range[indices].tolist()) - {ABSENT}
         weight_casts = {n for index in enclosing_ranges for n in self._label(index).weight_casts}
@@ -115,7 +119,7 @@ class Attributor:
         for kernel, role in zip(indices, roles, strict=True):
             # Casts just before attention are attention's own.
             if kernels.origin_thread[kernel] != thread or role == "attention":
-                thread, waiting = kernels.origin_thread[kernel], []
+                thread, waiting, latest_casts = kernels.origin_thread[kernel], [], []
             enclosing = int(self._call_range[kernel])
             label = None if enclosing == ABSENT else self._label(enclosing)
             if label and label.kind == "gemm":
@@ -125,18 +129,19 @@ class Attributor:
                     for number in label.weight_casts:
                         waiting += waiting_weights.pop(number, [])
                     calls[key] = GemmCall(label.number, bool(label.weight_casts), casts=waiting)
-                    waiting = []
+                    latest_casts, waiting = waiting, []
                 if role != "communication":
                     call = calls[key]
                     (call.casts if role == "quantization" else call.kernels).append(kernel)
             elif role == "gemm":
-                waiting = []
+                latest_casts, waiting = [], []
                 if "epilogue" not in self.class_of(kernel).tags:
                     stray.append(kernel)
             elif label and label.number in weight_casts and role == "quantization":
                 waiting_weights[label.number].append(kernel)
             elif role == "quantization" and "step-level" not in self.class_of(kernel).tags:
-                waiting.append(kernel)
+                follows = "after-gemm" in self.class_of(kernel).tags
+                (latest_casts if follows else waiting).append(kernel)
         return [call for call in calls.values() if call.kernels], stray
 
     def _enclosing(self, wanted: NDArray[np.bool_]) -> Column:

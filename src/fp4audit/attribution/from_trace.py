@@ -149,7 +149,7 @@ class _Attribution:
     def _casts(self, own: Column, gemms: Column) -> Column:
         """For each GEMM, the time of the casts that its thread launched since the one before.
 
-        Casts just before attention are attention's own.
+        Casts just before attention are attention's own, and some follow their GEMM.
         """
         kernels, roles = self._kernels, self._roles[own]
         is_cast = (roles == _QUANTIZATION) & ~self._tagged("step-level", own)
@@ -162,7 +162,13 @@ class _Attribution:
         time = np.where(order >= first_cast, kernels.end[events] - kernels.start[events], 0)
         ends_run = (order < first_cast) | np.append(thread[1:] != thread[:-1], True)
         totals = np.zeros(len(events), dtype=np.int64)
-        totals[order[ends_run]] = np.diff(np.cumsum(time)[ends_run], prepend=0)
+        follows = self._tagged("after-gemm", events)
+        totals[order[ends_run]] = np.diff(np.cumsum(time * ~follows)[ends_run], prepend=0)
+        owners, late = np.flatnonzero(order < first_cast), np.flatnonzero(follows)
+        before = owners[np.searchsorted(owners, late) - 1]
+        np.add.at(
+            totals, order[before], time[late] * ((before < late) & (thread[before] == thread[late]))
+        )
         return np.where(kernels.origin_thread[gemms] == ABSENT, 0, totals[: len(gemms)])
 
     def _tagged(self, tag: str, kernels: Column) -> Mask:
