@@ -68,10 +68,17 @@ def test_small_gemms_should_stay_in_bf16():
     assert all(figure["confirmed"] for figure in document["model"])
 
 
-def test_the_projection_meets_the_steps_that_the_same_gpu_then_ran():
-    document = fp4audit("bench", DATA / "clean_bf16.bench.json", "--format", "json").json
+@pytest.mark.parametrize(
+    ("name", "measured_us"),
+    [
+        ("clean_bf16", MEASURED_US),
+        ("clean_bf16_h100", {"delayed": 55_980, "current": 58_170, "block": 64_040}),
+    ],
+)
+def test_the_projection_meets_the_steps_that_the_same_gpu_ran(name, measured_us):
+    document = fp4audit("bench", DATA / f"{name}.bench.json", "--format", "json").json
     steps = {each["recipe"]: each["step_us"] for each in document["projections"]}
-    for recipe, step_us in MEASURED_US.items():
+    for recipe, step_us in measured_us.items():
         assert steps[recipe]["expected"] == pytest.approx(step_us, rel=0.05)
         assert steps[recipe]["low"] < step_us < steps[recipe]["high"]
 
