@@ -158,17 +158,16 @@ class _Attribution:
         # Launch order on each thread; within the replay of a graph, the order of its capture.
         thread = kernels.origin_thread[events]
         order = np.lexsort((kernels.origin_time[events], kernels.launched[events], thread))
-        thread, events = thread[order], events[order]
-        time = np.where(order >= first_cast, kernels.end[events] - kernels.start[events], 0)
-        ends_run = (order < first_cast) | np.append(thread[1:] != thread[:-1], True)
-        totals = np.zeros(len(events), dtype=np.int64)
-        follows = self._tagged("after-gemm", events)
-        totals[order[ends_run]] = np.diff(np.cumsum(time * ~follows)[ends_run], prepend=0)
-        owners, late = np.flatnonzero(order < first_cast), np.flatnonzero(follows)
-        before = owners[np.searchsorted(owners, late) - 1]
-        np.add.at(
-            totals, order[before], time[late] * ((before < late) & (thread[before] == thread[late]))
+        is_owner = order < first_cast
+        owners, casts = order[is_owner], events[order[~is_owner]]
+        # Each cast's owner is the next one, or the one before it.
+        nth: Column = np.cumsum(is_owner)[~is_owner] - self._tagged("after-gemm", casts)
+        owner = owners.take(nth, mode="clip")
+        is_owned = (
+            (nth >= 0) & (nth < len(owners)) & (thread[owner] == kernels.origin_thread[casts])
         )
+        totals = np.zeros(first_cast, dtype=np.int64)
+        np.add.at(totals, owner, (kernels.end[casts] - kernels.start[casts]) * is_owned)
         return np.where(kernels.origin_thread[gemms] == ABSENT, 0, totals[: len(gemms)])
 
     def _tagged(self, tag: str, kernels: Column) -> Mask:

@@ -123,13 +123,13 @@ def _clock_gain(job: Job, timed: list[_Timed], speed: float) -> float:
     them 1 / `speed` of the work, however long its kernels and casts take.
     """
     job_us = sum(each.gemm.calls * each.gemm.gemm_us for each in timed)
-    busy_us = sum(gemm.calls * gemm.gemm_us for gemm in job.gemms)
-    if not (job.power_capped and job.step_us and busy_us < job.step_us):
+    all_us = sum(gemm.calls * gemm.gemm_us for gemm in job.gemms)
+    if not (job.power_capped and job.step_us and all_us < job.step_us):
         return 1.0
     lead = max(sum(each.gemm.calls * each.bf16_kernel.us for each in timed) / job_us - 1, 0.0)
     low_us = sum(each.gemm.calls * (each.scaled_us + each.casts_us) for each in timed)
-    rest = 1 - busy_us / job.step_us
-    low_rest = 1 - (busy_us - job_us + job_us / speed) / (job.step_us - job_us + low_us)
+    rest = 1 - all_us / job.step_us
+    low_rest = 1 - (all_us - job_us + job_us / speed) / (job.step_us - job_us + low_us)
     return (1 + lead * low_rest / rest) / (1 + lead)
 
 
