@@ -100,6 +100,7 @@ def check(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     numerics: bool = True,
     rehearse: str | None = None,
+    keep_writes: bool = False,
 ) -> Result:
     """Run a script or a command for a few steps, then judge it. Call it on the main thread.
 
@@ -115,7 +116,15 @@ def check(
         destinations.discard([Path(save)])
     settings = settings or load_settings()
     with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
-        plan = Plan(folder, profiler, warmup, steps, step_on=step_on, numerics=numerics)
+        plan = Plan(
+            folder,
+            profiler,
+            warmup,
+            steps,
+            step_on=step_on,
+            numerics=numerics,
+            protected=not keep_writes,
+        )
         runs = capture_all(job_command(words), plan, None, timeout_s, rehearse)
         audit = audit_runs(runs, Classifier(settings.kernels))
     if save is not None:

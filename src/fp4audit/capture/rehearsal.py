@@ -1,22 +1,19 @@
 """A rehearsal: each rank runs alone, in its turn, and leaves a run folder."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fp4audit.capture.progress import Progress
+from fp4audit.capture.rehearsed_ranks import parse_rehearsal
 from fp4audit.capture.run_folder import Ending
 from fp4audit.capture.session import capture
-from fp4audit.errors import InputError
 from fp4audit.probe.events import Plan, stage_ranks
 from fp4audit.wording import say
 
-_SPAN = r"\d{1,7}(?:-\d{1,7})?"
 # A job in which every rank speaks in turn would otherwise run them all.
 _MOST_CALLED_ON = 8
-_RANKS_OF_WORLD = re.compile(rf"(auto|{_SPAN}(?:,{_SPAN})*)/([1-9]\d{{0,6}})")
 
 
 def capture_all(
@@ -31,7 +28,7 @@ def capture_all(
     if rehearse is None:
         capture(command, plan, nsys_path, timeout_s, say, nsys_options)
         return [Path(plan.folder)]
-    named, world_size = _parse(rehearse)
+    named, world_size = parse_rehearsal(rehearse)
 
     def run(rank: int) -> tuple[Path, Ending, Progress]:
         """After any rank that it needs a value from. That one runs once, and is not judged."""
@@ -66,19 +63,3 @@ def capture_all(
 def _has_ended_well(ending: Ending) -> bool:
     has_exited = ending.reason == "exited" and not (ending.exit_code or ending.hidden_failure)
     return has_exited or ending.reason == "finished"
-
-
-def _parse(text: str) -> tuple[list[int] | None, int]:
-    """The ranks, or None for one of each pipeline stage, and the world's size."""
-    if not (match := _RANKS_OF_WORLD.fullmatch(text.replace(" ", ""))):
-        raise InputError(f"--rehearse {text}: write RANKS/WORLD, such as 0,448/512 or auto/512")
-    world_size = int(match[2])
-    if match[1] == "auto":
-        return None, world_size
-    ranks: set[int] = set()
-    for span in match[1].split(","):
-        first, last = int(span.partition("-")[0]), int(span.rpartition("-")[2])
-        if not first <= last < world_size:
-            raise InputError(f"--rehearse {text}: {span} is not among the ranks 0-{world_size - 1}")
-        ranks.update(range(first, last + 1))
-    return sorted(ranks), world_size

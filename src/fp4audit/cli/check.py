@@ -14,7 +14,13 @@ import click
 from fp4audit.capture.command import job_command, named_paths
 from fp4audit.capture.destinations import discard, is_audit, require_writable
 from fp4audit.cli.judging import Judging, judging_options
-from fp4audit.cli.options import profiler_options, require_function, step_on_option, timeout_option
+from fp4audit.cli.options import (
+    keep_writes_option,
+    profiler_options,
+    require_function,
+    step_on_option,
+    timeout_option,
+)
 from fp4audit.cli.output import RUNS_FOLDER, claim_outputs
 from fp4audit.errors import InputError
 from fp4audit.probe.events import Plan
@@ -58,6 +64,7 @@ class _Check(click.Command):
 )
 @profiler_options
 @timeout_option
+@keep_writes_option
 @click.option(
     "--reference/--no-reference",
     default=True,
@@ -84,6 +91,7 @@ def check(
     nsys_path: Path | None,
     nsys_options: tuple[str, ...],
     timeout: float,
+    keep_writes: bool,
     reference: bool,
     numerics: bool,
     keep_trace: bool,
@@ -91,7 +99,7 @@ def check(
 ) -> None:
     """Run a training job for a few steps, then judge it.
 
-    The job really runs, unmodified. Its own output goes to standard error.
+    The job runs unmodified, but nothing that it writes lasts. Its output goes to standard error.
     """
     from fp4audit.attribution.from_run import audit_runs
     from fp4audit.capture.rehearsal import capture_all
@@ -110,6 +118,7 @@ def check(
             step_on=step_on,
             references=reference,
             numerics=numerics,
+            protected=not keep_writes,
         )
         runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options)
         audit = audit_runs(runs, Classifier(settings.kernels))

@@ -60,6 +60,11 @@ timeout_option = click.option(
     metavar="SECONDS",
     help="Stop a job that has not finished its steps by then.",
 )
+keep_writes_option = click.option(
+    "--keep-writes",
+    is_flag=True,
+    help="Let the job's changes to files last, and its savers and trackers run.",
+)
 profiler_options = together(
     click.option(
         "--profiler",

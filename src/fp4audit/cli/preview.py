@@ -5,7 +5,13 @@ from pathlib import Path
 import click
 
 from fp4audit.capture.command import job_command, named_paths
-from fp4audit.cli.options import output_options, require_function, step_on_option, timeout_option
+from fp4audit.cli.options import (
+    keep_writes_option,
+    output_options,
+    require_function,
+    step_on_option,
+    timeout_option,
+)
 from fp4audit.cli.output import claim_outputs, show
 from fp4audit.errors import InputError
 from fp4audit.render import formats
@@ -34,6 +40,7 @@ _VIEWS = {**formats.views_of("preview"), **{k: f"preview.views.{v}" for k, v in 
 @output_options(_VIEWS)
 @step_on_option
 @timeout_option
+@keep_writes_option
 @click.argument("command", nargs=-1, required=True, metavar="SCRIPT [ARG]... | -- COMMAND...")
 def preview(
     command: tuple[str, ...],
@@ -43,6 +50,7 @@ def preview(
     outputs: tuple[Path, ...],
     step_on: str | None,
     timeout: float,
+    keep_writes: bool,
 ) -> None:
     """Rank a job's layers by what a recipe would do to them, and choose which to keep high.
 
@@ -62,7 +70,7 @@ def preview(
     for path in choices:
         _require_choice_or_nothing(path)
     claim_outputs(outputs, _VIEWS, named_paths(list(command)), None)
-    result = choose(survey_job(job, recipe, timeout, step_on), keep / 100)
+    result = choose(survey_job(job, recipe, timeout, step_on, keep_writes), keep / 100)
     if not result.survey.ranked:  # a file without a choice would quantize every layer
         outputs = tuple(path for path in outputs if path not in choices)
         if choices:

@@ -32,9 +32,12 @@ _FRESH = (
 _FEW_TOKENS = 512
 
 
-def survey_job(command: list[str], recipe: str, timeout_s: float, step_on: str | None) -> Survey:
+def survey_job(
+    command: list[str], recipe: str, timeout_s: float, step_on: str | None, keep_writes: bool
+) -> Survey:
     with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
         plan = events.Plan(folder, "none", step_on=step_on, references=False, preview=recipe)
+        plan = replace(plan, protected=not keep_writes)
         _run(command, replace(plan, wraps_launcher="LOCAL_WORLD_SIZE" not in os.environ), timeout_s)
         return read_survey(RunFolder(Path(folder)), recipe)
 

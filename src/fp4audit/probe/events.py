@@ -55,6 +55,7 @@ class Plan:
     rank: int | None = None
     world_size: int | None = None
     mail: str | None = None
+    protected: bool = False  # nothing that the job writes is to last
 
     @property
     def last_traced_step(self) -> int:
