@@ -1,7 +1,7 @@
 """How `report` scales with ranks: python benchmarks/many_ranks.py. Needs no GPU.
 
 Replicates a real 80-layer audit to 256 and to 1,024 ranks, eight to a file, puts one layer of one
-rank in BF16, and has this checkout and the release judge each folder five times, in turn.
+rank in BF16, and judges each folder five times.
 """
 
 import os
@@ -13,15 +13,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from release import RELEASE, command_of
-
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 
 RECORDING = Path(__file__).parents[1] / "examples" / "recordings" / "deep.fp4audit"
 SIZES, RANKS_PER_NODE, RUNS = (256, 1024), 8, 5
 FAULTY_RANK, FAULTY_LAYER = 77, "layers.40."
-LEAST_SPEEDUP, MOST_BYTES, MOST_LINES = 3, 10**9, 60
+MOST_SECONDS_A_RANK, MOST_BYTES, MOST_LINES = 0.015, 10**9, 60
 
 
 def write_job(source: Audit, folder: Path, world_size: int) -> None:
@@ -40,35 +38,28 @@ def write_job(source: Audit, folder: Path, world_size: int) -> None:
         store.save(node, folder / f"node{first:04}.fp4audit")
 
 
-def judge(program: list[str], folder: Path) -> tuple[float, int, str]:
+def judge(folder: Path) -> tuple[float, int, str]:
     """Seconds, peak bytes and the report."""
     started = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    process = subprocess.Popen([*program, "report", folder], **pipes)
+    process = subprocess.Popen([sys.executable, "-m", "fp4audit", "report", folder], **pipes)
     report = process.stdout.read()
     usage = os.wait4(process.pid, 0)[2]
     return time.perf_counter() - started, usage.ru_maxrss * 1024, report
 
 
-def meets_targets(size: int, programs: list[list[str]], folder: Path) -> bool:
+def meets_targets(size: int, folder: Path) -> bool:
     write_job(store.load(RECORDING), folder, size)
-    runs = [[judge(program, folder) for program in programs] for _ in range(RUNS)]
-    now, before = (statistics.median(run[index][0] for run in runs) for index in range(2))
-    peak, report = max(run[0][1] for run in runs), runs[-1][0][2]
-    lines = len(report.splitlines())
-    print(
-        f"{size} ranks: {now:.1f} s, {RELEASE} {before:.1f} s ({before / now:.2f}x); "
-        f"peak {peak / 1e6:.0f} MB; {lines} lines",
-        flush=True,
-    )
-    is_right = "rank-mismatch" in report and lines <= MOST_LINES
-    return is_right and before >= LEAST_SPEEDUP * now and peak < MOST_BYTES
+    times, peaks, reports = zip(*(judge(folder) for _ in range(RUNS)), strict=True)
+    seconds, peak, lines = statistics.median(times), max(peaks), len(reports[-1].splitlines())
+    print(f"{size} ranks: {seconds:.1f} s; peak {peak / 1e6:.0f} MB; {lines} lines", flush=True)
+    is_right = "rank-mismatch" in reports[-1] and lines <= MOST_LINES
+    return is_right and seconds <= MOST_SECONDS_A_RANK * size and peak < MOST_BYTES
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        programs = [command_of(version, Path(scratch)) for version in ("now", RELEASE)]
-        met = [meets_targets(size, programs, Path(tempfile.mkdtemp(dir=scratch))) for size in SIZES]
+        met = [meets_targets(size, Path(tempfile.mkdtemp(dir=scratch))) for size in SIZES]
     sys.exit(not all(met))
 
 

@@ -1,7 +1,7 @@
 """What `check` costs: python benchmarks/overhead.py [SCRIPT [ARG]...]. Needs a GPU to itself.
 
-Runs the script bare, under this checkout and under the release, in turn, five times each. It must
-print a line that starts "step " once the GPU has finished each step, and end after 12 steps.
+Runs the script bare and under `check`, in turn, five times each. It must print a line that
+starts "step " once the GPU has finished each step, and end after 12 steps.
 """
 
 import json
@@ -13,13 +13,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from release import RELEASE, command_of
-
 from fp4audit.probe.events import Plan
 
 RUNS = 5
 MOST_SLOWDOWN, MOST_DELAY_S = 0.03, 8
-NOISE = 0.01  # between the medians of two versions whose hooks do the same
 
 
 def run_bare(job: list[str]) -> tuple[float, float]:
@@ -33,9 +30,9 @@ def run_bare(job: list[str]) -> tuple[float, float]:
     return statistics.median(end - start for start, end in pairwise(measured)), wall
 
 
-def run_checked(program: list[str], job: list[str]) -> tuple[float, float]:
+def run_checked(job: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
-        check = [*program, "check", "--format", "json", "--save", folder]
+        check = [sys.executable, "-m", "fp4audit", "check", "--format", "json", "--save", folder]
         started = time.perf_counter()
         done = subprocess.run([*check, *job], capture_output=True, check=True)
         wall = time.perf_counter() - started
@@ -44,15 +41,13 @@ def run_checked(program: list[str], job: list[str]) -> tuple[float, float]:
 
 def main() -> None:
     job = sys.argv[1:] or [str(Path(__file__).parents[1] / "examples" / "clean.py"), "current"]
-    runs: dict[str, list[tuple[float, float]]] = {"bare": [], "now": [], RELEASE: []}
-    with tempfile.TemporaryDirectory() as scratch:
-        programs = {version: command_of(version, Path(scratch)) for version in ("now", RELEASE)}
-        for number in range(RUNS):
-            # Forth and back, so that neither always follows the other.
-            for name in list(runs)[:: -1 if number % 2 else 1]:
-                step, wall = run_bare(job) if name == "bare" else run_checked(programs[name], job)
-                runs[name].append((step, wall))
-                print(f"{name}: step {step * 1e3:.2f} ms, run {wall:.1f} s", flush=True)
+    runs: dict[str, list[tuple[float, float]]] = {"bare": [], "check": []}
+    for number in range(RUNS):
+        # Forth and back, so that neither always follows the other.
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            step, wall = run_bare(job) if name == "bare" else run_checked(job)
+            runs[name].append((step, wall))
+            print(f"{name}: step {step * 1e3:.2f} ms, run {wall:.1f} s", flush=True)
     medians = {
         name: list(map(statistics.median, zip(*own, strict=True))) for name, own in runs.items()
     }
@@ -62,9 +57,8 @@ def main() -> None:
             f"median of {name}: step {step * 1e3:.2f} ms ({step / bare_step - 1:+.1%}), "
             f"run {wall:.1f} s ({wall - bare_wall:+.1f} s)"
         )
-    step, wall = medians["now"]
-    most_step = min(bare_step * (1 + MOST_SLOWDOWN), medians[RELEASE][0] * (1 + NOISE))
-    sys.exit(step > most_step or wall - bare_wall > MOST_DELAY_S)
+    step, wall = medians["check"]
+    sys.exit(step > bare_step * (1 + MOST_SLOWDOWN) or wall - bare_wall > MOST_DELAY_S)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from release import command_of
 from tiling import tile_as_kineto, tile_export, unpack
 
 from fp4audit.capture.nsys import find_nsys, version
@@ -99,7 +98,7 @@ def main() -> None:
     print(f"nsys {version(nsys)}, {os.cpu_count()} cores, medians of {ROUNDS} rounds", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         source = unpack(SOURCE, Path(folder, "source.sqlite"))
-        report = [*command_of("now", Path(folder)), "report", "--format", "json"]
+        report = [sys.executable, "-m", "fp4audit", "report", "--format", "json"]
         calls = gemm_calls(run(Case(report, source))[1])
         stats, base, large, kineto = measure(make_cases(source, nsys, report), calls).values()
     speedup = stats.wall_s / base.wall_s
