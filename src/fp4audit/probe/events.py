@@ -390,6 +390,13 @@ class Wrote(Event):
 
 
 @dataclass
+class SkippedSave(Event):
+    """The job asked a library to save or upload something, and that was not done."""
+
+    saver: str  # such as "Megatron's checkpoint"
+
+
+@dataclass
 class Uncaught(Event):
     """An exception ended the process."""
 
