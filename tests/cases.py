@@ -23,8 +23,14 @@ def assert_expected(case, result):
     def named(rule, key):
         return {value for finding in result.findings(rule) for value in finding[key]}
 
-    verdict = {0: "pass", 1: "fail", 3: "inconclusive"}[case["exit"]]
-    assert (result.code, report["verdict"]) == (case["exit"], verdict), result.gaps
+    code = case["exit"]
+    if "unjudged" in case and report["precision_only"]:
+        code = 0
+    elif "unjudged" in case:
+        assert case["unjudged"] in {row["unjudged"] for row in report["numerics"]}
+        assert len(report["gaps"]) == 1, result.gaps
+    verdict = {0: "pass", 1: "fail", 3: "inconclusive"}[code]
+    assert (result.code, report["verdict"]) == (code, verdict), result.gaps
     assert {gemm["executed"] for gemm in report["gemms"]} >= set(case["ran"])
     assert re.search(case.get("says", ""), json.dumps(report | {"gemms": None}))
 

@@ -48,7 +48,7 @@ def test_report_replays_the_archive_and_fails_on_exactly_its_bf16_layers():
 
     errors = [finding for finding in result.json["findings"] if finding["severity"] == "error"]
     planted = {f"{recipe}.{form}.in_bf16" for recipe in RECIPES for form in FORMS}
-    assert (result.code, result.gaps) == (1, "")
+    assert (result.code, len(result.json["gaps"]), "CUDA graph" in result.gaps) == (1, 1, True)
     assert {finding["rule"] for finding in errors} == {"precision-fallback"}
     assert {name for each in errors for name in each["modules"]} == {*planted, "bf16.dense.in_bf16"}
 

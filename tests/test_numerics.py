@@ -114,17 +114,6 @@ def test_the_terminal_gives_the_worst_layers():
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [("titan_compiled", "TORCHDYNAMO_DISABLE=1"), ("graphs", "graphs turned off")],
-)
-def test_what_cannot_be_seen_is_unjudged_and_says_what_to_do(name, advice):
-    result = fp4audit("report", "--format", "json", DATA / f"{name}.fp4audit.xz")
-
-    assert advice in result.json["unjudged"]["wrong-result"]
-    assert {row["error"] for row in result.json["numerics"]} == {None}
-
-
 def compare(*paths):
     return fp4audit("compare", "--format", "json", *paths)
 

@@ -67,7 +67,7 @@ def test_a_pass_shows_its_evidence():
 
     assert "GEMM work 96.0% FP8, 4.0% BF16" in result.text
     assert "warning" not in result.text
-    assert result.text.endswith("PASS: FP8 ran as requested")
+    assert result.text.endswith("PASS: FP8 ran as requested, covers precision only")
 
 
 def test_kernels_and_operands_agree_in_every_recording():

@@ -65,7 +65,7 @@ def test_stock_megatron_on_its_own_fake_backend_passes_as_a_rehearsal():
     result = fp4audit("report", DATA / "fake_backend.tar.xz")
 
     assert result.code == 0
-    assert result.text.endswith("PASS: FP8 ran as requested, in a rehearsal of rank 0 of 512")
+    assert "PASS: FP8 ran as requested, in a rehearsal of rank 0 of 512, numbers" in result.text
     assert "checkpoint was not saved" in result.text
 
 

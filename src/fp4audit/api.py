@@ -38,6 +38,9 @@ class Result:
     def __init__(self, judged: Report) -> None:
         self._judged = judged
         self.verdict = cast(Verdict, judged.verdict)
+        # The share of the quantized GEMM work; None without any, or if `precision_only`.
+        self.numbers_judged: float | None = judged.coverage.share
+        self.precision_only: bool = judged.coverage.precision_only
         self.findings: list[Finding] = judged.findings  # the most severe first
         self.gaps: list[Gap] = judged.gaps
         self.audit: Audit = judged.audit

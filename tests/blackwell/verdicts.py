@@ -26,7 +26,10 @@ def judged(name, archive=None):
 def assert_expected(name, result):
     case, report = CASES[name], result.json
     errors = case.get("errors", {})
-    assert (result.code, report["gaps"]) == (int(bool(errors)), [])
+    unjudged = set(case.get("unjudged", []))
+    assert result.code == (1 if errors else 3 if unjudged else 0)
+    assert {row["unjudged"] for row in report["numerics"]} - {None} == unjudged
+    assert len(report["gaps"]) == result.gaps.count("Numbers were judged") == bool(unjudged)
     assert report["run"]["constructed"] == HOW
 
     ran, passes = defaultdict(set), defaultdict(set)

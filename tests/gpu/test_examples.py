@@ -31,10 +31,13 @@ def test_doctor_proves_every_recipe_of_this_gpu(tmp_path):
     assert fp4audit("doctor", tmp_path / "fp4audit-doctor.tar.xz").stdout == result.stdout
 
 
-@pytest.mark.parametrize(("warmup", "code"), [(9, 0), (12, 3)])
-def test_script_that_ends_before_the_audit_does(tmp_path, warmup, code):
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [("--warmup 9", 3), ("--warmup 9 --no-numerics", 0), ("--warmup 12 --no-numerics", 3)],
+)
+def test_script_that_ends_before_the_audit_does(tmp_path, options, code):
     result = fp4audit(
-        "check", "--warmup", warmup, "--save", tmp_path, EXAMPLES / "accumulation.py", "cached"
+        "check", *options.split(), "--save", tmp_path, EXAMPLES / "accumulation.py", "cached"
     )
 
     assert result.code == code, result.stdout

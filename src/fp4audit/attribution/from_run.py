@@ -42,6 +42,7 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit = Audit(Run("probe", manifest.command, profiler, manifest.created))
     audit.run.versions |= manifest.versions
     audit.run.constructed = manifest.constructed
+    audit.options.append(model.NUMBERS_ASKED[manifest.plan.numerics])
     attributors = _attributors(audit, folder, classifier)
     for record in trainers or folder.records:
         add_new(audit, _declarations(audit.run, record))

@@ -266,6 +266,10 @@ class Option:
     value: str
 
 
+# Whether `check` was to look at the numbers. The audits of several nodes may bring both rows.
+NUMBERS_ASKED = {True: Option("fp4audit.numerics", "on"), False: Option("fp4audit.numerics", "off")}
+
+
 @dataclass(slots=True)
 class Selector:
     """A pattern in a framework's own settings. One that matched a layer has a row that says so."""

@@ -14,18 +14,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Numbers, Operand
-from fp4audit.verdict import numbers
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results
 from fp4audit.wording import count
 
 RULE = "out-of-range"
-NEEDS = ("probe", "gradients", "numerics")
+NEEDS = ("probe", "gradients")
 
 
 def check(case: Case) -> Results:
     diagnosis = case.diagnosis
-    yield from numbers.unjudged(case.audit)
+    yield from case.coverage.unjudged()
     found: dict[tuple[str, str], list[tuple[float, Numbers, Operand]]] = defaultdict(list)
     for row in filter(_has_losses, diagnosis.judged):
         for topic, share, operand in _misfits(case, row):

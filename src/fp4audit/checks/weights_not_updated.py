@@ -23,15 +23,15 @@ from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
 from fp4audit.wording import count
 
 RULE = "weights-not-updated"
-NEEDS = ("probe", "gradients", "updates")
+NEEDS = ("probe", "gradients")
 
 
 def check(case: Case) -> Results:
     audit = case.audit
-    if audit.numerics and not audit.updates:
+    if case.coverage.precision_only:
+        yield from case.coverage.unjudged()
+    elif case.coverage.share is not None and not audit.updates:
         yield Unjudged("needs gradients and an update in the last step of `check`")
-    elif not audit.updates and any(is_low(gemm.dispatched) for gemm in audit.gemms):
-        yield Unjudged("needs a `check` without --no-numerics")
     stuck = {(each.rank, each.module): each for each in audit.updates if _is_stuck(case, each)}
     by_holder: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms if stuck else []:

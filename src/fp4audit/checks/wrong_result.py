@@ -22,12 +22,12 @@ from fp4audit.verdict.finding import Finding, Results
 from fp4audit.wording import count
 
 RULE = "wrong-result"
-NEEDS = ("probe", "numerics")
+NEEDS = ("probe",)
 
 
 def check(case: Case) -> Results:
     diagnosis = case.diagnosis
-    yield from numbers.unjudged(case.audit)
+    yield from case.coverage.unjudged()
     by_cause: dict[numbers.Cause, list[Numbers]] = defaultdict(list)
     for row in filter(diagnosis.is_wrong, diagnosis.judged):
         by_cause[diagnosis.cause(row)].append(row)

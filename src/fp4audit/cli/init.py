@@ -55,8 +55,8 @@ def init(
     if not audit.run.is_probed:
         raise InputError("a map needs the layers' names, which only `fp4audit check` records")
     report = judge(audit, settings, RULES)
-    if report.gaps:
-        for gap in report.gaps:
+    if report.precision_gaps:
+        for gap in report.precision_gaps:
             say(printable(f"missing evidence: {gap.message} {gap.fix or ''}".strip()))
         say("wrote nothing: a map needs a run that shows every layer")
         sys.exit(EXIT_CODES["inconclusive"])

@@ -61,7 +61,7 @@ class Verdicts:
             if finding.severity == "error" and not is_told:
                 yield Result("verdict", WRONG, f"{finding.rule}: {finding.message}")
         # Without kernels, the other gaps only follow from the capture's.
-        for gap in self._healthy.gaps if self._audit.kernels else self._audit.gaps:
+        for gap in self._healthy.precision_gaps if self._audit.kernels else self._audit.gaps:
             yield Result("capture", UNPROVEN, f"{gap.message} {gap.fix or ''}")
 
     def numbers(self) -> Iterator[Result]:

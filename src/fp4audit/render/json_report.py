@@ -25,6 +25,8 @@ def write(report: Report, out: TextIO) -> None:
     head = {
         "schema": SCHEMA,
         "verdict": report.verdict,
+        "numbers_judged": report.coverage.share,
+        "precision_only": report.coverage.precision_only,
         "requested": report.intent.default.precision,
         "requested_by": report.intent.default.asked_by,
         "unrecorded_ranks": rehearsal.unrecorded_ranks(report),
@@ -58,7 +60,7 @@ def write(report: Report, out: TextIO) -> None:
 
 def write_error(message: str, out: TextIO) -> None:
     """For exit code 2, where there is no verdict."""
-    document = {"schema": SCHEMA, "verdict": None, "error": message}
+    document = {"schema": SCHEMA, "verdict": None, "numbers_judged": None, "error": message}
     out.write(to_json({**document, "findings": [], "gemms": []}, indent=2) + "\n")
 
 

@@ -27,9 +27,12 @@ def write(report: Report, out: TextIO) -> None:
 
 
 def _properties(report: Report) -> Element:
-    run = report.audit.run
+    run, coverage = report.audit.run, report.coverage
     values = {
         "verdict": report.verdict,
+        "summary": summary.reason(report),
+        "numbers_judged": None if coverage.share is None else str(coverage.share),
+        "precision_only": str(coverage.precision_only).lower(),
         "requested": report.intent.default.precision,
         "command": run.command,
         "gpu": run.gpu,

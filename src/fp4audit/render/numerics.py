@@ -1,12 +1,9 @@
 """What every format says of the numbers that the GEMMs gave."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from fp4audit.audit.model import OPERANDS, Numbers
 from fp4audit.verdict.judge import Report
-from fp4audit.verdict.numbers import why_unjudged
-from fp4audit.wording import count, fold, some
 
 _FIGURES = ("error", "recipe_error", "scaled_error", "drift", "gain", "staleness", "unjudged")
 
@@ -25,16 +22,11 @@ def worst_by_pass(rows: list[Numbers]) -> Iterator[Numbers]:
 
 
 def remarks(report: Report) -> Iterator[tuple[str, str]]:
-    """Where no layer is judged, the rules say so themselves."""
-    by_reason: dict[str, list[Numbers]] = defaultdict(list)
-    for row in report.audit.numerics:
-        if row.unjudged and why_unjudged(row.unjudged) not in report.unjudged.values():
-            by_reason[row.unjudged].append(row)
-    for reason, rows in by_reason.items():
-        passes = ", ".join(name.title() for name in OPERANDS if any(r.pass_ == name for r in rows))
-        modules = list(dict.fromkeys(row.module for row in rows))
-        layers = f"{count(len(modules), 'layer')} ({some(fold(modules), 1)})"
-        yield "unjudged", f"the numbers of {passes} in {layers}: {why_unjudged(reason)}"
+    """What was not judged, where that is too little for a gap to tell of it."""
+    if report.numbers_gaps or not report.coverage.share:
+        return
+    for obstacle in report.coverage.obstacles:
+        yield "unjudged", f"the numbers {report.coverage.describe(obstacle)}; {obstacle.fix}"
 
 
 def as_json(row: Numbers) -> dict[str, object]:

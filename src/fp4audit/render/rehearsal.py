@@ -81,7 +81,7 @@ def conclusions(report: Report) -> Iterator[str]:
     limit = _TIGHT_SHARE * (audit.run.gpu_bytes or float("inf"))
     if tight := [turn.rank for turn in every if (turn.memory_bytes or 0) > limit]:
         yield f"Rank {few_spans(tight, 4)} nearly fills the card, and NCCL's buffers come on top."
-    if every and report.missing_ranks and not report.gaps:
+    if every and report.missing_ranks and not report.precision_gaps:
         yield (
             f"The stages of rank {few_spans(report.missing_ranks, 3)} were not rehearsed; "
             f"--rehearse auto/{audit.run.world_size} runs all."

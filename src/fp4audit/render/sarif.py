@@ -9,7 +9,7 @@ from fp4audit import __version__
 from fp4audit.render import manual
 from fp4audit.render.escaping import to_json
 from fp4audit.render.location import Location, location_of, location_of_run
-from fp4audit.render.summary import gap_finding, manual_pages, paragraph, rehearsed
+from fp4audit.render.summary import gap_finding, manual_pages, paragraph, reason, rehearsed
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 
@@ -33,7 +33,13 @@ def write(report: Report, out: TextIO) -> None:
         },
         "invocations": [_invocation(report)],
         "results": [_result(finding, report, whole_run) for finding in findings],
-        "properties": {"verdict": report.verdict, "constructed": audit.run.constructed}
+        "properties": {
+            "verdict": report.verdict,
+            "summary": reason(report),
+            "numbers_judged": report.coverage.share,
+            "precision_only": report.coverage.precision_only,
+            "constructed": audit.run.constructed,
+        }
         | ({"rehearsal": rehearsed(audit)} if audit.rehearsal else {}),
     }
     out.write(to_json({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n")
@@ -55,8 +61,8 @@ def _invocation(report: Report) -> dict[str, object]:
         "executionSuccessful": report.verdict != "inconclusive",
         "exitCode": report.exit_code,
         "toolExecutionNotifications": [
-            {"level": "note", "message": _message(f"{rule} was not judged: {reason}")}
-            for rule, reason in report.unjudged.items()
+            {"level": "note", "message": _message(f"{rule} was not judged: {why}")}
+            for rule, why in report.unjudged.items()
         ],
     }
 

@@ -20,7 +20,8 @@ MISSING_EVIDENCE = "missing-evidence"
 _MISSING_EVIDENCE_PAGE = """The run shows too little for a pass.
 
 The job crashed or hung, no kernels were traced, a rank is missing, a GEMM's precision is unknown,
-or no low precision was either requested or seen. This cannot be waived."""
+the numbers of too little of the quantized work were judged, or no low precision was either
+requested or seen. This cannot be waived."""
 
 
 def run_facts(audit: Audit) -> list[str]:
@@ -65,7 +66,7 @@ def reason(report: Report) -> str:
         parts.append(f"{count(len(report.waived), 'finding')} waived")
     if cast := rehearsed(report.audit):
         parts.append(f"in a rehearsal of {cast}")
-    elif report.settings.ranks and report.missing_ranks and not report.gaps:
+    elif report.settings.ranks and report.missing_ranks and not report.precision_gaps:
         recorded = few_spans((rank.rank for rank in report.audit.ranks), 4)
         noun = "rank" if len(report.audit.ranks) == 1 else "ranks"
         parts.append(f"judged on {noun} {recorded} of {report.audit.run.world_size} only")
@@ -79,6 +80,10 @@ def reason(report: Report) -> str:
         parts.insert(
             0, "the settings allow a fallback" if has_fallback else f"{requested} ran as requested"
         )
+    if report.coverage.share is not None:
+        parts.append(f"numbers judged for {report.coverage.percent} of the quantized work")
+    elif report.coverage.precision_only and report.audit.gemms:
+        parts.append("covers precision only")
     return ", ".join(parts)
 
 

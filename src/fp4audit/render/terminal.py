@@ -61,7 +61,8 @@ def print_gaps(console: Console, gaps: Iterable[Gap]) -> None:
 
 def print_verdict(console: Console, verdict: str, reason: str) -> None:
     word = plain(verdict.upper(), VERDICT_STYLES[verdict])
-    console.print(Text.assemble(word, plain(f": {reason}")))
+    # One line, so that `tail -1` and `grep` get all of it.
+    console.print(Text.assemble(word, plain(f": {reason}")), soft_wrap=True)
 
 
 def print_rows(console: Console, rows: Sequence[tuple[str, str | None]], indent: int = 2) -> None:

@@ -9,6 +9,7 @@ from fp4audit.audit.model import Audit, Gemm
 from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Settings
+from fp4audit.verdict.coverage import Coverage
 from fp4audit.verdict.finding import Unjudged
 from fp4audit.verdict.numbers import Diagnosis
 from fp4audit.verdict.stack import Stack
@@ -41,6 +42,10 @@ class Case:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         return Diagnosis(self.audit, self.settings)
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.audit, self.stack)
 
     def lacks(self, need: str) -> Unjudged | None:
         """A need is "probe", "timing", real "peers" or "gradients", a "table" or "table.column"."""

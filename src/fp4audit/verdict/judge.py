@@ -33,6 +33,12 @@ class Report(Case):
         self.waived = self.waivers.notes  # the notes in `findings` on waivers
         self.gaps: list[Gap] = []
         self.unjudged: dict[str, str] = {}  # the reason for each rule
+        self.numbers_gaps = list(self.coverage.gaps())  # the last of `gaps`
+
+    @property
+    def precision_gaps(self) -> list[Gap]:
+        """The gaps that leave in doubt what ran, rather than its numbers."""
+        return [gap for gap in self.gaps if gap not in self.numbers_gaps]
 
     @property
     def verdict(self) -> str:
@@ -69,6 +75,7 @@ def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:
             report.findings += [_graded(finding, rule.RULE, settings) for finding in review(report)]
     if report.verdict == "pass":
         report.gaps += unmet_request(report)
+    report.gaps += report.numbers_gaps
     report.findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
     return report
 

@@ -1,15 +1,13 @@
 """Which GEMMs gave wrong numbers, and why. `rules/numerics.toml` has the words."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Numbers, Operand
-from fp4audit.data import load_rules
 from fp4audit.policy.settings import Settings
-from fp4audit.precision import is_low
-from fp4audit.verdict.finding import Unjudged, Where
+from fp4audit.verdict.finding import Where
 
 RULE = "wrong-result"
 # Delayed scaling's scales are a step old, so healthy ones fit only about.
@@ -87,20 +85,6 @@ class Diagnosis:
 
     def _reads_stale_weight(self, row: Numbers) -> bool:
         return row.pass_ != "wgrad" and (row.rank, row.module) in self._stale
-
-
-def unjudged(audit: Audit) -> Iterator[Unjudged]:
-    """For a rule that has no figures to go by. The report tells of single layers by itself."""
-    if not (audit.numerics or audit.updates) and any(
-        is_low(gemm.dispatched) for gemm in audit.gemms
-    ):
-        yield Unjudged("needs a `check` without --no-numerics")
-    elif audit.numerics and all(row.unjudged for row in audit.numerics):
-        yield Unjudged(why_unjudged(audit.numerics[0].unjudged or ""))
-
-
-def why_unjudged(reason: str) -> str:
-    return str(load_rules("numerics")["unjudged"].get(reason, reason))
 
 
 def describe(row: Numbers) -> str:

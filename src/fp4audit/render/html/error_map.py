@@ -9,7 +9,7 @@ from fp4audit.checks import wrong_result
 from fp4audit.render.html.heat_map import ByPass, Cell, HeatMap, map_of
 from fp4audit.render.marks import WAIVED, Mark, urgency
 from fp4audit.verdict.judge import Report
-from fp4audit.verdict.numbers import describe, why_unjudged
+from fp4audit.verdict.numbers import describe
 
 _WRONG = Mark("wrong result", "!", is_fault=True)
 _STEPS = (0.025, 0.05, 0.1, 0.2)
@@ -44,7 +44,7 @@ def _cell(report: Report, marks: dict[str, Mark], rows: list[Numbers]) -> Cell:
 
     row = max(rows, key=lambda row: (not row.unjudged, urgency(mark_of(row)), row.error or 0))
     if row.error is None:
-        why = why_unjudged(row.unjudged or "")
+        why, _ = report.coverage.words(row.unjudged or "unrecorded")
         return Cell(_UNJUDGED, f"{row.module}, {row.pass_.title()}: {why}", "-")
     title = describe(row) + f", on rank {row.rank}" * (len(report.audit.ranks) > 1)
     return Cell(f"heat{bisect(_STEPS, row.error)}", title, f"{row.error:.3f}", mark_of(row))
