@@ -1,8 +1,10 @@
 """`compare`, on real recordings and on copies of them that a test has changed."""
 
 import itertools
+import re
 
 import pytest
+from output_support import replicated
 from support import RECORDINGS, as_file, fp4audit, recording
 
 from fp4audit.audit.model import Gap
@@ -128,6 +130,95 @@ def test_renamed_layers_are_matched_by_shape(compare):
 def test_max_slowdown_gates(compare, factor, limit, code):
     result = compare(FP8, slowed(factor), "--max-slowdown", limit)
     assert (result.code, len(result.findings("max-slowdown"))) == (code, code)
+
+
+def scaled(audit, tokens=1.0, calls=1.0, outputs=1.0, modules=""):
+    for gemm in (gemm for gemm in audit.gemms if modules in gemm.module):
+        rows, columns = {"dgrad": "mk", "wgrad": "kn"}.get(gemm.pass_, "mn")
+        setattr(gemm, rows, round(getattr(gemm, rows) * tokens))
+        setattr(gemm, columns, round(getattr(gemm, columns) * outputs))
+        gemm.calls = round(gemm.calls * calls)
+    return audit
+
+
+def without(audit, module="", pass_=None):
+    audit.gemms = [
+        g for g in audit.gemms if not (g.module.startswith(module) and pass_ in (None, g.pass_))
+    ]
+    audit.layers = [x for x in audit.layers if any(g.module == x.module for g in audit.gemms)]
+    return audit
+
+
+def of_ranks(world_size):
+    return replicated(FP8, world_size, (), "")
+
+
+UNEQUAL = {
+    "half the tokens": (lambda: (FP8, scaled(recording(FP8), tokens=0.5)), "8,192 against 4,096"),
+    "twice the tokens": (lambda: (FP8, scaled(slowed(2), tokens=2)), "tokens a step"),
+    "fewer microbatches": (lambda: (scaled(recording(FP8), calls=2), FP8), "tokens a step"),
+    "a narrower MLP": (lambda: (FP8, scaled(recording(FP8), outputs=0.5, modules="fc1")), "-16%"),
+    "wider, with fewer tokens": (lambda: (FP8, scaled(recording(FP8), 0.5, 1, 2)), "tokens"),
+    "one block of 80": (
+        lambda: ("deep", without(recording("deep"), "layers.79.")),
+        "80 against 79",
+    ),
+    "frozen weights": (lambda: (FP8, without(recording(FP8), pass_="wgrad")), "-33%"),
+    "other ranks": (lambda: (of_ranks(2), of_ranks(4)), "ranks, 2 against 4"),
+}
+
+
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_no_gate_compares_unequal_work(compare, name):
+    pair, difference = UNEQUAL[name]
+
+    result = compare(*pair(), "--max-slowdown", 10)
+
+    assert (result.code, result.json["findings"], result.json["speedup"]) == (3, [], None)
+    assert "unequal work" in result.gaps and difference in result.gaps
+
+
+def test_unequal_work_has_no_speedup_and_no_gate_by_the_settings(compare, tmp_path):
+    half, page = scaled(recording(FP8), tokens=0.5), tmp_path / "page.html"
+    (strict := tmp_path / "strict.toml").write_text('[rules.slower]\nseverity = "error"\n')
+
+    result = compare(BF16, half, "-o", page, format_name="text")
+
+    assert result.code == 0 and result.text.endswith("the runs do unequal work")
+    assert not re.search(r"\d\.\d\dx", result.text + page.read_text())
+    assert compare(BF16, half, "--config", strict).code == 3
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    [
+        lambda: scaled(recording(FP8), tokens=0.5, calls=2),
+        lambda: scaled(recording(FP8), outputs=1 / 3, calls=3, modules="qkv"),
+        lambda: scaled(recording(FP8), outputs=1.02, modules="lm_head"),
+    ],
+    ids=["other microbatches", "unfused", "a padded vocabulary"],
+)
+def test_the_same_work_done_another_way_is_gated(compare, candidate):
+    assert compare(FP8, candidate(), "--max-slowdown", 50).code == 0
+    assert compare(FP8, candidate(), "--max-slowdown", -50).code == 1
+
+
+def test_recomputed_layers_and_padded_experts_do_the_same_work(compare):
+    padded = recording("moe")
+    for name in ("up", "down"):
+        scaled(padded, tokens=1.06, modules=name)
+
+    assert compare("moe", padded).json["unequal_work"] == []
+    assert compare(FP8, "recompute").json["unequal_work"] == []
+
+
+def test_a_gate_needs_one_kind_of_gpu_and_every_rank(compare):
+    other_gpu, one_node = recording(FP8), recording(FP8)
+    other_gpu.run.gpu, one_node.run.world_size = "NVIDIA B200", 2
+
+    assert "on NVIDIA B200" in compare(FP8, other_gpu, "--max-slowdown", 10).gaps
+    assert "lacks rank 1" in compare(of_ranks(2), one_node, "--max-slowdown", 10).gaps
+    assert compare(of_ranks(2), of_ranks(2), "--max-slowdown", 10).code == 0
 
 
 def test_unsteady_times_neither_pass_nor_fail_the_gate(compare):

@@ -22,9 +22,12 @@ GEMMs with no known layer, which is all of them in a trace made without `check`,
 their share of each process's GEMM work. Up to `pass_share` above the request passes, which leaves
 room for an output head. Over `fail_share` fails. In between, a head cannot be told from a
 fallback, and the verdict is inconclusive, unless `check` saw the head and a weight went unused.
-`--allow-high-precision` replaces both limits; no waiver applies to these GEMMs.
+It is also inconclusive if a trace's [labels](../traces.md#labelled-blocks) put such work in the
+model's blocks, however little. `--allow-high-precision` replaces all of this; no waiver applies to
+these GEMMs.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -32,13 +35,14 @@ from fp4audit.audit.model import Audit, Gap, Gemm
 from fp4audit.costs import by_layer, by_rank, work_shares
 from fp4audit.policy.exemptions import HEAD
 from fp4audit.policy.intent import Intent
+from fp4audit.policy.labels import high_in_blocks
 from fp4audit.policy.settings import Waiver
 from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.causes import cause_of, filter_without
 from fp4audit.verdict.fallback_cost import fallback_cost
 from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines, since
-from fp4audit.wording import count, short_kernel, some, spans
+from fp4audit.wording import count, fold, short_kernel, some, spans
 
 RULE = "precision-fallback"
 _MEGATRON_FLAGS = {
@@ -123,11 +127,13 @@ def _by_share(case: Case) -> Results:
     if settings.allow_high_precision is not None:
         passes = fails = settings.allow_high_precision / 100
     has_layers = audit.run.is_probed
+    reads_labels = not has_layers and settings.allow_high_precision is None
     # Beside a known head and a weight that no known GEMM used, the doubt is settled.
     if audit.unused_weights and any(intent.of(g).exempt == HEAD for g in intent.departures.exempt):
         fails = passes
     failing: list[Gemm] = []
     shares: dict[int, float] = {}
+    in_blocks: dict[int, dict[str, float]] = {}
 
     def is_stray(gemm: Gemm) -> bool:
         return not (has_layers and (gemm.module or gemm.lost_its_layer))
@@ -142,6 +148,8 @@ def _by_share(case: Case) -> Results:
         shares[rank] = sum(share for _, share in high)
         if shares[rank] > fails:
             failing += [gemm for gemm, _ in sorted(high, key=lambda pair: -pair[1])]
+        elif reads_labels and (labels := high_in_blocks(gemms, intent.is_fallback)):
+            in_blocks[rank] = labels
     requested = (intent.default.precision or "").upper()
     advice = "state what is meant with --allow-high-precision PERCENT"
     advice = advice if has_layers else f"run `fp4audit check` to name the layers, or {advice}"
@@ -161,7 +169,18 @@ def _by_share(case: Case) -> Results:
             ),
             fix=advice,
         )
-    if doubtful := {rank: share for rank, share in shares.items() if passes < share <= fails}:
+    if in_blocks:
+        most = max(sum(labels.values()) for labels in in_blocks.values())
+        names = some(fold(name for labels in in_blocks.values() for name in labels))
+        allowance = math.floor(100 * max(shares[rank] for rank in in_blocks)) + 1
+        yield Gap(
+            f"{most:.1%} of GEMM work on rank {spans(in_blocks)} ran above {requested} in the "
+            f"model's blocks, so it is no output head: {names}.",
+            "Run `fp4audit check` to find the cause, or if this is meant, pass "
+            f"`--allow-high-precision {allowance}`.",
+        )
+    unsettled = {rank: share for rank, share in shares.items() if rank not in in_blocks}
+    if doubtful := {rank: share for rank, share in unsettled.items() if passes < share <= fails}:
         yield Gap(
             f"{max(doubtful.values()):.0%} of GEMM work on rank {spans(doubtful)} ran above "
             f"{requested} in no known layer: an output head cannot be told from a fallback.",

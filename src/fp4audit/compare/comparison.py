@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Audit, Gap
-from fp4audit.compare import diverged, no_memory_saving, numbers, slower
+from fp4audit.compare import diverged, no_memory_saving, numbers, slower, work
 from fp4audit.compare.kernels import kernel_changes
 from fp4audit.compare.layers import layer_changes
 from fp4audit.compare.memory import memory
@@ -13,10 +13,13 @@ from fp4audit.compare.results import Comparison, Side
 from fp4audit.compare.runs import View, views
 from fp4audit.compare.waterfall import waterfall
 from fp4audit.costs import FEWEST_TIMED_STEPS, by_rank, precision_shares
+from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.settings import Settings
 from fp4audit.render.summary import rehearsed
+from fp4audit.verdict.coverage import Coverage
 from fp4audit.verdict.finding import Finding
-from fp4audit.wording import some
+from fp4audit.verdict.stack import Stack
+from fp4audit.wording import some, spans
 
 # An expert's tokens differ a little from run to run.
 _TOLERANCE = 0.02
@@ -31,29 +34,32 @@ def compare(
     """Each audit comes with the name that it goes by."""
     base, candidate, phase = views(base_audit, candidate_audit)
     other_shapes = _differing_shapes(base, candidate)
+    unequal = work.differences(base, candidate)
     result = Comparison(
         _side(base),
         _side(candidate),
-        waterfall(base, candidate),
-        layer_changes(base, candidate),
-        memory(base, candidate, same_shapes=not other_shapes),
+        waterfall(base, candidate, is_same_work=not unequal),
+        layer_changes(base, candidate, is_same_work=not unequal),
+        memory(base, candidate, same_shapes=not (other_shapes or unequal)),
         max_slowdown,
         settings,
         warnings=list(_differences(base, candidate, other_shapes)),
         kernels=kernel_changes(base, candidate),
+        unequal_work=unequal or [],
     )
-    are_alike = bool(base.audit.rehearsal) == bool(candidate.audit.rehearsal)
-    if max_slowdown is not None and not are_alike:
-        advice = "Compare two rehearsals, or two real runs."
-        result.gaps.append(Gap("A rehearsal's step cannot be held against a real one's.", advice))
+    obstacles = list(_obstacles(base, candidate, unequal))
+    if slower.is_gate(result):
+        result.gaps += [*obstacles, *_partial_views(base, candidate, settings)]
+    elif unequal:
+        result.warnings.append(f"{_unequal(unequal)} No speedup is given.")
     for run in (base, candidate):
         _add_doubts(result, run)
-    for said in diverged.check_losses(result.base, result.candidate, settings):
+    for said in diverged.check_losses(result):
         if isinstance(said, Finding):
             result.findings.append(said)
         else:
             result.notes.append(said.reason)
-    if base.is_steady and candidate.is_steady and are_alike:
+    if base.is_steady and candidate.is_steady and not obstacles:
         result.findings += slower.check_steps(result)
     peaks = {peak.meter: (peak.base_bytes, peak.candidate_bytes) for peak in result.memory.peaks}
     result.findings += no_memory_saving.check_peaks(
@@ -86,7 +92,41 @@ def _side(run: View) -> Side:
         audit.run.constructed,
         {} if audit.rehearsal else numbers.by_step(audit, "gradient_norm"),
         numbers.errors(audit),
+        Coverage(audit, Stack(audit)).share,
     )
+
+
+def _obstacles(base: View, candidate: View, unequal: list[str] | None) -> Iterator[Gap]:
+    """Why one run's step says nothing of the other's."""
+    if bool(base.audit.rehearsal) != bool(candidate.audit.rehearsal):
+        advice = "Compare two rehearsals, or two real runs."
+        yield Gap("A rehearsal's step cannot be held against a real one's.", advice)
+    gpus = base.audit.run.gpu, candidate.audit.run.gpu
+    if all(gpus) and gpus[0] != gpus[1]:
+        advice = "Record both on one kind of GPU."
+        yield Gap(f"A step on {gpus[1]} cannot be held against one on {gpus[0]}.", advice)
+    if unequal:
+        advice = "Record the base again with the candidate's model, batch and ranks."
+        yield Gap(_unequal(unequal), advice)
+    elif unequal is None and base.rank.steps and candidate.rank.steps:
+        yield Gap("A run shows no linear layer's shape, so its work is not known to be equal.")
+
+
+def _unequal(differences: list[str]) -> str:
+    return f"The runs do unequal work: they differ in {'; '.join(differences)}."
+
+
+def _partial_views(base: View, candidate: View, settings: Settings) -> Iterator[Gap]:
+    """A rank that was not recorded may do other work, and a rehearsed one times only itself."""
+    old, new = ({rank.rank for rank in run.audit.ranks} for run in (base, candidate))
+    if base.audit.rehearsal and candidate.audit.rehearsal and old != new:
+        message = f"The rehearsals are of other ranks: {spans(old)} against {spans(new)}."
+        yield Gap(message, "Give both the same --rehearse.")
+    for run, recorded in ((base, old), (candidate, new)):
+        missing = settings.ranks - recorded if settings.ranks else missing_ranks(run.audit)
+        if missing and recorded and not run.audit.rehearsal:
+            advice = "Give the folder of every node's audit, or name `ranks` in the settings."
+            yield Gap(f"{run.name} lacks rank {spans(missing)}.", advice)
 
 
 def _differing_shapes(base: View, candidate: View) -> list[str]:
@@ -143,7 +183,7 @@ def _add_doubts(result: Comparison, run: View) -> None:
             if run.rank.steps < FEWEST_TIMED_STEPS
             else f"The times of {run.name} are unsteady, as on a shared GPU."
         )
-        if result.max_slowdown is None:
+        if not slower.is_gate(result):
             result.warnings.append(doubt)
         else:
             result.gaps.append(Gap(doubt, "Record it again, with the GPU to itself."))

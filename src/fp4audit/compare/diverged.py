@@ -3,7 +3,8 @@
 Two runs with the same seed and data start at about the same loss, and a sound recipe keeps them
 close for the few steps of an audit. The rule fires where the candidate's last loss is not finite
 and the base's is, or where its last three lie above the base's by over `max_excess` of the loss at
-which both began. Runs whose first losses differ by over `max_start_difference` are not judged.
+which both began. Runs whose first losses differ by over `max_start_difference` are not judged, nor
+are finite losses of runs that do unequal work.
 
 Staying close for a dozen steps says nothing of convergence.
 """
@@ -13,16 +14,15 @@ import shlex
 import statistics
 from collections.abc import Iterator
 
-from fp4audit.compare.results import Side
-from fp4audit.policy.settings import Settings
+from fp4audit.compare.results import Comparison
 from fp4audit.verdict.finding import Finding, Unjudged
 
 RULE = "diverged"
 _LAST_STEPS = 3
 
 
-def check_losses(base: Side, candidate: Side, settings: Settings) -> Iterator[Finding | Unjudged]:
-    limits = settings.of(RULE)
+def check_losses(result: Comparison) -> Iterator[Finding | Unjudged]:
+    base, candidate, limits = result.base, result.candidate, result.settings.of(RULE)
     steps = sorted(
         s for s in base.losses.keys() & candidate.losses.keys() if math.isfinite(base.losses[s])
     )
@@ -33,6 +33,9 @@ def check_losses(base: Side, candidate: Side, settings: Settings) -> Iterator[Fi
         candidate.losses[step] - base.losses[step] for step in steps[-_LAST_STEPS:]
     )
     if math.isfinite(candidate.losses[end]):
+        if result.unequal_work:
+            yield Unjudged("The runs do unequal work, so divergence is not judged.")
+            return
         if abs(first - start) > limits["max_start_difference"] * abs(start):
             yield Unjudged("The runs start at different losses, so divergence is not judged.")
             return

@@ -19,12 +19,12 @@ class _Layer(NamedTuple):
     us: float = 0.0  # in one step, with its casts
 
 
-def layer_changes(base: View, candidate: View) -> list[LayerChange]:
+def layer_changes(base: View, candidate: View, is_same_work: bool) -> list[LayerChange]:
     # A run without steps, such as a bare trace, would make every layer seem to have gone.
     if not all(run.audit.run.is_probed and run.rank.steps for run in (base, candidate)):
         return []
     before, after = _layers(base), _layers(candidate)
-    can_time = base.is_steady and candidate.is_steady
+    can_time = is_same_work and base.is_steady and candidate.is_steady
     least_us = _LEAST_STEP_SHARE * (base.step_us or 0)
     alike: dict[tuple[object, ...], list[tuple[str, _Layer, _Layer]]] = defaultdict(list)
     for module in before | after:
@@ -35,16 +35,13 @@ def layer_changes(base: View, candidate: View) -> list[LayerChange]:
             head, _, tail = split_index(module)
             direction = old.precision == new.precision and new.us > old.us
             alike[head, tail, old.precision, new.precision, direction].append((module, old, new))
-    changes = [
-        LayerChange(
-            tuple(module for module, _, _ in members),
-            base=members[0][1].precision,
-            candidate=members[0][2].precision,
-            base_us=sum(old.us for _, old, _ in members),
-            candidate_us=sum(new.us for _, _, new in members),
-        )
-        for members in alike.values()
-    ]
+    changes = []
+    for members in alike.values():
+        modules, olds, news = zip(*members, strict=True)
+        base_us, candidate_us = sum(old.us for old in olds), sum(new.us for new in news)
+        speedup = base_us / candidate_us if is_same_work and base_us and candidate_us else None
+        precisions = olds[0].precision, news[0].precision
+        changes.append(LayerChange(modules, *precisions, base_us, candidate_us, speedup))
     return sorted(
         changes, key=lambda c: (not c.changed_precision, -abs(c.candidate_us - c.base_us))
     )

@@ -4,6 +4,7 @@ import statistics
 
 from fp4audit.audit.model import OPERANDS, Audit
 from fp4audit.compare.results import PassError, Side
+from fp4audit.verdict.coverage import percent
 
 
 def by_step(audit: Audit, figure: str) -> dict[int, float]:
@@ -42,7 +43,13 @@ def table(base: Side, candidate: Side) -> list[tuple[str, str, str]]:
     for name in (name for name in OPERANDS if name in base.errors | candidate.errors):
         both = _error(base.errors.get(name)), _error(candidate.errors.get(name))
         rows.append((f"{name.title()} error", *both))
+    if base.numbers_judged is not None or candidate.numbers_judged is not None:
+        rows.append(("quantized work judged", _judged(base), _judged(candidate)))
     return rows
+
+
+def _judged(side: Side) -> str:
+    return "-" if side.numbers_judged is None else percent(side.numbers_judged)
 
 
 def _norm(norm: float | None) -> str:

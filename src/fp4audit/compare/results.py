@@ -31,6 +31,7 @@ class Side:
     constructed: str | None
     gradient_norms: dict[int, float] = field(default_factory=dict)  # by step
     errors: dict[str, PassError] = field(default_factory=dict)  # by pass
+    numbers_judged: float | None = None  # the share of the quantized work that `errors` covers
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,11 @@ class LayerChange:
     candidate: str
     base_us: float
     candidate_us: float
+    speedup: float | None  # None for unequal work
 
     @property
     def changed_precision(self) -> bool:
         return self.base != self.candidate
-
-    @property
-    def speedup(self) -> float | None:
-        return self.base_us / self.candidate_us if self.base_us and self.candidate_us else None
 
 
 @dataclass(frozen=True)
@@ -129,11 +127,12 @@ class Comparison:
     warnings: list[str] = field(default_factory=list)  # why the runs may not be comparable
     kernels: list[KernelChange] = field(default_factory=list)  # the largest change first
     notes: list[str] = field(default_factory=list)
+    unequal_work: list[str] = field(default_factory=list)  # what differs; there is no speedup then
 
     @property
     def speedup(self) -> float | None:
         base, candidate = self.base.step_us, self.candidate.step_us
-        return base / candidate if base and candidate else None
+        return base / candidate if base and candidate and not self.unequal_work else None
 
     @property
     def verdict(self) -> str:

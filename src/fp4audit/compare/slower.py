@@ -1,7 +1,8 @@
 """In `compare`: the candidate's step is longer than the base's.
 
 The rule fires above `max_ratio`, which leaves room for a GPU's drift, and only on steady timings.
-With `--max-slowdown`, that limit is judged instead, as an error.
+With `--max-slowdown`, that limit is judged instead, as an error. Runs that do
+[unequal work](../compare.md#equal-work) are never held against each other.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,12 @@ from fp4audit.wording import duration
 
 RULE = "slower"
 MAX_SLOWDOWN = "max-slowdown"
+
+
+def is_gate(result: Comparison) -> bool:
+    """Whether a longer step fails the comparison."""
+    severity = result.settings.of(RULE)["severity"]
+    return result.max_slowdown is not None or severity in result.settings.failing_severities
 
 
 def check_steps(result: Comparison) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ _OTHER_WORK = {
 }
 
 
-def waterfall(base: View, candidate: View) -> list[Part]:
+def waterfall(base: View, candidate: View, is_same_work: bool) -> list[Part]:
     before, after = _parts(base, candidate), _parts(candidate, base)
     if not (before and after):
         return []
@@ -32,7 +32,7 @@ def waterfall(base: View, candidate: View) -> list[Part]:
     for key, title in _TITLES.items():
         base_sum += before[key]
         candidate_sum += after[key]
-        so_far = base_sum / candidate_sum if base_sum and candidate_sum else None
+        so_far = base_sum / candidate_sum if is_same_work and base_sum and candidate_sum else None
         split = _other_work(before, after) if key == "other" else ()
         parts.append(Part(key, title, before[key], after[key], so_far, split))
     return parts

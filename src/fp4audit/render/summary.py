@@ -9,6 +9,7 @@ from fp4audit.checks import precision_fallback
 from fp4audit.render.commands import short_command
 from fp4audit.render.escaping import printable
 from fp4audit.render.manual import description
+from fp4audit.verdict.coverage import percent
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, fold, some, spans
@@ -81,7 +82,7 @@ def reason(report: Report) -> str:
             0, "the settings allow a fallback" if has_fallback else f"{requested} ran as requested"
         )
     if report.coverage.share is not None:
-        parts.append(f"numbers judged for {report.coverage.percent} of the quantized work")
+        parts.append(f"numbers judged for {percent(report.coverage.share)} of the quantized work")
     elif report.coverage.precision_only and report.audit.gemms:
         parts.append("covers precision only")
     return ", ".join(parts)

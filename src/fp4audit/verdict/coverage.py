@@ -43,11 +43,6 @@ class Coverage:
         if not self.precision_only and (gemms := _quantized(audit)):
             self._weigh(gemms)
 
-    @property
-    def percent(self) -> str:
-        """Rounded down, so that what falls short of 95% never reads as 95%."""
-        return f"{math.floor(round(100 * (self.share or 0), 4))}%"
-
     def gaps(self) -> Iterator[Gap]:
         """Among many ranks, one would be lost in the share, so each must show some numbers."""
         if self.share is None:
@@ -56,7 +51,7 @@ class Coverage:
         if self._audit.gaps and all(each.reason == _SHORT for each in obstacles):
             return  # the audit's own gap tells why the job ended
         if self.share < LEAST_SHARE:
-            lack = f"Numbers were judged for {self.percent} of the quantized GEMM work"
+            lack = f"Numbers were judged for {percent(self.share)} of the quantized GEMM work"
             lack += f", and a pass needs {LEAST_SHARE:.0%}"
         elif blind := self._blind_ranks:
             lack = f"No numbers of rank {some(spans(blind).split(','), 8)} were judged"
@@ -122,6 +117,11 @@ class Coverage:
             own, shares = zip(*pairs, strict=True)
             self.obstacles.append(Obstacle(reason, *self.words(reason), sum(shares), list(own)))
         self.obstacles.sort(key=lambda obstacle: -obstacle.share)
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that what falls short of 95% never reads as 95%."""
+    return f"{math.floor(round(100 * share, 4))}%"
 
 
 def _asks_for_numbers(audit: Audit) -> bool:

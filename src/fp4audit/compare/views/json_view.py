@@ -15,6 +15,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
         "schema": SCHEMA,
         "verdict": comparison.verdict,
         "speedup": comparison.speedup,
+        "unequal_work": comparison.unequal_work,
         "max_slowdown": comparison.max_slowdown,
         "findings": [
             {key: value for key, value in asdict(finding).items() if key != "where"}
@@ -33,8 +34,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
             for each in comparison.kernels
         ],
         "layers": [
-            asdict(change)
-            | {"changed_precision": change.changed_precision, "speedup": change.speedup}
+            asdict(change) | {"changed_precision": change.changed_precision}
             for change in comparison.layers
         ],
         "memory": asdict(memory) | {"predicted_bytes": memory.predicted_bytes},

@@ -65,7 +65,8 @@ def _sides(comparison: Comparison) -> list[tuple[str, Side]]:
 
 def _reason(comparison: Comparison) -> str:
     speed = [f"{comparison.speedup:.2f}x the base's speed"] if comparison.speedup else []
-    doubt = ["but the runs may not be comparable"] * bool(comparison.warnings)
+    doubt = ["but the runs may not be comparable"] if comparison.warnings else []
+    doubt = ["the runs do unequal work"] if comparison.unequal_work else doubt
     return ", ".join([*speed, *tally(comparison.findings, bool(comparison.gaps)), *doubt])
 
 

@@ -72,7 +72,8 @@ def _print_waterfall(console: Console, comparison: Comparison) -> None:
         moved = bar(console, after / top, start=before / top) if part.change_us else ""
         rows.append((part.title, *_times(part.base_us, part.candidate_us), so_far, moved))
         rows += [(f"  {p.title}", *_times(p.base_us, p.candidate_us), "", "") for p in part.parts]
-    whole = (*_times(base_us, levels[-1]), f"{comparison.speedup:.2f}x")
+    speedup = f"{comparison.speedup:.2f}x" if comparison.speedup else ""
+    whole = (*_times(base_us, levels[-1]), speedup)
     rows.append(("step", *whole, bar(console, levels[-1] / top)))
     print_heading(console, "where the speedup went", "each speedup includes the rows above it")
     print_table(console, ("ms", "Base", "Candidate", "Change", "Speedup", ""), rows, left=(0, 5))
@@ -161,7 +162,10 @@ def _reason(comparison: Comparison) -> str:
     base_us, candidate_us = comparison.base.step_us, comparison.candidate.step_us
     if base_us and candidate_us:
         step = f"{duration(base_us)} -> {duration(candidate_us)}"
-        parts.insert(0, f"a step went {step}, {comparison.speedup:.2f}x")
-    if comparison.warnings:
+        speedup = f", {comparison.speedup:.2f}x" if comparison.speedup else ""
+        parts.insert(0, f"a step went {step}{speedup}")
+    if comparison.unequal_work:
+        parts.append("the runs do unequal work")
+    elif comparison.warnings:
         parts.append("but the runs may not be comparable")
     return ", ".join(parts)
