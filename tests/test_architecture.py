@@ -12,8 +12,9 @@ SOURCE = ROOT / "src" / "fp4audit"
 # Each may import those before it. The audit's model precedes the attribution that fills it, and
 # the verdict's findings the rules that make them.
 ORDER = """errors data wording precision patterns toml_text sqlite_file marking
-    probe capture readers scrub audit kernels costs budget communication links pace attribution
-    policy verdict checks render bench compare preview doctor api cli __main__""".split()  # noqa: SIM905
+    probe guard capture readers scrub audit kernels costs budget communication links pace
+    attribution policy verdict checks render bench compare preview doctor api cli
+    __main__""".split()  # noqa: SIM905
 JOB_LIBRARIES = {"torch", "transformer_engine", "nvtx"}
 
 

@@ -15,13 +15,16 @@ from fp4audit.capture.run_folder import (
     STALLED,
     STEPLESS,
     UNDER_NSYS,
+    UNGUARDED,
     UNOBSERVED,
     UNRECORDED,
     Manifest,
 )
 from fp4audit.data import load_rules
+from fp4audit.guard.orders import STARTED
 from fp4audit.probe.events import Finished
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder
+from fp4audit.wording import some
 
 _REFUSALS = {
     UNDER_NSYS: (
@@ -64,12 +67,12 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
             f"The job ended by itself after {steps} steps; a full audit takes {plan.total_steps}."
         )
         audit.notes.append(Note(message))
-    audit.notes += side_effects(manifest)
+    audit.notes += side_effects(folder)
     audit.gaps[:0] = causes
 
 
 def early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
-    plan, ending = folder.manifest.plan, folder.manifest.ending
+    plan, ending, files = folder.manifest.plan, folder.manifest.ending, folder.manifest.files
     when = f"after {steps} of {plan.total_steps} steps"
     if not ending.has_started:
         yield Gap(*_REFUSALS[ending.reason])
@@ -99,6 +102,17 @@ def early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
         yield Gap(
             f"The job was stopped {when}: the probe could not write its record.",
             "Make room in the temporary folder, or name another with TMPDIR.",
+        )
+    elif ending.reason == UNGUARDED:
+        yield Gap(
+            f"The job was stopped {when}: the process that protects its files was killed.",
+            "No old file has changed. If the machine ran out of memory, dmesg says so.",
+        )
+    elif launchers := [name for name, change in files.items() if change == STARTED and not steps]:
+        yield Gap(
+            f"The job was kept from running {some(launchers)}, which starts processes where "
+            "fp4audit can neither see them nor protect your files.",
+            f"Put fp4audit inside it: {launchers[0]} ... fp4audit check ...",
         )
     elif ending.reason == ABANDONED:
         yield Gap(

@@ -12,12 +12,14 @@ from typing import BinaryIO
 
 import fp4audit.probe
 from fp4audit.capture import nsys
+from fp4audit.capture.file_names import shareable_changes
 from fp4audit.capture.futility import Futility
 from fp4audit.capture.last_words import hidden_failure, read_ending
 from fp4audit.capture.processes import OUTER_VARIABLE, JobProcesses, pid_is_alive, wait_until
 from fp4audit.capture.progress import Progress
+from fp4audit.capture.protection import Protection
 from fp4audit.capture.redaction import shareable_command, without_paths
-from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, PROFILER_LOG, REFUSED, Ending
+from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, PROFILER_LOG, REFUSED, UNGUARDED, Ending
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
 from fp4audit.probe.events import PLAN_VARIABLE, Plan
@@ -36,7 +38,7 @@ _LOGGING = {
 }
 _SHELL_PID, _EXIT_CODE = "shell.pid", "job.exit"
 # Keeps the job's output and exit code apart from nsys's. The command is never parsed.
-_SHELL = f"""trap : INT TERM; echo $$ >"$0/{_SHELL_PID}"
+_SHELL = f"""trap : INT TERM; umask "$1"; shift; echo $$ >"$0/{_SHELL_PID}"
 (export {PLAN_VARIABLE}="${OUTER_VARIABLE}"; exec "$@" >>"$0/{JOB_LOG}" 2>&1)
 echo $? >"$0/{_EXIT_CODE}"; exit 0"""
 
@@ -48,8 +50,9 @@ def run_job(
     timeout_s: float,
     has_gpu: bool,
     say: Say,
-) -> Ending:
-    """`profiler` is the command that the job runs under, if any."""
+    protection: Protection | None,
+) -> tuple[Ending, dict[str, str]]:
+    """How the job ended, and what it tried to change. It runs under `profiler`, if there is one."""
     plan, folder = progress.plan, Path(progress.plan.folder)
     for name in (JOB_LOG, f"{os.getpid()}.supervising"):
         (folder / name).touch()
@@ -58,10 +61,15 @@ def run_job(
         (folder / PROFILER_LOG).open("wb") as profiler_log,
         (folder / JOB_LOG).open("rb") as output,
     ):
-        root = _start(
-            [*profiler, "/bin/sh", "-c", _SHELL, plan.folder, *command], plan, profiler_log
-        )
-        processes = JobProcesses(root.pid, plan.encode())
+        shell_command = ["/bin/sh", "-c", _SHELL, plan.folder, _umask(), *command]
+        root = _start([*profiler, *shell_command], plan, profiler_log, protection)
+        processes = JobProcesses(root.pid, plan.encode(), is_supervised=bool(protection))
+
+        def root_code() -> int | None:
+            """Of the profiler, or without one of the shell."""
+            code = protection.exit_code() if protection else None
+            return root.poll() if code is None else code
+
         futility = Futility(processes, progress, timeout_s, has_gpu)
         deadline = time.monotonic() + timeout_s
 
@@ -69,12 +77,14 @@ def run_job(
             if shell := _number_in(folder / _SHELL_PID):
                 processes.note_shell(shell)
             # nsys may end before the job does.
-            has_exited = not pid_is_alive(shell) if shell else root.poll() is not None
+            has_exited = not pid_is_alive(shell) if shell else root_code() is not None
             _relay(output)
             # Listing all processes is slow enough to disturb the measured steps.
             if progress.update() and not progress.is_measuring:
                 processes.note_descendants()
                 wind_down.note_lasting_files()
+            if protection and root.poll():
+                return UNGUARDED
             if progress.is_over:
                 return "finished"
             if has_exited:
@@ -106,16 +116,18 @@ def run_job(
                 (wind_down.tidy if reason == "exited" else wind_down.stop)()
                 _relay(output)
             interrupted.clear()
-            profiler_failure = _wait_for_profiler(root, processes, lambda: bool(interrupted), say)
+            profiler_failure = _wait_for_profiler(
+                root_code, processes, lambda: bool(interrupted), say
+            )
         except BaseException:
             wind_down.stop()
             raise
         finally:
             processes.end(signal.SIGTERM, _SIGNAL_GRACE_S, with_profiler=True)
-            root.wait()
+            _wait_for_exit(root)
     exit_code = _number_in(folder / _EXIT_CODE)
     if exit_code is None and not profiler:  # the job has killed its whole process group
-        exit_code = root.returncode
+        exit_code = root_code()
     if reason == "finished" and not progress.is_finished:  # a rank ended by itself
         reason, exit_code = "exited", 0
     ending = read_ending(folder, reason, exit_code, command)
@@ -124,11 +136,11 @@ def run_job(
     ending.profiler_failure = profiler_failure if profiler else None
     ending.unobserved = shareable_command(futility.unobserved)[:100] or None
     ending.cut_off, ending.left_running = wind_down.cut_off, wind_down.left_running
-    return ending
+    return ending, shareable_changes(protection.changes() if protection else {})
 
 
 def _wait_for_profiler(
-    root: "subprocess.Popen[bytes]",
+    exit_code: Callable[[], int | None],
     processes: JobProcesses,
     is_interrupted: Callable[[], bool],
     say: Say,
@@ -136,7 +148,7 @@ def _wait_for_profiler(
     """A large trace takes many minutes to export. Returns what went wrong, if anything did."""
     work, worked_at = None, time.monotonic()
     while not wait_until(
-        lambda: root.poll() is not None or is_interrupted(), _PROFILER_IDLE_S / 12
+        lambda: exit_code() is not None or is_interrupted(), _PROFILER_IDLE_S / 12
     ):
         if work is None:
             say("waiting for nsys to write its trace; Ctrl-C gives it up")
@@ -145,7 +157,7 @@ def _wait_for_profiler(
             worked_at = time.monotonic()
         elif time.monotonic() > worked_at + _PROFILER_IDLE_S:
             return "hung as it wrote the trace"
-    if (code := root.poll()) is None:
+    if (code := exit_code()) is None:
         return "was interrupted as it wrote the trace"
     return f"was ended by signal {-code}" if code < 0 else f"exited with {code}" if code else None
 
@@ -156,7 +168,26 @@ def _number_in(path: Path) -> int | None:
     return None
 
 
-def _start(command: list[str], plan: Plan, log: BinaryIO) -> "subprocess.Popen[bytes]":
+def _umask() -> str:
+    """nsys clears it for what it starts."""
+    os.umask(mask := os.umask(0o077))
+    return f"{mask:04o}"
+
+
+def _wait_for_exit(root: "subprocess.Popen[bytes]") -> None:
+    """A supervisor kills what is left of the job once its input closes."""
+    try:
+        root.communicate(timeout=_SIGNAL_GRACE_S)
+    except subprocess.TimeoutExpired:
+        root.kill()
+        root.wait()
+
+
+def _start(
+    command: list[str], plan: Plan, log: BinaryIO, protection: Protection | None
+) -> "subprocess.Popen[bytes]":
+    if protection:
+        return protection.start(command, plan, _environment(plan), log)
     try:
         return subprocess.Popen(
             command,
@@ -192,7 +223,9 @@ def _relay(output: BinaryIO) -> None:
 def _interruptions() -> Iterator[list[int]]:
     """Collects the signals that would end this process, so that the job can be ended first."""
     received: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signals.append(signal.SIGHUP)
     previous = [signal.signal(each, lambda number, _: received.append(number)) for each in signals]
     try:
         yield received

@@ -18,12 +18,14 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox", "make", "gmake"}
 class JobProcesses:
     """The job is what its shell started, or what inherited the plan. The profiler is around it."""
 
-    def __init__(self, root_pid: int, plan: str) -> None:
+    def __init__(self, root_pid: int, plan: str, *, is_supervised: bool) -> None:
         self._shell: psutil.Process | None = None
         self._root = psutil.Process(root_pid)
         self._plan = plan
         self._job: set[psutil.Process] = set()
         self._around = {self._root}
+        # It must answer the job's calls to the last, and then ends by itself.
+        self._supervisor = {self._root} if is_supervised else set()
 
     def note_shell(self, pid: int) -> None:
         with suppress(psutil.Error):
@@ -57,7 +59,9 @@ class JobProcesses:
                 elif environment.get(OUTER_VARIABLE) == self._plan:
                     self._around.add(process)
         found = self._job | self._around if with_profiler else self._job
-        return sorted(filter(is_alive, found), key=lambda p: (p.create_time(), p.pid))
+        return sorted(
+            filter(is_alive, found - self._supervisor), key=lambda p: (p.create_time(), p.pid)
+        )
 
     def launchers(self, trainers: Collection[int]) -> list[psutil.Process]:
         """Those that wait for the training to end, and might then take it for finished."""

@@ -27,7 +27,7 @@ class Progress:
         self._pid_of_rank: dict[int, int] = {}  # the last to have begun stepping
         self.trainers = self._pid_of_rank.values()
         self.multiplying: set[int] = set()  # the processes that have run a GEMM
-        self.wrote: dict[str, bool] = {}  # for each file, whether it was there before
+        self.rehearsing: set[int] = set()  # and those whose peers are stood in for
         self.uncaught: dict[int, str] = {}
         self.problems: list[str] = []
         self.first_step_at: float | None = None
@@ -80,14 +80,13 @@ class Progress:
                     case Step(count=count, time=time):
                         process.count, self._pid_of_rank[process.rank] = count, pid
                         self.first_step_at = self.first_step_at or time
-                    case events.Wrote(path=written, replaced=replaced):
-                        self.wrote.setdefault(written, replaced)
                     case events.Uncaught(error=error):
                         self.uncaught[pid] = error
                     case events.Problem(message=message):
                         self.problems.append(message)
                     case events.Rehearsing():
                         self.is_rehearsal = True
+                        self.rehearsing.add(pid)
                     case events.Stages() as stages:
                         self.stages.append(stages)
                     case events.Refusal() as refusal:

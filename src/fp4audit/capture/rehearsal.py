@@ -1,11 +1,12 @@
 """A rehearsal: each rank runs alone, in its turn, and leaves a run folder."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fp4audit.capture.progress import Progress
+from fp4audit.capture.protection import Protection, protecting
 from fp4audit.capture.rehearsed_ranks import parse_rehearsal
 from fp4audit.capture.run_folder import Ending
 from fp4audit.capture.session import capture
@@ -25,18 +26,35 @@ def capture_all(
     nsys_options: Sequence[str] = (),
 ) -> list[Path]:
     """The run folders: `plan.folder`, or one in it for each rank, until one does not end well."""
-    if rehearse is None:
-        capture(command, plan, nsys_path, timeout_s, say, nsys_options)
-        return [Path(plan.folder)]
-    named, world_size = parse_rehearsal(rehearse)
+    turns = None if rehearse is None else parse_rehearsal(rehearse)
+    with protecting(plan) as protection:
 
+        def run_once(own: Plan) -> tuple[Ending, Progress]:
+            named = turns[0] if turns else None
+            return capture(command, own, nsys_path, timeout_s, say, nsys_options, named, protection)
+
+        if turns:
+            return _rehearse(plan, *turns, run_once, protection)
+        run_once(plan)
+        return [Path(plan.folder)]
+
+
+def _rehearse(
+    plan: Plan,
+    named: list[int] | None,
+    world_size: int,
+    run_once: Callable[[Plan], tuple[Ending, Progress]],
+    protection: Protection | None,
+) -> list[Path]:
     def run(rank: int) -> tuple[Path, Ending, Progress]:
         """After any rank that it needs a value from. That one runs once, and is not judged."""
         while True:
             folder = tempfile.mkdtemp(dir=scratch)
             Path(scratch, str(rank)).write_bytes(b"")
             own = replace(plan, folder=folder, rank=rank, world_size=world_size, mail=scratch)
-            ending, progress = capture(command, own, nsys_path, timeout_s, say, nsys_options, named)
+            ending, progress = run_once(own)
+            if protection:
+                protection.end_turn(progress.rehearsing, progress.first_step_at)
             sender = progress.refusal.needs_rank if progress.refusal else None
             if sender is None or len(called) == _MOST_CALLED_ON:
                 return Path(folder), ending, progress
@@ -48,7 +66,7 @@ def capture_all(
     waiting = list(named or [0])
     called: list[int] = []
     folders: dict[int, Path] = {}
-    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(dir=plan.folder, ignore_cleanup_errors=True) as scratch:
         while waiting:
             rank = waiting.pop(0)
             folder, ending, progress = run(rank)

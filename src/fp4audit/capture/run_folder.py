@@ -19,7 +19,7 @@ UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
 UNOBSERVED, STEPLESS, UNRECORDED, ABANDONED = "unobserved", "stepless", "unrecorded", "abandoned"
 # Or, in a rehearsal: it needs real peers, or waits for something that will not come.
 REFUSED, STALLED = "refused", "stalled"
-WRITTEN, REPLACED, DELETED = "written", "replaced", "deleted"
+UNGUARDED = "unguarded"  # or its supervisor was killed
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Manifest:
     gpu_problem: str | None = None  # why there are no readings
     readings: list[Reading] = field(default_factory=list)
     format: int = FORMAT_VERSION
-    files: dict[str, str] = field(default_factory=dict)  # each written, replaced or deleted
+    files: dict[str, str] = field(default_factory=dict)  # a change of guard/orders.py for each
     constructed: str | None = None  # how, if this is not a recording of a real run
     hardware_tracing: bool = False  # nsys was allowed to trace CUDA in hardware
     rehearsed: list[int] | None = None  # all the ranks that --rehearse named

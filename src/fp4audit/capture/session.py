@@ -1,7 +1,6 @@
 """One run of `check`, from the command to its run folder."""
 
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,14 +11,14 @@ from textwrap import shorten
 from fp4audit import __version__
 from fp4audit.capture import nsys
 from fp4audit.capture.job import run_job
-from fp4audit.capture.job_files import JobFiles
 from fp4audit.capture.nvml import Sampler
 from fp4audit.capture.progress import Progress
+from fp4audit.capture.protection import Protection
 from fp4audit.capture.redaction import shareable_command
 from fp4audit.capture.run_folder import NO_NSYS, NSYS_EXPORT, UNDER_NSYS, Ending, Manifest
 from fp4audit.errors import InputError
-from fp4audit.probe.events import DIVERTED, Plan
-from fp4audit.wording import Say, say
+from fp4audit.probe.events import Plan
+from fp4audit.wording import Say, count, say
 
 
 def capture(
@@ -30,6 +29,7 @@ def capture(
     say: Say = say,
     nsys_options: Sequence[str] = (),
     rehearsed: list[int] | None = None,
+    protection: Protection | None = None,
 ) -> tuple[Ending, Progress]:
     """Run the job, and make `plan.folder` its run folder. `plan.profiler` may be "auto"."""
     if not timeout_s > 0:  # nan passes a check of its range, and would never expire
@@ -61,25 +61,23 @@ def capture(
         with Sampler() as sampler:
             if sampler.problem:
                 say(f"no NVIDIA GPU was found ({sampler.problem}); this run cannot pass")
-            say(_announcement(shorten(manifest.command, 100), plan))
-            files = JobFiles(command, Path(plan.folder))
+            say(announcement(manifest.command, plan))
             has_gpu = not sampler.problem
-            manifest.ending = run_job(command, progress, wrapper, timeout_s, has_gpu, say)
-            manifest.files = files.changes(progress.wrote)
+            manifest.ending, manifest.files = run_job(
+                command, progress, wrapper, timeout_s, has_gpu, say, protection
+            )
         manifest.readings, manifest.gpu_problem = sampler.readings, sampler.problem
         manifest.versions |= {"driver": sampler.driver} if sampler.driver else {}
-    shutil.rmtree(Path(plan.folder, DIVERTED), ignore_errors=True)
     manifest.save(Path(plan.folder))
     return manifest.ending, progress
 
 
-def _announcement(command: str, plan: Plan) -> str:
+def announcement(command: str, plan: Plan) -> str:
+    command, steps = shorten(command, 100), count(plan.total_steps, "step")
     if plan.rank is None:
-        return (
-            f"running `{command}` for {plan.total_steps} steps. "
-            "It really runs: whatever it writes, such as checkpoints and logs, is written."
-        )
-    return (
-        f"rehearsing rank {plan.rank} of {plan.world_size} for {plan.total_steps} steps: "
-        f"`{command}`. Its logs are written, but no checkpoint."
-    )
+        what = f"running `{command}` for {steps}"
+    else:
+        what = f"rehearsing rank {plan.rank} of {plan.world_size} for {steps}: `{command}`"
+    if plan.protected:
+        return f"{what}. Nothing that it writes will last."
+    return f"{what}. Whatever it writes, such as checkpoints and logs, will last."

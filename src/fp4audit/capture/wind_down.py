@@ -1,4 +1,4 @@
-"""Ends a job so that nothing which launched it goes on, and no save is cut off in silence.
+"""Ends a job so that nothing which launched it goes on, and no save that is to last is cut off.
 
 Launchers are killed before the training ends. Whatever exit code they were shown, `train; rm`
 would go on, and torchrun would report a failure or start its ranks again.
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from fp4audit.capture.job_files import is_the_jobs, shareable_name
+from fp4audit.capture.file_names import shareable_name
 from fp4audit.capture.processes import (
     JobProcesses,
     ancestors,
@@ -38,6 +38,7 @@ _CHECKPOINT = re.compile(
     r"ckpt|checkpoint|\.(pth?|safetensors|distcp|bin|pkl|npz|tar|tmp|partial)$|(step|iter)[-_]\d+"
 )
 _LOG = re.compile(r"\.(log|out|err|txt|jsonl|csv|wandb)$|tfevents")
+_NO_SAVE = re.compile(r"^/(dev|proc|sys)/|/nsight[-_]systems|\.lock$")
 
 
 class WindDown:
@@ -57,6 +58,7 @@ class WindDown:
         self._folder = Path(progress.plan.folder)
         self._lasting: set[str] | None = None
         self._given_up: set[str] = set()
+        self._started = time.time() - _JUST_WRITTEN_S
 
     def note_lasting_files(self) -> None:
         """What is open by the first step is a log or a database, unless it is named like a save."""
@@ -147,16 +149,16 @@ class WindDown:
 
     def _open_files(self) -> dict[str, float]:
         """When each file last changed that the job has open for writing, other than logs."""
-        times = {}
-        for process in self._processes.running():
+        times: dict[str, float] = {}
+        for process in [] if self._progress.plan.protected else self._processes.running():
             with suppress(psutil.Error, OSError):
                 for file in process.open_files():
-                    is_output = file.mode in ("w", "a") or file.path in self._progress.wrote
                     is_log = _LOG.search(file.path) or file.path in (self._lasting or ())
-                    is_save = is_output and file.mode != "r" and not is_log
-                    if is_save and is_the_jobs(file.path, self._folder):
+                    is_own = Path(file.path).is_relative_to(self._folder)
+                    if file.mode != "r" and not (is_log or is_own or _NO_SAVE.search(file.path)):
                         times[file.path] = Path(file.path).stat().st_mtime
-        return times
+        # A data set may be open for updating too.
+        return {path: at for path, at in times.items() if at > self._started}
 
     def _open_saves(self) -> list[str]:
         times = {shareable_name(path): at for path, at in self._open_files().items()}
@@ -165,7 +167,8 @@ class WindDown:
 
     def _savers(self, trainers: set[int]) -> list[psutil.Process]:
         """What the training started once it was under way. Services start before it."""
-        if (first_step_at := self._progress.first_step_at) is None:
+        first_step_at = self._progress.first_step_at
+        if first_step_at is None or self._progress.plan.protected:
             return []
         others = [p for p in self._processes.running() if p.pid not in trainers]
         return [

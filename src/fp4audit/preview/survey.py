@@ -6,17 +6,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from textwrap import shorten
 
 from fp4audit.attribution.diagnosis import early_end
 from fp4audit.attribution.from_run import training_processes
 from fp4audit.attribution.side_effects import side_effects
 from fp4audit.audit.model import Gap
 from fp4audit.capture.job import run_job
-from fp4audit.capture.job_files import JobFiles
 from fp4audit.capture.progress import Progress
+from fp4audit.capture.protection import protecting
 from fp4audit.capture.redaction import shareable_command, without_paths
 from fp4audit.capture.run_folder import Manifest
+from fp4audit.capture.session import announcement
 from fp4audit.data import load_rules
 from fp4audit.policy.exemptions import SMALL
 from fp4audit.preview.results import Row, Survey
@@ -44,13 +44,11 @@ def survey_job(
 
 def _run(command: list[str], plan: events.Plan, timeout_s: float) -> None:
     shown, started, folder = shareable_command(command), time.time(), Path(plan.folder)
-    say(
-        f"running `{shorten(shown, 100)}` for a step, which the emulation slows down. "
-        "It really runs: whatever it writes, such as checkpoints and logs, is written."
-    )
-    files, progress = JobFiles(command, folder), Progress(plan, lambda _step: None)
-    ending = run_job(command, progress, [], timeout_s, has_gpu=False, say=say)
-    Manifest(shown, "", started, plan, ending, {}, files=files.changes(progress.wrote)).save(folder)
+    with protecting(plan) as protection:
+        say(announcement(shown, plan))
+        progress = Progress(plan, lambda _step: None)
+        ending, files = run_job(command, progress, [], timeout_s, False, say, protection)
+    Manifest(shown, "", started, plan, ending, {}, files=files).save(folder)
 
 
 def read_survey(folder: RunFolder, recipe: str) -> Survey:
@@ -69,7 +67,7 @@ def read_survey(folder: RunFolder, recipe: str) -> Survey:
         tokens=max((part.seen.seen_tokens for part in dense or judged), default=0),
         gaps=[],
         warnings=[],
-        notes=[note.message for note in side_effects(folder.manifest)],
+        notes=[note.message for note in side_effects(folder)],
     )
     survey.gaps += _gaps(survey, folder, trainers)
     survey.warnings += _warnings(survey, trainers)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
 LOADED_MARKER = "loaded"
+# Every rank has taken a step, and all of them are here: no other node can need the job's files.
+ALONE_MARKER = "alone"
 RECORD_SUFFIX = ".jsonl"
 CUBLASLT_SUFFIX = ".cublaslt.log"
 KINETO_SUFFIX = ".kineto.json"

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .events import RECORD_SUFFIX, Event, Note, Plan, Problem
+from .events import ALONE_MARKER, RECORD_SUFFIX, Event, Note, Plan, Problem
 
 PEER_TIMEOUT_S = 120
 unwatched_open = open  # as it is before the job's writes are watched
@@ -15,6 +15,7 @@ class Record:
     def __init__(self, plan: Plan) -> None:
         self.folder = Path(plan.folder)
         self._peers = os.environ.get("LOCAL_WORLD_SIZE", "") if plan.wraps_launcher else ""
+        self._is_rehearsal = plan.rank is not None
         self._written: set[str] = set()
         self.is_broken = False
         os.register_at_fork(after_in_child=self._written.clear)
@@ -45,6 +46,11 @@ class Record:
     def announce(self, stage: str) -> None:
         with suppress(OSError):
             (self.folder / f"{os.getpid()}.{stage}").touch()
+
+    def announce_if_alone(self, world_size: int) -> None:
+        if len(self._announced("stepping")) >= (1 if self._is_rehearsal else world_size):
+            with suppress(OSError):
+                (self.folder / ALONE_MARKER).touch()
 
     def has_announced(self, stage: str) -> bool:
         return str(os.getpid()) in self._announced(stage)

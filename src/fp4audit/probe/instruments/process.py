@@ -47,6 +47,7 @@ class ProcessFacts(Instrument):
                 self._peak_before_inspection or process.allocator_peak_bytes
             )
         self._record.write(process)
+        self._record.announce_if_alone(process.world_size)
 
     def enter(self, phase: str) -> None:
         # What the probe's own looks at the numbers take is not the job's.
