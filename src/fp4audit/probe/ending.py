@@ -17,7 +17,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from . import writes
 from .events import LOADED_MARKER, Uncaught
 from .record import PEER_TIMEOUT_S, Record
 
@@ -44,7 +43,6 @@ def watch(record: Record) -> None:
     # Shows `check` who has the probe: a fork keeps it open, and an exec does not.
     with suppress(OSError):
         os.open(record.folder / LOADED_MARKER, os.O_RDONLY)
-    writes.watch(record)
 
 
 def _noting_code(exit_: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:

@@ -5,8 +5,9 @@ Events are stored in run folders, so a field that is added needs a default.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
@@ -16,8 +17,10 @@ ALONE_MARKER = "alone"
 RECORD_SUFFIX = ".jsonl"
 CUBLASLT_SUFFIX = ".cublaslt.log"
 KINETO_SUFFIX = ".kineto.json"
-# In a run folder: what a rehearsal would have saved.
+# In a run folder, while the job runs: what it would have sent to remote storage or to a tracker.
 DIVERTED = "diverted"
+# The job's own MLflow server, from which it may still download.
+MLFLOW_SERVER = "FP4AUDIT_MLFLOW_SERVER"
 
 # nsys records while this range is open.
 CAPTURE_RANGE = "fp4audit"
@@ -39,6 +42,24 @@ HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", 
 def label(kind: str, number: int, weight_casts: Sequence[int] = ()) -> str:
     text = f"fp4audit {kind} {number}"
     return f"{text} {','.join(map(str, weight_casts))}" if weight_casts else text
+
+
+def offline_variables(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """What to add to a job's environment, so that its trackers stay offline."""
+    variables = {
+        "WANDB_MODE": "disabled" if environment.get("WANDB_MODE") == "disabled" else "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "MLFLOW_TRACKING_URI": (folder.absolute() / DIVERTED / "mlflow").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "COMET_START_ONLINE": "0",
+        "CLEARML_OFFLINE_MODE": "1",
+        "NEPTUNE_MODE": "debug" if environment.get("NEPTUNE_MODE") == "debug" else "offline",
+    }
+    server = environment.get("MLFLOW_TRACKING_URI")
+    if server and not server.startswith(variables["MLFLOW_TRACKING_URI"]):
+        variables[MLFLOW_SERVER] = server
+    return variables
 
 
 @dataclass(frozen=True)

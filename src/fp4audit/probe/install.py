@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from . import ending
-from .events import LOADED_MARKER, PLAN_VARIABLE, Plan
+from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
 from .frameworks import FRAMEWORKS
 from .imports import ImportWatcher
+from .protection import mlflow, remote_files, savers, skipping, wandb
 from .record import Record
 
 # The attached probe, for `fp4audit.step()`.
@@ -26,11 +27,13 @@ def install() -> None:
     (folder / LOADED_MARKER).touch()
     record, watcher = Record(plan), ImportWatcher()
     ending.watch(record)
+    if plan.protected:
+        _protect(plan, record)
     if plan.rank is not None:
         launch = import_module(".rehearsal.launch", __package__)
         launch.assume_rank(plan)
         launch.share_bytecode(plan)
-        import_module(".rehearsal.saves", __package__).prevent(record)
+        import_module(".rehearsal.saves", __package__).do_without_peers(plan, record)
         import_module(".rehearsal.refusals", __package__).refuse_real_peers(record)
 
     def wait_for_torch(file: str, function: str, module: Any) -> None:
@@ -48,3 +51,15 @@ def install() -> None:
     for name, file, function in FRAMEWORKS:
         watcher.when_imported(name, partial(wait_for_torch, file, function))
     sys.meta_path.insert(0, watcher)
+
+
+def _protect(plan: Plan, record: Record) -> None:
+    def steps_left() -> int:
+        return probe.schedule.steps_left if probe else plan.total_steps
+
+    skipping.skip(savers.savers(steps_left), plan, record)
+    remote_files.keep_local(record)
+    # Again, since a wrapper may have exported its own.
+    os.environ.update(offline_variables(record.folder, os.environ))
+    wandb.keep_offline(plan, record)
+    mlflow.keep_offline(record)

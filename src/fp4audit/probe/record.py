@@ -8,7 +8,6 @@ from pathlib import Path
 from .events import ALONE_MARKER, RECORD_SUFFIX, Event, Note, Plan, Problem
 
 PEER_TIMEOUT_S = 120
-unwatched_open = open  # as it is before the job's writes are watched
 
 
 class Record:
@@ -27,7 +26,7 @@ class Record:
         line = event.encode()
         self._written.add(key)
         try:
-            with unwatched_open(self.folder / f"{os.getpid()}{RECORD_SUFFIX}", "a") as file:
+            with (self.folder / f"{os.getpid()}{RECORD_SUFFIX}").open("a") as file:
                 file.write(line)
         except OSError:
             # Nothing more is written, so a record with a hole never looks finished.

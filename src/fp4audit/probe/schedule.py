@@ -35,6 +35,10 @@ class Schedule:
         self._stepless = Stepless(record)
         os.register_at_fork(after_in_child=self._after_fork)
 
+    @property
+    def steps_left(self) -> int:
+        return self._plan.total_steps - self._count
+
     def is_tracing(self) -> bool:
         """Whether GEMMs are being recorded. The first one to ask starts the recording."""
         if not self._begun:

@@ -9,8 +9,8 @@ import torch
 from ..core import Probe
 from ..events import Rehearsing, Stages
 from ..hooks import After
+from ..patching import substitute
 from ..rehearsal import refusals, saves
-from ..rehearsal.patching import substitute
 from ..rehearsal.peers import Peers
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -33,7 +33,7 @@ def attach(probe: Probe, _torch: Any) -> None:
         if c10d.is_initialized() and c10d.get_world_size() > 1:
             recognised.append(_Groups(probe, c10d))
             recognised[0].begin()
-            saves.prevent(probe.record)
+            saves.do_without_peers(probe.plan, probe.record)
             refusals.refuse_real_peers(probe.record)
 
     recognised: list[_Groups] = []

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from ..record import unwatched_open
-
 _LARGEST_BYTES, _BUDGET_BYTES = 2**20, 2**28
 
 
@@ -31,7 +29,7 @@ class Mail:
             self._posted_bytes += tensor.nbytes
             data = bytearray(tensor.nbytes)
             _over(data, tensor).copy_(tensor)
-            with unwatched_open(self._folder / str(self._rank), "ab") as file:
+            with (self._folder / str(self._rank)).open("ab") as file:
                 pickle.dump((_key(address, tensor), bytes(data)), file)
 
     def deliver(self, sender: int, address: object, tensor: Any) -> bool:

@@ -17,9 +17,9 @@ from ..boundaries import is_capturing
 from ..core import Probe
 from ..events import Stages
 from ..hooks import hide_from_dynamo
+from ..patching import substitute
 from . import mirror, values
 from .mail import Mail
-from .patching import substitute
 from .refusals import refuse
 
 # DDP broadcasts what every rank has worked out for itself.

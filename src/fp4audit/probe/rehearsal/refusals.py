@@ -9,9 +9,9 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from ..events import Refusal
+from ..patching import substitute
 from ..record import Record
 from . import launch
-from .patching import substitute
 
 _USERBUFFERS = (
     "Transformer Engine's userbuffers",
