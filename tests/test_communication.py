@@ -262,6 +262,19 @@ def collective(trace, name, elements, group, inside=()):
         return trace.kernel(GATHER, 100)
 
 
+@pytest.mark.parametrize(
+    ("inside", "is_counted"), [("step", False), ("_c10d_functional::all_gather_into_tensor", True)]
+)
+def test_a_batch_of_gathers_is_counted_only_if_it_is_one_tensor(inside, is_counted, tmp_path):
+    trace = ConstructedKineto()
+    with trace.range(inside, category="cpu_op"):
+        collective(trace, "allgather_into_tensor_coalesced", 2**20, "default_pg")
+
+    (row,) = report(trace.save(tmp_path)).json["collectives"]
+
+    assert (row["counted"], row["bytes"] == 2**21) == (is_counted, is_counted)
+
+
 def test_a_trace_tells_purposes_layers_and_hidden_time(tmp_path):
     trace = ConstructedKineto()
     for block in range(2):

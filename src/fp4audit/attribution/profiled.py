@@ -15,7 +15,7 @@ from fp4audit.readers.trace import ABSENT, COLLECTIVE, Column, Trace
 _STEP = re.compile(r"ProfilerStep#(\d{1,9})")
 # FSDP2 names the module that it serves: "FSDP::all_gather (layers.3)".
 _SERVED = re.compile(r"FSDP::(?:all_gather|post_backward_reduce) \(([\w.]+)[^)]*\)")
-_TE_LAYER = re.compile(r"_\w*(?:Linear|MLP)")
+_ONE_GATHER = re.compile(r"_c10d_functional::all_gather_into_tensor(?:_out)?")
 # The traits of rules/collectives.toml that a range around a collective shows.
 _TRAITS = {
     "backward": re.compile(r"autograd::engine"),
@@ -78,8 +78,9 @@ def _flow(match: re.Match[str], around: list[str]) -> Flow | None:
     if not (op and known and int(match["size"]) > 1):
         return None
     type_, bits = known
-    # A batch is given its first tensor's type. Transformer Engine's begin with their scales.
-    if "coalesced" in match["name"] and bits == 32 and any(map(_TE_LAYER.match, around)):
+    # A batch is given its first tensor's type, and one of gathers may hold data beside its scales.
+    is_batch = "coalesced" in match["name"] and not any(map(_ONE_GATHER.fullmatch, around))
+    if op == "all_gather" and is_batch:
         return None
     module = next((served[1] for name in around if (served := _SERVED.match(name))), None)
     traits = [trait for trait, pattern in _TRAITS.items() if any(map(pattern.match, around))]
