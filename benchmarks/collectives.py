@@ -78,6 +78,7 @@ def train(results: Path) -> None:
 
 def main() -> None:
     check = [sys.executable, "-m", "fp4audit", "check", "--rehearse", "0/2", "--steps", "1000"]
+    check += ["--keep-writes"]  # the job writes its timings
     with tempfile.TemporaryDirectory() as scratch:
         results, job = Path(scratch, "steps.json"), Path(__file__).resolve()
         done = subprocess.run([*check, job, results], cwd=scratch, capture_output=True, text=True)

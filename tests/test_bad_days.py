@@ -1,6 +1,7 @@
 """Each test starts a real job, under the real nsys where there is one."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -22,10 +23,12 @@ def check(folder, *arguments, **kwargs):
 
 
 def assert_nothing_left_and_steps_kept(folder, steps):
-    assert not [pid for pid in (folder / "pids").read_text().split() if pid_is_alive(int(pid))]
+    log = (folder / "run.job.log").read_text()
+    (pids,) = re.findall(r"^pids (.*)", log, re.MULTILINE)
+    assert not [pid for pid in pids.split() if pid_is_alive(int(pid))]
     audit = store.load(folder / "run.fp4audit")
     assert len(audit.steps) == steps
-    assert f"finished step {min(steps, 11)}" in (folder / "run.job.log").read_text()
+    assert f"finished step {min(steps, 11)}" in log
     return audit
 
 
@@ -43,7 +46,7 @@ def test_no_gpu(tmp_path, profiler):
 
     assert (result.code, result.json["verdict"]) == (3, "inconclusive")
     assert "GPU" in result.gaps
-    assert "It really runs" in result.stderr
+    assert "Nothing that it writes will last" in result.stderr
     assert "step 12 of 12" in result.stderr
     assert {(g["dispatched"], g["executed"]) for g in result.json["gemms"]} == {("fp32", "unknown")}
     assert_nothing_left_and_steps_kept(tmp_path, 12)
@@ -59,7 +62,7 @@ def test_no_nsys(tmp_path):
     assert done.returncode == 3
     assert "nsys was not found" in gap["message"]
     assert "--profiler torch" in gap["fix"]
-    assert not (tmp_path / "pids").exists()
+    assert b"pids" not in done.stderr
 
 
 def test_nsys_that_fails(tmp_path):
@@ -166,10 +169,10 @@ def test_already_under_nsys(tmp_path):
     outer = [find_nsys(), "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-o", "outer"]
     command = [*outer, *FP4AUDIT, "check", "-o", "report.json", JOBS / "tiny.py"]
 
-    subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
 
     assert "under nsys" in json.loads((tmp_path / "report.json").read_text())["gaps"][0]["message"]
-    assert not (tmp_path / "pids").exists()
+    assert b"pids" not in done.stderr
 
 
 @pytest.mark.parametrize(("module", "is_absent"), [("absent", True), ("json.absent", False)])

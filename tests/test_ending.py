@@ -18,35 +18,28 @@ from scripts import (
 )
 from support import FP4AUDIT, free_port, needs_torch
 
-from fp4audit.attribution.side_effects import side_effects
-from fp4audit.capture.run_folder import Ending, Manifest
-from fp4audit.probe.events import Plan
-
 pytestmark = needs_torch
 ALARMING = "Traceback|Error|Killed|Terminated|[Ff]ailed|leaked"
-DRIVER = (
-    "import os, subprocess, sys; subprocess.run([sys.executable, 'train.py']); os.remove('kept')"
-)
+DRIVER = "import subprocess, sys; subprocess.run([sys.executable, 'train.py']); print('went on')"
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        "{train} && rm kept",
-        "{train}; rm kept",
-        "trap 'rm kept' EXIT; for seed in 1 2; do {train} | tee log; rm kept; done",
+        "{train} && echo went on",
+        "{train}; echo went on",
+        "trap 'echo went on' EXIT; for seed in 1 2; do {train} | tee log; echo went on; done",
         pytest.param(f'{PYTHON} -c "{DRIVER}"', id="driver"),
         pytest.param("make -i", marks=pytest.mark.skipif(not shutil.which("make"), reason="make")),
     ],
 )
 def test_launcher_does_not_go_on(tmp_path, line):
     training(tmp_path, before="atexit.register(print, 'cleaned up')")
-    write(tmp_path, "Makefile", f"all:\n\t{PYTHON} train.py\n\trm kept\n")
-    kept = write(tmp_path, "kept", "weeks of training")
+    write(tmp_path, "Makefile", f"all:\n\t{PYTHON} train.py\n\techo went on\n")
 
     result = check_shell(tmp_path, line)
 
-    assert kept.exists()
+    assert "went on" not in result.stderr
     assert gaps_beside_the_gpu(result) == []
     assert result.stderr.count("cleaned up") == 1
     assert not re.search(ALARMING, result.stderr)
@@ -56,19 +49,18 @@ def test_launcher_does_not_go_on(tmp_path, line):
 @pytest.mark.parametrize(
     "main",
     [
-        "t = threading.Thread(target=train); t.start(); t.join(); os.remove('kept')",
-        "p = torch.multiprocessing.Process(target=train); p.start(); p.join(); os.remove('kept')",
-        "torch.multiprocessing.spawn(train); os.remove('kept')",
+        "t = threading.Thread(target=train); t.start(); t.join(); print('went on')",
+        "p = torch.multiprocessing.Process(target=train); p.start(); p.join(); print('went on')",
+        "torch.multiprocessing.spawn(train); print('went on')",
     ],
     ids=["thread", "fork", "spawn"],
 )
 def test_script_that_launches_its_own_training_does_not_go_on(tmp_path, main):
     training(tmp_path, main=main)
-    kept = write(tmp_path, "kept", "weeks of training")
 
-    result = check_shell(tmp_path, "{train}; rm kept")
+    result = check_shell(tmp_path, "{train}; echo went on")
 
-    assert kept.exists()
+    assert "went on" not in result.stderr
     assert gaps_beside_the_gpu(result) == []
     assert not re.search(ALARMING, result.stderr)
 
@@ -76,13 +68,12 @@ def test_script_that_launches_its_own_training_does_not_go_on(tmp_path, main):
 def test_torchrun_neither_fails_nor_restarts_nor_cuts_a_slow_rank_short(tmp_path):
     slow = "atexit.register(lambda: time.sleep(int(os.environ['RANK'])) or print('cleaned up'))"
     training(tmp_path, before=slow)
-    kept = write(tmp_path, "kept", "weeks of training")
 
     result = check_shell(
-        tmp_path, f"{torchrun('--nproc-per-node 2 --max-restarts 2')} train.py; rm kept"
+        tmp_path, f"{torchrun('--nproc-per-node 2 --max-restarts 2')} train.py; echo went on"
     )
 
-    assert kept.exists()
+    assert "went on" not in result.stderr
     assert [rank["steps"] for rank in result.json["ranks"]] == [5, 5]
     assert gaps_beside_the_gpu(result) == []
     assert result.stderr.count("cleaned up") == 2
@@ -125,11 +116,10 @@ torch.distributed.init_process_group('gloo', f'file://{Path.cwd()}/store', rank=
 def test_job_that_takes_a_timeout_gracefully_does_not_look_finished(tmp_path):
     graceful = "signal.signal(signal.SIGINT, lambda *_: sys.exit(0))"
     training(tmp_path, before=graceful, each_step="time.sleep(600)")
-    kept = write(tmp_path, "kept", "weeks of training")
 
-    result = check_shell(tmp_path, "{train} && rm kept", "--timeout", 6)
+    result = check_shell(tmp_path, "{train} && echo went on", "--timeout", 6)
 
-    assert kept.exists()
+    assert "went on" not in result.stderr
     assert "timed out" in result.gaps
 
 
@@ -152,7 +142,7 @@ def save():
 def test_save_under_way_is_finished(tmp_path, start):
     training(tmp_path, before=SLOW_SAVE, each_step=f"if step == 11: {start}; time.sleep(0.2)")
 
-    result = check_shell(tmp_path, "{train}")
+    result = check_shell(tmp_path, "{train}", "--keep-writes")
 
     assert (tmp_path / "out.ckpt").read_text() == "begun\nended\n"
     assert "Cut off" not in notes(result)
@@ -163,7 +153,7 @@ def test_saver_that_began_before_training_is_waited_for(tmp_path):
     before = f"saver = subprocess.Popen({saver!r}, shell=True, stdin=subprocess.PIPE)"
     training(tmp_path, before, each_step="if step == 11: saver.stdin.close(); time.sleep(0.2)")
 
-    check_shell(tmp_path, "{train}")
+    check_shell(tmp_path, "{train}", "--keep-writes")
 
     assert (tmp_path / "weights").read_text().split() == list("123456")
 
@@ -171,7 +161,7 @@ def test_saver_that_began_before_training_is_waited_for(tmp_path):
 def test_save_that_a_timeout_cuts_off_is_named(tmp_path):
     training(tmp_path, each_step="file = open('out.ckpt', 'wb'); time.sleep(600)")
 
-    result = check_shell(tmp_path, "{train}", "--timeout", 6)
+    result = check_shell(tmp_path, "{train}", "--timeout", 6, "--keep-writes")
 
     assert "Cut off unfinished as the job was ended: out.ckpt" in notes(result)
 
@@ -179,7 +169,9 @@ def test_save_that_a_timeout_cuts_off_is_named(tmp_path):
 def test_monitor_that_writes_for_ever_is_no_save(tmp_path):
     training(tmp_path)
 
-    result = check_shell(tmp_path, "while sleep 0.1; do date; done >gpu.stats & {train}")
+    line = "while sleep 0.1; do date; done >gpu.stats & {train}"
+
+    result = check_shell(tmp_path, line, "--keep-writes")
 
     assert "Cut off" not in notes(result)
     assert "waiting for" not in result.stderr
@@ -189,59 +181,10 @@ def test_workers_of_a_later_epoch_are_no_save(tmp_path):
     loader = "torch.utils.data.DataLoader(range(99), num_workers=1)"
     training(tmp_path, each_step=f"if step == 10: model.batches = iter({loader})")
 
-    result = check_shell(tmp_path, "{train}")
+    result = check_shell(tmp_path, "{train}", "--keep-writes")
 
     assert result.json["notes"] == []
     assert "waiting for" not in result.stderr
-
-
-def test_changed_files_are_listed_without_caches_or_folders(tmp_path):
-    work, outside = tmp_path / "work", tmp_path / "elsewhere"
-    for old in ("work/out/last.pt", "work/old.pt", "work/data.txt", "elsewhere/step-10/weights"):
-        write(tmp_path, old, "weeks of training")
-    write(work, "helper.py", "")
-    saves = f"torch.save(0, 'out/last.pt'); torch.save(0, '{outside}/step-10/weights')"
-    before = "import helper; os.remove('old.pt'); open('data.txt').read()"
-    training(work, before=before, each_step=f"if step == 10: {saves}")
-
-    result = check_shell(work, "{train} >train.log")
-
-    assert result.json["notes"][2:] == [
-        "Replaced or changed while the job ran: .../step-10/weights, out/last.pt.",
-        "Deleted while the job ran: old.pt.",
-        "Written while the job ran: train.log.",
-    ]
-    assert "may resume from a checkpoint of this short run: out/last.pt" in notes(result)
-    assert "half-written: .../step-10" in notes(result)
-
-
-def notes_on(*names):
-    manifest = Manifest("", "", 0, Plan("", "torch"), Ending("finished"), {})
-    manifest.files = dict.fromkeys(names, "written")
-    return [note.message for note in side_effects(manifest)]
-
-
-@pytest.mark.parametrize(
-    ("folder", "last_file"),
-    [
-        ("ck/iter_0000010", "ck/latest_checkpointed_iteration.txt"),
-        ("out/checkpoint/step-10", "out/checkpoint/step-10/.metadata"),
-        ("checkpoint-10", "checkpoint-10/trainer_state.json"),
-    ],
-)
-def test_whole_and_half_checkpoints_are_told_apart(folder, last_file):
-    shards = [f"{folder}/shard{number}" for number in range(64)]
-
-    whole, half = notes_on(*shards, last_file), notes_on(*shards)
-
-    assert f"may resume from a checkpoint of this short run: {folder}" in whole[0]
-    assert half == [half[0], f"Written while the job ran: {folder}/ (64 files)."]
-    assert f"half-written: {folder}" in half[0]
-    assert "half-written" not in str(whole)
-
-
-def test_logs_are_no_checkpoint():
-    assert len(notes_on("tb/events.out.tfevents.1", "checkpoint.log", "steps-10/loss.csv")) == 1
 
 
 def test_torchtitans_trainer_is_closed(tmp_path):
@@ -287,24 +230,6 @@ last = Last()
 """
     training(tmp_path, before)
 
-    check_shell(tmp_path, "ABOVE=$PPID {train}; true")
+    check_shell(tmp_path, "ABOVE=$PPID {train}; true", "--keep-writes")
 
     assert re.search(r"State:\s+[^Z\s]", (tmp_path / "seen").read_text())
-
-
-def test_watching_files_changes_nothing_that_the_job_can_see(tmp_path):
-    checks = """
-import io, pickle
-class Reader: opener = open
-assert Reader().opener(__file__).read() and open is io.open
-assert pickle.loads(pickle.dumps((open, os.replace, sys.exit))) == (open, os.replace, sys.exit)
-@torch.compile(backend="eager")
-def logged(x):
-    with open("log", "w") as file: file.write("compiled")
-    return x + 1
-logged(torch.ones(1))
-"""
-    training(tmp_path, before=checks)
-
-    assert gaps_beside_the_gpu(check_shell(tmp_path, "{train}")) == []
-    assert (tmp_path / "log").read_text() == "compiled"

@@ -12,7 +12,7 @@ NEW, OLD = "'cuda', 'cuda-sw', 'nvtx'", "'cuda', 'cuda-hw', 'nvtx'"
 # A stand-in that tells what it traces, and notes what it is given.
 NSYS = """#!/bin/sh
 [ "$2" = --help ] && echo "Possible values are {apis}" && exit
-echo "$@" > given
+echo "$@"
 """
 
 
@@ -37,7 +37,7 @@ def test_software_tracing_is_chosen_where_there_is_a_choice(
 
     check(tmp_path, "--nsys", "nsys", *(f"--nsys-option={option}" for option in given))
 
-    options = (tmp_path / "given").read_text().partition(" /bin/sh")[0].split()
+    options = (tmp_path / "run.trace/nsys.log").read_text().partition(" /bin/sh")[0].split()
     names = [option.partition("=")[0] for option in options]
     manifest = json.loads((tmp_path / "run.trace/fp4audit-run.json").read_text())
     assert {f"--trace={trace}", *given} <= set(options)

@@ -131,14 +131,14 @@ def test_the_users_sitecustomize_runs_and_nothing_is_imported_early(tmp_path):
 
 def test_torchrun_in_a_shell_wrapper(tmp_path):
     launch = (*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2", JOBS / "ranks.py")
-    wrapper = ("sh", "-c", '"$@"; sleep 60; touch published', "wrapper")
+    wrapper = ("sh", "-c", '"$@"; echo went on', "wrapper")
 
     result = fp4audit(*CHECK, "--", *wrapper, *launch, cwd=tmp_path)
 
     assert [(rank["rank"], rank["steps"]) for rank in result.json["ranks"]] == [(0, 5), (1, 5)]
     assert {(g["rank"], g["module"]) for g in result.json["gemms"]} == {(0, "0"), (1, "0")}
     assert len(result.json["gaps"]) == 1
-    assert not (tmp_path / "published").exists()
+    assert "went on" not in result.stderr.splitlines()
 
 
 def test_two_nodes_merge_offline(tmp_path):

@@ -104,7 +104,7 @@ def test_auto_follows_the_pipeline_under_a_wrapper_that_asks_for_many_nodes(fold
         print("SAW", rank, os.environ["LOCAL_WORLD_SIZE"], bool(received.isfinite().all()))
     """
     write(folder, {"train.py": dedent(script) + dedent(TRAINING)})
-    write(folder, {"launch.sh": f"{TORCHRUN} {nodes} train.py; touch went-on"})
+    write(folder, {"launch.sh": f"{TORCHRUN} {nodes} train.py; echo went on"})
 
     result = check(folder, "--rehearse", "auto/256", "--", "bash", "launch.sh")
 
@@ -112,7 +112,7 @@ def test_auto_follows_the_pipeline_under_a_wrapper_that_asks_for_many_nodes(fold
     assert [rank["steps"] for rank in result.json["ranks"]] == [5, 5]
     assert result.json["rehearsal"]["unrehearsed_stages"] == []
     assert "did not report" not in result.gaps
-    assert not (folder / "went-on").exists()
+    assert "went on" not in result.stderr
 
 
 @needs_torch
@@ -129,17 +129,15 @@ def test_no_checkpoint_is_left_replaced_or_deleted(folder, monkeypatch):
 
     result = check(folder, "--rehearse", "0/2", JOBS / "saving.py")
 
-    after = contents(folder)
-    assert after.pop("out/train.log").split()[-1] == b"11"
-    assert after == before
+    assert contents(folder) == before
     assert result.json["ranks"][0]["steps"] == 5
-    assert any("checkpoint was not saved" in note for note in result.json["notes"])
+    assert any("tried to save a distributed checkpoint" in note for note in result.json["notes"])
 
 
 @needs_torch
 def test_a_job_on_the_fake_backend_is_a_rehearsal_and_its_frameworks_save_nothing(folder):
     """The frameworks' modules are constructed: they have only the names of the real ones."""
-    spoil = "open('spoilt.txt', 'w')"
+    spoil = "print('SAVED')"
     files = {
         "megatron/training/checkpointing.py": f"def save_checkpoint(step): {spoil}",
         "torchtitan/components/checkpoint.py": f"""
@@ -174,6 +172,7 @@ def test_a_job_on_the_fake_backend_is_a_rehearsal_and_its_frameworks_save_nothin
     assert "did not report" not in result.gaps
     assert "rehearsal" in result.json["unjudged"]["dead-gradients"]
     assert "TOKENS 100" in result.stderr  # its experts get as many as it sends, not none
+    assert "SAVED" not in result.stderr
     assert contents(folder) == before
 
 
@@ -242,10 +241,10 @@ def test_what_cannot_be_rehearsed_is_named_and_ends_the_rehearsal(folder, script
 
 @pytest.mark.parametrize("text", ["8", "8/8", "3-1/8", "auto/0", "-1/8", "0,auto/8", "", "0/8/2"])
 def test_a_mistyped_rehearsal_starts_nothing(folder, text):
-    write(folder, {"train.py": "open('ran', 'w')"})
+    write(folder, {"train.py": "print('STARTED')"})
 
     result = check(folder, f"--rehearse={text}", "train.py")
 
     assert result.code == 2
     assert f"--rehearse {text}:" in result.stderr
-    assert not (folder / "ran").exists()
+    assert "STARTED" not in result.stderr

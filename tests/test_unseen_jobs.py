@@ -58,13 +58,12 @@ AGAIN = "import os, sys; os.execv(sys.executable, [sys.executable, '-I', 'train.
 )
 def test_job_without_the_probe_is_stopped(tmp_path, line):
     training(tmp_path, each_step="time.sleep(0.05)")
-    kept = write(tmp_path, "kept", "weeks of training")
 
-    result = check_shell(tmp_path, f"{line}; rm kept", *SOON)
+    result = check_shell(tmp_path, f"{line}; echo went on", *SOON)
 
     assert "train.py`, so the job was stopped" in result.gaps
     assert "PYTHONPATH" in result.gaps
-    assert kept.exists()
+    assert "went on" not in result.stderr
 
 
 def test_slow_start_is_not_stopped(tmp_path):
@@ -141,12 +140,12 @@ BUSY = "import time\nend = time.time() + 5\nwhile time.time() < end: pass"
     ids=["busy", "idle"],
 )
 def test_export_may_take_as_long_as_it_works(tmp_path, monkeypatch, export, has_hung):
-    stand_in_for_nsys(tmp_path, f'"$@"; {export} && touch exported')
+    stand_in_for_nsys(tmp_path, f'"$@"; {export}')
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(job, "_PROFILER_IDLE_S", 2)
 
     result = api.check(sys.executable, "-c", "pass")
 
-    assert (tmp_path / "exported").exists() != has_hung
     assert ("nsys hung" in result.gaps[0].message) == has_hung
+    assert ("The profiler failed" in result.gaps[0].message) == has_hung

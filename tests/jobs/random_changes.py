@@ -24,8 +24,12 @@ def put(mode):
         file.write(f"{chance.random():.3f}")
 
 
+def names_in(folder):
+    return sorted(each.name for each in folder.iterdir())
+
+
 def read(name):
-    return name.read_text() if name.is_file() else name.is_dir() and sorted(os.listdir(name))
+    return name.read_text() if name.is_file() else name.is_dir() and names_in(name)
 
 
 def replace_whole():
@@ -38,7 +42,7 @@ def enter():
     os.chdir(folder)
     try:
         Path("a").write_text("from inside")
-        return sorted(os.listdir()), Path("../b").exists()
+        return names_in(Path()), Path("../b").exists()
     finally:
         os.chdir(here)
 

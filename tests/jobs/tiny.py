@@ -5,14 +5,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 
 mishap, when = (sys.argv[1], int(sys.argv[2])) if len(sys.argv) > 1 else (None, None)
 # A process outside the job's process group, as a compile worker or an uploader would be.
 helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
-Path("pids").write_text(f"{os.getpid()} {helper.pid}")
+print("pids", os.getpid(), helper.pid)
 
 model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Linear(64, 32))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
