@@ -28,7 +28,7 @@ FLAGS = {
 }
 # The other pages speak mostly of the frameworks' flags.
 OWN_PAGES = ("bench", "check", "ci", "compare", "kernels", "outputs", "policy", "traces")
-MEGATRON_FLAGS = {"--fp8-param-gather"}
+FLAGS_OF_JOBS = {"--fp8-param-gather", "--hub-token"}
 
 
 def table(page, heading):
@@ -64,7 +64,8 @@ def test_each_command_line_has_its_commands_flags():
 def test_flags_in_the_text():
     paragraphs = (each for page in OWN_PAGES for each in PAGES[f"docs/{page}.md"].split("\n\n"))
     text = "\n".join(each for each in paragraphs if "nsys" not in each.lower())
-    shown = set(re.findall(r"`(--[a-z][\w.-]*)", text)) - MEGATRON_FLAGS
+    # That `bench` takes underscores too has its own test.
+    shown = set(re.findall(r"`(--[a-z][\w.-]*)", text.replace("_", "-"))) - FLAGS_OF_JOBS
 
     assert len(shown) > 20
     assert sorted(shown.difference(*FLAGS.values())) == []
