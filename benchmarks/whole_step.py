@@ -21,7 +21,6 @@ from fp4audit.audit import store
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Unjudged
-from fp4audit.verdict.whole_step import whole_step
 
 ROUNDS, MOST_ERROR, LEAST_ADVISED_GAIN = 5, 0.10, 1.05
 PATIENCE_S = float(os.environ.get("PATIENCE_S", 600))
@@ -123,7 +122,7 @@ def judge(folder: Path, name: str) -> bool:
     audit = store.load(folder / f"{name}_checked.fp4audit")
     # The other jobs held memory, but waited.
     audit.ranks[0].shares_gpu = False
-    if isinstance(estimate := whole_step(Case(audit, Settings())), Unjudged):
+    if isinstance(estimate := Case(audit, Settings()).whole_step, Unjudged):
         print(f"{name}: no estimate, which {estimate.reason}")
         return False
     gain, measured = estimate.gain, times["bf16"] / times["fp8"]

@@ -8,11 +8,13 @@ from graphlib import TopologicalSorter
 import pytest
 from support import ROOT
 
+import fp4audit
+
 SOURCE = ROOT / "src" / "fp4audit"
 # Each may import those before it. The audit's model precedes the attribution that fills it, and
 # the verdict's findings the rules that make them.
 ORDER = """errors data wording precision patterns toml_text sqlite_file marking
-    probe guard capture readers scrub audit kernels costs budget communication links pace
+    probe guard capture readers scrub audit kernels figures
     attribution policy verdict checks render bench compare preview doctor api cli
     __main__""".split()  # noqa: SIM905
 JOB_LIBRARIES = {"torch", "transformer_engine", "nvtx"}
@@ -55,6 +57,11 @@ def test_imports_point_one_way():
 
     assert {part(module) for module in IMPORTS} == set(ORDER)
     assert backward == []
+
+
+def test_no_part_hides_a_public_name():
+    """Importing a part named `step` would replace the function `fp4audit.step`."""
+    assert set(ORDER).isdisjoint(fp4audit.__all__)
 
 
 def test_no_modules_import_each_other():

@@ -65,10 +65,10 @@ def test_flags_in_the_text():
     paragraphs = (each for page in OWN_PAGES for each in PAGES[f"docs/{page}.md"].split("\n\n"))
     text = "\n".join(each for each in paragraphs if "nsys" not in each.lower())
     # That `bench` takes underscores too has its own test.
-    shown = set(re.findall(r"`(--[a-z][\w.-]*)", text.replace("_", "-"))) - FLAGS_OF_JOBS
+    shown = {flag.replace("_", "-") for flag in re.findall(r"`(--[a-z][\w.-]*)", text)}
 
     assert len(shown) > 20
-    assert sorted(shown.difference(*FLAGS.values())) == []
+    assert sorted(shown.difference(FLAGS_OF_JOBS, *FLAGS.values())) == []
 
 
 def test_names_of_the_package():

@@ -10,8 +10,8 @@ from support import ROOT, RUNS, fp4audit, real, report_on, saved
 
 from fp4audit.attribution.inputs import load_job
 from fp4audit.audit.model import Collective, RehearsedRank
+from fp4audit.figures.links import load_of
 from fp4audit.kernels.classifier import Classifier
-from fp4audit.links import load_of
 
 DATA = ROOT / "tests" / "data" / "rehearsal"
 TWO_STAGES = DATA / "stage_loses_recipe.tar.xz"

@@ -12,12 +12,14 @@ from traffic import replicas
 import fp4audit as api
 from fp4audit.audit.model import ON_HOST, Collective, Kernel
 from fp4audit.bench.job_shapes import workload_of_audit
-from fp4audit.costs import step_times
-from fp4audit.pace import Pace, Range
+from fp4audit.compare.comparison import compare
+from fp4audit.figures.pace import Pace, Range
+from fp4audit.figures.ranks import step_times
 from fp4audit.policy.settings import Settings
 
 DATA = ROOT / "tests" / "data" / "step"
 WIDE_BF16, WIDE_FP8 = DATA / "wide_bf16.fp4audit.xz", DATA / "wide_fp8.fp4audit.xz"
+PARALLEL = sorted((DATA.parent / "parallel").glob("*.tar.xz"))
 CAST = "cast_transpose_general_kernel"
 BARE_US = {
     name: statistics.median(steps) * 1e3
@@ -336,3 +338,29 @@ def test_a_share_that_is_none_is_damage(tmp_path, share):
 def test_a_blocking_collective_is_no_slow_host(tmp_path):
     step = closing(with_traffic("gradients", 16, 50_000, ON_HOST), tmp_path)
     assert step["held_back_by"][0]["key"] == "communication" and step["gain"]["low"] > 1.1
+
+
+@pytest.mark.parametrize("path", PARALLEL, ids=lambda p: p.name)
+def test_every_command_means_one_rank_by_the_busiest(path):
+    audit = audit_of(path)
+    computing = {
+        rank.rank: sum(
+            k.total_us for k in audit.kernels if k.rank == rank.rank and k.role != "communication"
+        )
+        for rank in audit.ranks
+    }
+    busiest = f"rank {max(computing, key=computing.get)}, the busiest"
+
+    assert busiest in " ".join(compare(("a", audit), ("b", audit), Settings()).notes)
+    assert busiest in " ".join(workload_of_audit(audit, Settings()).notes)
+
+
+def test_the_step_and_its_gain_are_of_the_same_rank(tmp_path):
+    audit = replicas(recording("clean_current"), 3)
+    for kernel in audit.kernels:
+        kernel.total_us *= 1.1 if kernel.rank == 1 else 1
+
+    text = fp4audit("report", saved(audit, tmp_path)).text
+
+    assert "untraced on rank 1" in text
+    assert "for the whole step of rank 1" in text

@@ -9,7 +9,7 @@ from fp4audit.attribution.merge import merge
 from fp4audit.attribution.sources import Part
 from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit.model import Audit, Gap, Kernel, Note
-from fp4audit.costs import by_rank, precision_shares
+from fp4audit.figures.costs import by_rank, precision_shares
 from fp4audit.kernels.names import is_cut
 from fp4audit.precision import BITS, is_low
 from fp4audit.wording import some, spans

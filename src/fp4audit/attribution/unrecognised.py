@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Audit, Gap, Kernel, Note, UnusedWeight
-from fp4audit.costs import MATERIAL_SHARE, by_rank
+from fp4audit.figures.costs import MATERIAL_SHARE, by_rank
 from fp4audit.precision import nominal_speed
 from fp4audit.wording import duration, fold, short_kernel, some
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PASSES, PRE_QUANTIZED, RECIPES, bits_of
 from fp4audit.bench.record import Measurement, Record, Shape, Timing
 from fp4audit.bench.results import Figure
-from fp4audit.costs import peak_tflops
+from fp4audit.figures.costs import peak_tflops
 from fp4audit.precision import BITS
 
 

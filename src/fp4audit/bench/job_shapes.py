@@ -6,10 +6,9 @@ from fp4audit.audit.model import Audit, Gemm
 from fp4audit.bench.alignment import EXPERT_PADDING, padded_for_experts
 from fp4audit.bench.recipes import PASSES
 from fp4audit.bench.record import Job, JobGemm, Shape, Workload
-from fp4audit.checks import host_bound
-from fp4audit.costs import by_rank, timed_steps
 from fp4audit.errors import InputError
-from fp4audit.pace import Pace, is_power_capped
+from fp4audit.figures.pace import paces, power_capped_ranks
+from fp4audit.figures.ranks import busiest_rank, timed_steps
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Settings
 from fp4audit.render.summary import rehearsed
@@ -20,13 +19,10 @@ _Key = tuple[int, int, int, int, str | None]
 
 
 def workload_of_audit(audit: Audit, settings: Settings) -> Workload:
-    steps = {rank.rank: rank.steps or 1 for rank in audit.ranks}
-    ranks = by_rank(audit.gemms)
-    # The rank with the most GEMM time is the one that the others wait for.
-    busiest = max(
-        ranks, key=lambda r: sum(g.total_gemm_us for g in ranks[r]) / steps.get(r, 1), default=0
-    )
-    groups = _group(ranks.get(busiest, []), Intent(audit, settings))
+    timed = timed_steps(audit)
+    rank = busiest_rank(audit, timed)
+    steps, own = rank.steps or 1, [gemm for gemm in audit.gemms if gemm.rank == rank.rank]
+    groups = _group(own, Intent(audit, settings))
     if not groups:
         raise InputError("it holds no linear layer with a known shape; make it with `check`")
     shapes: dict[str, Shape] = {}
@@ -37,23 +33,25 @@ def workload_of_audit(audit: Audit, settings: Settings) -> Workload:
             name += f" ({tokens}x{inputs}x{outputs})"
         calls = dict.fromkeys(PASSES, 0.0)
         for gemm in gemms:
-            calls[gemm.base_pass] += gemm.calls / steps.get(busiest, 1)
+            calls[gemm.base_pass] += gemm.calls / steps
         shapes[name] = Shape(name, tokens, inputs, outputs, calls, experts, kept_high)
-        kernels += _kernels(name, gemms, steps.get(busiest, 1))
-    rank = next((rank for rank in audit.ranks if rank.rank == busiest), None)
-    pace = rank and Pace.of(audit, rank, settings.of(host_bound.RULE)["max_idle_share"])
+        kernels += _kernels(name, gemms, steps)
+    pace = paces(audit, settings.host_bound_at).get(rank.rank)
+    is_capped = rank.rank in power_capped_ranks(audit)
     job = Job(
         audit.run.gpu,
-        gpus=audit.run.world_size or len(ranks),
+        gpus=audit.run.world_size or len(audit.ranks),
         step_us=pace.step_us if pace else None,
-        busy_us=rank.busy_us / rank.steps if rank and rank.busy_us and rank.steps else None,
+        busy_us=rank.step_busy_us if rank.busy_us and rank.steps else None,
         gemms=kernels,
-        steady=busiest in timed_steps(audit),
-        graphed=any(gemm.captured for gemm in ranks[busiest]),
-        late_launch_share=rank.late_launch_share if rank else None,
-        power_capped=bool(pace and not pace.is_host_bound and is_power_capped(audit, busiest)),
+        steady=rank.rank in timed,
+        graphed=any(gemm.captured for gemm in own),
+        late_launch_share=rank.late_launch_share,
+        power_capped=bool(pace and not pace.is_host_bound and is_capped),
     )
-    notes = [f"The shapes are those of rank {busiest}, the busiest."] * (len(ranks) > 1)
+    notes = []
+    if len(audit.ranks) > 1:
+        notes.append(f"The shapes are those of rank {rank.rank}, the busiest.")
     if any(shape.experts > 1 for shape in shapes.values()):
         notes.append(f"Experts get their mean tokens, padded to a multiple of {EXPERT_PADDING}.")
     if cast := rehearsed(audit):

@@ -7,8 +7,7 @@ from fp4audit.bench.figures import Timings
 from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PRE_QUANTIZED, RECIPES
 from fp4audit.bench.record import Job, JobGemm, Timing, Workload
 from fp4audit.bench.results import Campaign, Projection
-from fp4audit.checks import host_bound
-from fp4audit.pace import Pace, Range
+from fp4audit.figures.pace import Pace, Range
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import BITS, is_low, nominal_speed
 
@@ -70,8 +69,7 @@ def project(workload: Workload, timings: Timings, campaign: Campaign | None) -> 
     job = workload.job
     if obstacle(workload, timings) or job is None or not (job.step_us and job.busy_us):
         return []
-    limit = Settings().of(host_bound.RULE)["max_idle_share"]
-    pace = Pace(job.step_us, job.busy_us, limit, job.late_launch_share)
+    pace = Pace(job.step_us, job.busy_us, Settings().host_bound_at, job.late_launch_share)
     projections = []
     for recipe in RECIPES:
         change = _Change() if recipe == BF16 else _change(job, recipe, timings)

@@ -6,7 +6,7 @@ Times are microseconds. Recipes are keys of `recipes.RECIPES`, and come in its o
 from dataclasses import dataclass, field
 
 from fp4audit.bench.record import Record, Shape
-from fp4audit.pace import Range
+from fp4audit.figures.pace import Range
 
 
 @dataclass(frozen=True)

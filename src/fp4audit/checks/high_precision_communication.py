@@ -15,9 +15,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Collective, Gemm
-from fp4audit.communication import has_peers, size
-from fp4audit.costs import by_layer, step_times
 from fp4audit.data import load_rules
+from fp4audit.figures.communication import has_peers, size
+from fp4audit.figures.costs import by_layer
+from fp4audit.figures.ranks import step_times
 from fp4audit.precision import BITS, is_low
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import AT_LEAST_WARNING, Finding, Results, Where

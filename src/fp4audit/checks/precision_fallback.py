@@ -32,7 +32,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fp4audit.audit.model import Audit, Gap, Gemm
-from fp4audit.costs import by_layer, by_rank, work_shares
+from fp4audit.figures.costs import by_layer, by_rank, work_shares
+from fp4audit.figures.fallback_cost import fallback_cost
 from fp4audit.policy.exemptions import HEAD
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.labels import high_in_blocks
@@ -40,7 +41,6 @@ from fp4audit.policy.settings import Waiver
 from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.causes import cause_of, filter_without
-from fp4audit.verdict.fallback_cost import fallback_cost
 from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines, since
 from fp4audit.wording import count, fold, short_kernel, some, spans
 

@@ -22,10 +22,10 @@ amax updates and reductions, and the wait for the casts' launches, unless `host-
 
 from collections import defaultdict
 
-from fp4audit.costs import LayerCost, layer_costs
+from fp4audit.figures.costs import LayerCost, layer_costs
+from fp4audit.figures.whole_step import WholeStep
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where
-from fp4audit.verdict.whole_step import WholeStep, whole_step
 from fp4audit.wording import count, duration, fold
 
 RULE = "quantization-dominated"
@@ -34,7 +34,7 @@ NEEDS = ("timing",)
 
 def check(case: Case) -> Results:
     yield from _in_layers(case)
-    if isinstance(step := whole_step(case), WholeStep):
+    if isinstance(step := case.whole_step, WholeStep):
         yield from _outside_layers(case, step)
 
 

@@ -14,8 +14,8 @@ from operator import attrgetter
 from statistics import median, median_high, median_low
 
 from fp4audit.audit.model import ON_HOST, Audit
-from fp4audit.communication import exposed_us
-from fp4audit.costs import step_times
+from fp4audit.figures.communication import exposed_us
+from fp4audit.figures.ranks import step_times
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
 from fp4audit.wording import count, duration, some, spans

@@ -17,8 +17,8 @@ each master weight as a single row, which only the generic kernel can do.
 from collections import defaultdict
 
 from fp4audit.audit.model import Gemm, Kernel
-from fp4audit.budget import kernel_times
 from fp4audit.data import load_rules
+from fp4audit.figures.budget import kernel_times
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.kernels.families import kernel_family
 from fp4audit.verdict.case import Case

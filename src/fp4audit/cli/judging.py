@@ -66,7 +66,7 @@ class Judging:
 
         `stem` is as for `save_path`, and `beside` are further files that will be written.
         """
-        from fp4audit.links import Links
+        from fp4audit.figures.links import Links
         from fp4audit.policy.loading import load_settings
 
         if self.share and not self.share.name.endswith(".tar.xz"):

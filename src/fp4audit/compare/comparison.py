@@ -12,7 +12,8 @@ from fp4audit.compare.memory import memory
 from fp4audit.compare.results import Comparison, Side
 from fp4audit.compare.runs import View, views
 from fp4audit.compare.waterfall import waterfall
-from fp4audit.costs import FEWEST_TIMED_STEPS, by_rank, precision_shares
+from fp4audit.figures.costs import by_rank, precision_shares
+from fp4audit.figures.ranks import FEWEST_TIMED_STEPS
 from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.settings import Settings
 from fp4audit.render.summary import rehearsed

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from fp4audit.budget import kernel_times
 from fp4audit.compare.results import KernelChange
 from fp4audit.compare.runs import View
+from fp4audit.figures.budget import kernel_times
 from fp4audit.kernels.families import kernel_family
 
 # Clocks alone move a kernel by a tenth from run to run.

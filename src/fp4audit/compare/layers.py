@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fp4audit.audit.model import PASSES, Gemm
 from fp4audit.compare.results import LayerChange
 from fp4audit.compare.runs import View
-from fp4audit.costs import by_layer
+from fp4audit.figures.costs import by_layer
 from fp4audit.wording import split_index
 
 # A power-capped card's clock alone moves a layer's time by up to a tenth from run to run.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fp4audit.audit.model import Gemm, Layer
 from fp4audit.compare.results import Memory, Peak
 from fp4audit.compare.runs import View
-from fp4audit.costs import by_layer
+from fp4audit.figures.costs import by_layer
 from fp4audit.precision import is_low
 
 _HIGH_BYTES = 2

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fp4audit.audit.model import Audit, Gemm, Rank
-from fp4audit.costs import step_times, timed_steps
+from fp4audit.figures.ranks import busiest_rank, step_times, timed_steps
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,14 @@ def views(base: tuple[str, Audit], candidate: tuple[str, Audit]) -> tuple[View, 
     (_, first), (_, second) = base, candidate
     numbers = {rank.rank for rank in first.ranks}
     shared = [rank for rank in second.ranks if rank.rank in numbers]
-    later = _busiest(shared or second.ranks)
-    earlier = _busiest([rank for rank in first.ranks if rank.rank == later.rank] or first.ranks)
+    later = busiest_rank(second, timed_steps(second), shared)
+    twins = [rank for rank in first.ranks if rank.rank == later.rank]
+    earlier = busiest_rank(first, timed_steps(first), twins)
     # Tracing slows the host, so a traced step is never set against an untraced one.
     pairs = ((first, earlier), (second, later))
     has_untraced = all(rank.rank in step_times(audit, "untraced") for audit, rank in pairs)
     phase = "untraced" if has_untraced else "measured"
     return _view(*base, earlier, phase), _view(*candidate, later, phase), phase
-
-
-def _busiest(ranks: list[Rank]) -> Rank:
-    return max(ranks, key=lambda rank: rank.step_busy_us, default=Rank(0))
 
 
 def _view(name: str, audit: Audit, rank: Rank, phase: str) -> View:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from fp4audit.audit.model import Gemm
-from fp4audit.budget import step_budget
 from fp4audit.compare.results import Part
 from fp4audit.compare.runs import View
+from fp4audit.figures.budget import step_budget
 from fp4audit.precision import is_low
 
 _TITLES = {

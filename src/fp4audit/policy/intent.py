@@ -79,6 +79,10 @@ class Intent:
         forward = (g for g in self._gemms if g.pass_ == "fprop" and g.module in linear)
         return max((gemm.m or 0 for gemm in forward), default=0)
 
+    def is_head(self, gemm: Gemm) -> bool:
+        layer = self.layer_of(gemm)
+        return bool(layer and layer.maps_to_vocabulary) or self.of(gemm).exempt == HEAD
+
     def is_fallback(self, gemm: Gemm) -> bool:
         return falls_short(gemm.executed, self.of(gemm).precision or "")
 

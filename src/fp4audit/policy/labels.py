@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from fp4audit.audit.model import Gemm, Layer
-from fp4audit.costs import MATERIAL_SHARE, work_shares
 from fp4audit.data import load_rules
+from fp4audit.figures.costs import MATERIAL_SHARE, work_shares
 from fp4audit.policy.exemptions import exemption
 
 # Dense blocks have no router, and a hybrid model may have experts in few of its blocks.

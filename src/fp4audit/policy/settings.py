@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fp4audit.audit.model import Audit
 from fp4audit.data import load_rules
-from fp4audit.links import Links
+from fp4audit.figures.links import Links
 from fp4audit.patterns import Pattern
 
 SEVERITIES = ("note", "warning", "error")
@@ -69,6 +69,11 @@ class Settings:
     @property
     def failing_severities(self) -> tuple[str, ...]:
         return SEVERITIES[SEVERITIES.index(self.fail_on) :]
+
+    @property
+    def host_bound_at(self) -> float:
+        """The share of idle time from which the host is taken to set a step's pace."""
+        return float(self.of("host-bound")["max_idle_share"])
 
     @property
     def rule_names(self) -> list[str]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from fp4audit.communication import has_peers
-from fp4audit.costs import MATERIAL_SHARE
+from fp4audit.figures.communication import has_peers
+from fp4audit.figures.costs import MATERIAL_SHARE
+from fp4audit.figures.whole_step import WholeStep
 from fp4audit.precision import UNKNOWN, is_low
 from fp4audit.verdict.finding import Unjudged
 from fp4audit.verdict.holdbacks import holdbacks
 from fp4audit.verdict.judge import Report
-from fp4audit.verdict.whole_step import WholeStep, whole_step
 from fp4audit.wording import duration
 
 _JSON_KEYS = (
@@ -20,7 +20,7 @@ _JSON_KEYS = (
 
 class Closing:
     def __init__(self, report: Report) -> None:
-        self._report, found = report, whole_step(report)
+        self._report, found = report, report.whole_step
         self.step = found if isinstance(found, WholeStep) else None
         self.withheld = found.reason if isinstance(found, Unjudged) else None
         is_meant = self.step and (self.step.low_gemm_us or is_low(report.intent.default.precision))
@@ -73,7 +73,7 @@ class Closing:
             yield f"{time} of GEMMs of unknown precision count as BF16"
         if self._report.audit.rehearsal:
             yield "a rehearsal's step is its kernels alone, without communication or idle time"
-        if step.is_traced:
+        if step.rank.rank not in self._report.paces:
             yield "the step is a traced one, so it includes the profiler's cost"
 
 

@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit, Recipe
-from fp4audit.budget import step_budget
-from fp4audit.costs import step_times
+from fp4audit.audit.model import Audit, Rank, Recipe
+from fp4audit.figures.budget import step_budget
+from fp4audit.figures.ranks import step_times
 from fp4audit.render import numerics, rehearsal, traffic
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, duration, some
@@ -24,8 +24,8 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     if shares := report.precision_shares:
         yield "GEMM work", work(shares)
     yield from numerics.facts(report)
-    if audit.ranks and not (audit.ranks[0].shares_gpu or audit.rehearsal):
-        yield from _time(audit)
+    if not (report.busiest_rank.shares_gpu or audit.rehearsal):
+        yield from _time(audit, report.busiest_rank)
     yield from rehearsal.facts(report)
     yield from traffic.facts(audit)
     if not audit.rehearsal and (peaks := peak_memory(audit)):
@@ -100,8 +100,7 @@ def clock(audit: Audit) -> str | None:
     return f"{mhz:.0f} MHz" + (f", held back by {throttled}" if throttled else "")
 
 
-def _time(audit: Audit) -> Iterator[tuple[str, str]]:
-    rank = audit.ranks[0]
+def _time(audit: Audit, rank: Rank) -> Iterator[tuple[str, str]]:
     budget = step_budget(audit, rank.rank)
     if not (total := sum(budget.values())):
         return

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import TextIO
 
 from fp4audit.audit.model import Audit, Gemm
-from fp4audit.budget import step_budget
-from fp4audit.costs import step_times
+from fp4audit.figures.budget import step_budget
+from fp4audit.figures.ranks import step_times
 from fp4audit.policy.intent import Intent
 from fp4audit.render import numerics, rehearsal, traffic
 from fp4audit.render.closing import Closing
@@ -37,7 +37,7 @@ def write(report: Report, out: TextIO) -> None:
         "unjudged": report.unjudged,
         "notes": [note.message for note in audit.notes],
         "work_shares": report.precision_shares,
-        "step_budget_us": step_budget(audit, audit.ranks[0].rank) if audit.ranks else {},
+        "step_budget_us": step_budget(audit, report.busiest_rank.rank),
         "whole_step": Closing(report).document(),
         "run": asdict(audit.run),
         "ranks": _ranks(audit),

@@ -8,7 +8,7 @@ from functools import cached_property
 from operator import attrgetter
 
 from fp4audit.audit.model import PASSES, Gemm
-from fp4audit.costs import LayerCost, layer_costs
+from fp4audit.figures.costs import LayerCost, layer_costs
 from fp4audit.render.marks import Mark, Marks, urgency
 from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report

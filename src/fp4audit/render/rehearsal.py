@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from fp4audit.communication import size
-from fp4audit.links import load_of
+from fp4audit.figures.communication import size
+from fp4audit.figures.links import load_of
 from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import duration
@@ -51,8 +51,9 @@ def turns(report: Report) -> list[Turn]:
 def facts(report: Report) -> Iterator[tuple[str, str]]:
     shown = every = turns(report)
     if len(every) > _MOST_LINES:
-        extremes = (max(every, key=lambda t: t.memory_bytes or 0), _busiest(every))
-        shown = [turn for turn in every if turn in (every[0], every[-1], *extremes)]
+        largest = max(every, key=lambda turn: turn.memory_bytes or 0)
+        ranks = {every[0].rank, every[-1].rank, largest.rank, report.busiest_rank.rank}
+        shown = [turn for turn in every if turn.rank in ranks]
     for turn in shown:
         name, *figures = (cell for cell in cells(report, turn) if cell)
         yield "rehearsal", f"{name}: {', '.join(figures)}"
@@ -86,7 +87,8 @@ def conclusions(report: Report) -> Iterator[str]:
             f"The stages of rank {few_spans(report.missing_ranks, 3)} were not rehearsed; "
             f"--rehearse auto/{audit.run.world_size} runs all."
         )
-    if every and (computing_us := _busiest(every).computing_us):
+    busiest = next((turn for turn in every if turn.rank == report.busiest_rank.rank), None)
+    if busiest and (computing_us := busiest.computing_us):
         slowest = max(every, key=lambda turn: turn.estimated_traffic_us or 0)
         if least_us := slowest.estimated_traffic_us:
             link, share = slowest.limiting_link, least_us / computing_us
@@ -114,7 +116,3 @@ def unrecorded_ranks(report: Report) -> int:
     if audit.rehearsal:
         return max((audit.run.world_size or 0) - len(audit.ranks), 0)
     return len(report.missing_ranks)
-
-
-def _busiest(every: list[Turn]) -> Turn:
-    return max(every, key=lambda turn: turn.computing_us or 0)

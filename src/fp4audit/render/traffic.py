@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fp4audit.audit.model import Audit, Collective
-from fp4audit.communication import exposed_us, size
-from fp4audit.costs import step_times
+from fp4audit.figures.communication import exposed_us, size
+from fp4audit.figures.ranks import step_times
 from fp4audit.wording import duration
 
 _JSON_KEYS = ("rank", "op", "bits", "type", "group_size", "purpose", "modules", "transport")

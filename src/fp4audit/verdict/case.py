@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from fp4audit import costs
 from fp4audit.audit import store
-from fp4audit.audit.model import Audit, Gemm
+from fp4audit.audit.model import Audit, Gemm, Rank
+from fp4audit.figures import costs, ranks
+from fp4audit.figures.pace import Pace, paces
+from fp4audit.figures.whole_step import WholeStep, whole_step
 from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Settings
@@ -33,7 +35,30 @@ class Case:
 
     @cached_property
     def timed_steps(self) -> dict[int, int]:
-        return costs.timed_steps(self.audit, self.by_rank)
+        return ranks.timed_steps(self.audit, self.by_rank)
+
+    @cached_property
+    def busiest_rank(self) -> Rank:
+        return ranks.busiest_rank(self.audit, self.timed_steps)
+
+    @cached_property
+    def paces(self) -> dict[int, Pace]:
+        return paces(self.audit, self.settings.host_bound_at)
+
+    @cached_property
+    def whole_step(self) -> WholeStep | Unjudged:
+        """The busiest rank's gain over BF16, from its traced steps if it has no others."""
+        if lack := self.lacks("timing"):
+            return lack
+        audit, rank = self.audit, self.busiest_rank
+        traced_us = ranks.step_times(audit, "measured").get(rank.rank, 0.0)
+        pace = self.paces.get(rank.rank) or Pace(
+            traced_us, rank.step_busy_us, self.settings.host_bound_at, rank.late_launch_share
+        )
+        if not (pace.step_us and any(k.total_us for k in audit.kernels if k.rank == rank.rank)):
+            return Unjudged("needs the times of whole steps")
+        estimate = whole_step(audit, rank, pace, self.intent.is_head)
+        return estimate or Unjudged("the traced kernels do not fit into the untraced steps")
 
     @cached_property
     def precision_shares(self) -> dict[str, float]:
@@ -55,7 +80,7 @@ class Case:
         if need in ("probe", "timing") and not self.audit.run.is_probed:
             return Unjudged("needs the layers that `check` records")
         if need == "timing" and not self.timed_steps:
-            steps = costs.FEWEST_TIMED_STEPS
+            steps = ranks.FEWEST_TIMED_STEPS
             return Unjudged(f"needs {steps} steadily timed steps on an unshared GPU")
         if need not in ("probe", "timing") and store.lacks(self.audit, need):
             return Unjudged("needs evidence that this older audit lacks; run `check` again")

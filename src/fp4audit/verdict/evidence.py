@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Gap
-from fp4audit.costs import MATERIAL_SHARE, work_shares
+from fp4audit.figures.costs import MATERIAL_SHARE, work_shares
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.verdict.case import Case

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp4audit.budget import KernelTime
-from fp4audit.communication import exposed_us
+from fp4audit.figures.budget import KernelTime
+from fp4audit.figures.communication import exposed_us
+from fp4audit.figures.fallback_cost import lost_time
+from fp4audit.figures.whole_step import WholeStep
 from fp4audit.kernels.families import kernel_family
 from fp4audit.precision import is_low
-from fp4audit.verdict.fallback_cost import lost_time
 from fp4audit.verdict.judge import Report
-from fp4audit.verdict.whole_step import WholeStep
 from fp4audit.wording import fold, some
 
 _MOST, _LEAST_STEP_SHARE = 3, 0.01
@@ -113,10 +113,10 @@ def _fix(report: Report, key: str) -> str:
 
 def _topic(report: Report, key: str) -> str:
     stack = report.stack
-    if key in ("casts", "idle") and stack.has_eager_casts:
-        return "eager-casts"
     if key == "idle":
-        return "host-with-graphs" if stack.has_graphs else "host"
+        return stack.idle_topic
+    if key == "casts" and stack.has_eager_casts:
+        return "eager-casts"
     calls = report.audit.attention
     if key == "attention" and calls and not any(call.fp8 or call.requested for call in calls):
         return "unquantized-attention"

@@ -35,8 +35,11 @@ class Stack:
         return is_torchao and bool(casts) and not any(name.startswith("triton_") for name in casts)
 
     @cached_property
-    def has_graphs(self) -> bool:
-        return any(gemm.captured for gemm in self._audit.gemms)
+    def idle_topic(self) -> str:
+        """The topic whose advice fits this job's idle time."""
+        if self.has_eager_casts:
+            return "eager-casts"
+        return "host-with-graphs" if any(gemm.captured for gemm in self._audit.gemms) else "host"
 
     def words(self, topic: str, file: str = "causes") -> dict[str, str]:
         """A topic's `text` and `fix` in a file of `rules/`, as this framework has them."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from fp4audit.bench.recipes import PASSES, title
 from fp4audit.bench.record import Shape
 from fp4audit.bench.results import BenchResult, Figure, Projection, ShapeResult
-from fp4audit.pace import Range
+from fp4audit.figures.pace import Range
 from fp4audit.wording import count
 
 SHAPE_HEADINGS = ("M x K x N", *map(str.title, PASSES), "Calls")

@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from fp4audit.audit.model import Audit
-from fp4audit.budget import step_budget
-from fp4audit.communication import size
+from fp4audit.audit.model import Audit, Rank
+from fp4audit.figures.budget import step_budget
+from fp4audit.figures.communication import size
 from fp4audit.precision import is_low
 from fp4audit.render import traffic
 from fp4audit.render.facts import gib, role_title
@@ -19,11 +19,10 @@ _HEADROOM = 1.18  # above the highest line, for the names of the phases
 _PHASE_TITLES = {"warmup": "warm-up"}
 
 
-def budget_chart(audit: Audit) -> BarChart | None:
+def budget_chart(audit: Audit, busiest: Rank) -> BarChart | None:
     """Of the first rank, and of the busiest if that is another."""
     if not audit.ranks:
         return None
-    busiest = max(audit.ranks, key=lambda rank: rank.step_busy_us)
     budgets = {rank.rank: step_budget(audit, rank.rank) for rank in (audit.ranks[0], busiest)}
     bars: list[Bar] = []
     legend = {}
@@ -37,8 +36,8 @@ def budget_chart(audit: Audit) -> BarChart | None:
             if time:
                 figure = f" {duration(time)}" if len(budgets) == 1 else ""
                 legend[role] = role_title(role) + figure
-        label = f"rank {rank}" + ", the busiest" * bool(bars) if len(audit.ranks) > 1 else ""
-        bars.append(Bar(label, [lane], duration(total)))
+        label = f"rank {rank}, the busiest" if rank == busiest.rank else f"rank {rank}"
+        bars.append(Bar(label if len(audit.ranks) > 1 else "", [lane], duration(total)))
     return BarChart(bars, legend) if bars else None
 
 

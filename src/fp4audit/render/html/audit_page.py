@@ -66,7 +66,7 @@ def _values(report: Report) -> dict[str, object]:
         "layer_map": layer_map(audit, marks),
         "error_map": error_map(report),
         "rank_map": rank_map(audit, marks),
-        "budget": budget_chart(audit),
+        "budget": budget_chart(audit, report.busiest_rank),
         "timeline": timeline_chart(report),
         "traffic": traffic_table(audit),
         "casts": casts_chart(rows, slow_casts),
@@ -99,7 +99,7 @@ def _tiles(report: Report, closing: Closing) -> Iterator[Tile]:
         name = (default.precision or "").upper() if is_met else "low precision"
         share = shares[default.precision or ""] if is_met else low
         yield Tile(f"GEMM work in {name}", f"{share:.1%}", facts.work(shares))
-    if audit.ranks and (steps := facts.step_durations(audit, audit.ranks[0].rank)):
+    if steps := facts.step_durations(audit, report.busiest_rank.rank):
         (name, time), *others = reversed(steps.items())
         beside = [f"{duration(other)} {how}" for how, other in others]
         yield Tile("Step", duration(time), "; ".join([name, *beside]))

@@ -1,4 +1,4 @@
-"""Figures that checks and reports both derive from an audit's collectives."""
+"""The time and the bytes of a rank's collectives."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fp4audit.audit.model import ROLES, Audit, Kernel
-from fp4audit.costs import step_times
+from fp4audit.figures.ranks import step_times
 from fp4audit.kernels.classifier import Classifier
 
 

@@ -1,21 +1,16 @@
-"""Figures that checks and reports both derive from an audit."""
+"""The work and the time of GEMMs, by rank, layer and precision."""
 
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from fp4audit.audit.model import Audit, Gemm
+from fp4audit.audit.model import Gemm
 from fp4audit.data import load_rules
 from fp4audit.precision import LOW, nominal_speed
 
-# The fewest measured steps from which a timing is judged.
-FEWEST_TIMED_STEPS = 3
-# Alone on a GPU, a GEMM's time spreads by 1-2%. On a shared one, the others' turns fall into it.
-MOST_SPREAD = 0.08
 # A pass leaves no more than this of a process's GEMM work unexplained.
 MATERIAL_SHARE = 0.02
 _SPEEDS = {precision: nominal_speed(precision) for precision in LOW}
@@ -61,24 +56,6 @@ def by_layer(gemms: Iterable[Gemm]) -> Iterator[LayerGemms]:
         yield from [(rank, module, own) for module, own in modules.items() if module is not None]
 
 
-def timed_steps(audit: Audit, gemms: Mapping[int, list[Gemm]] | None = None) -> dict[int, int]:
-    """The measured steps of each rank whose timings can be trusted."""
-    gemms = gemms or by_rank(audit.gemms)
-    return {
-        rank.rank: rank.steps
-        for rank in audit.ranks
-        if rank.steps >= FEWEST_TIMED_STEPS
-        and rank.busy_us
-        and not rank.shares_gpu
-        and _is_steady(gemms.get(rank.rank, []))
-    }
-
-
-def _is_steady(gemms: list[Gemm]) -> bool:
-    spread = sum([gemm.spread_us or 0 for gemm in gemms])
-    return spread <= MOST_SPREAD * sum([gemm.gemm_us or 0 for gemm in gemms])
-
-
 def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Iterator[LayerCost]:
     """Of the ranks in `steps`. A large job has a million GEMMs, hence the plain loop."""
     for rank, module, gemms in layers:
@@ -116,17 +93,6 @@ def precision_shares(ranks: Mapping[int, list[Gemm]]) -> dict[str, float]:
         for gemm, share in zip(gemms, work_shares(gemms), strict=True):
             shares[gemm.executed] += share
     return {name: shares[name] / len(ranks) for name in sorted(shares, key=lambda n: -shares[n])}
-
-
-def step_times(audit: Audit, phase: str) -> dict[int, float]:
-    """Each rank's median step in a phase. A rehearsal waits for no peer, so its kernels count."""
-    if audit.rehearsal:
-        return {rank.rank: rank.step_busy_us for rank in audit.ranks if rank.steps and rank.busy_us}
-    durations: dict[int, list[float]] = defaultdict(list)
-    for step in audit.steps:
-        if step.phase == phase and step.duration_us:
-            durations[step.rank].append(step.duration_us)
-    return {rank: statistics.median(values) for rank, values in durations.items()}
 
 
 def peak_tflops(gpu: str | None, bits: int) -> float | None:

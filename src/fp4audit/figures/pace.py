@@ -5,9 +5,9 @@
 
 from dataclasses import dataclass, replace
 
-from fp4audit.audit.model import ON_HOST, Audit, Rank
-from fp4audit.communication import exposed_us
-from fp4audit.costs import step_times
+from fp4audit.audit.model import ON_HOST, Audit
+from fp4audit.figures.communication import exposed_us
+from fp4audit.figures.ranks import step_times
 
 # What a pause is taken to gain at most, on a card at its power cap.
 _MOST_AFTER_A_PAUSE = 1.05
@@ -40,26 +40,13 @@ class Pace:
     host_bound_at: float  # the share of idle time from which the host is taken to set the pace
     traced_share: float | None = None  # of the GEMMs' launches, those that found the GPU waiting
 
-    @classmethod
-    def of(cls, audit: Audit, rank: Rank, host_bound_at: float) -> "Pace | None":
-        """The step as the job would sustain it, if it has untraced steps.
-
-        They follow the profiler's pause, after which a power-capped card runs faster for a while.
-        The traced steps have its lasting clock, and at least half of their idle time is real.
-        """
-        if not (step_us := step_times(audit, "untraced").get(rank.rank)):
-            return None
-        # Waiting for other ranks in a collective of the CPU says nothing of the host's pace.
-        blocked_us = exposed_us(c for c in audit.collectives if c.transport == ON_HOST)[rank.rank]
-        pace = cls(step_us, rank.step_busy_us + blocked_us, host_bound_at, rank.late_launch_share)
-        if pace.is_host_bound or not is_power_capped(audit, rank.rank):
-            return pace
-        least_us = (pace.busy_us + step_times(audit, "measured").get(rank.rank, 0.0)) / 2
-        return replace(pace, step_us=max(step_us, min(least_us, _MOST_AFTER_A_PAUSE * step_us)))
-
     @property
     def idle_us(self) -> float:
         return max(self.step_us - self.busy_us, 0.0)
+
+    @property
+    def idle_share(self) -> float:
+        return self.idle_us / self.step_us
 
     @property
     def is_host_bound(self) -> bool:
@@ -71,7 +58,7 @@ class Pace:
 
         Idle time may also be a fixed wait, as for data, and tracing slows the host.
         """
-        idle_share = self.idle_us / self.step_us
+        idle_share = self.idle_share
         most = min(idle_share / self.host_bound_at, 1.0)
         if self.traced_share is None:
             return Range.around(1.0 if self.is_host_bound else idle_share, 0.0, most)
@@ -93,6 +80,24 @@ class Pace:
         )
 
 
-def is_power_capped(audit: Audit, rank: int) -> bool:
-    own = (s for s in audit.samples if s.rank == rank and s.phase == "measured")
-    return any("power cap" in sample.throttled for sample in own)
+def paces(audit: Audit, host_bound_at: float) -> dict[int, Pace]:
+    """The step that each rank would sustain, of those with untraced steps.
+
+    They follow the profiler's pause, after which a power-capped card runs faster for a while.
+    The traced steps have its lasting clock, and at least half of their idle time is real.
+    """
+    untraced, traced = step_times(audit, "untraced"), step_times(audit, "measured")
+    # Waiting for other ranks in a collective of the CPU says nothing of the host's pace.
+    blocked_us = exposed_us(row for row in audit.collectives if row.transport == ON_HOST)
+    capped, found = power_capped_ranks(audit), {}
+    for rank in (rank for rank in audit.ranks if rank.rank in untraced):
+        step_us, busy_us = untraced[rank.rank], rank.step_busy_us + blocked_us[rank.rank]
+        pace = Pace(step_us, busy_us, host_bound_at, rank.late_launch_share)
+        least_us = min((busy_us + traced.get(rank.rank, 0.0)) / 2, _MOST_AFTER_A_PAUSE * step_us)
+        lasting = replace(pace, step_us=max(step_us, least_us))
+        found[rank.rank] = lasting if rank.rank in capped and not lasting.is_host_bound else pace
+    return found
+
+
+def power_capped_ranks(audit: Audit) -> set[int]:
+    return {s.rank for s in audit.samples if s.phase == "measured" and "power cap" in s.throttled}

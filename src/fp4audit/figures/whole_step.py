@@ -1,17 +1,15 @@
 """What the whole step gains over BF16: an estimate from the one run that was seen."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fp4audit.audit.model import Audit, Collective, Gemm, Rank
-from fp4audit.budget import KernelTime, kernel_times
-from fp4audit.communication import exposed_us, transfers
-from fp4audit.costs import MATERIAL_SHARE, peak_tflops, step_times
-from fp4audit.pace import NOTHING, Pace, Range
-from fp4audit.policy.exemptions import HEAD
+from fp4audit.figures.budget import KernelTime, kernel_times
+from fp4audit.figures.communication import exposed_us, transfers
+from fp4audit.figures.costs import MATERIAL_SHARE, peak_tflops
+from fp4audit.figures.pace import NOTHING, Pace, Range
 from fp4audit.precision import BITS, is_low, nominal_speed
-from fp4audit.verdict.case import Case
-from fp4audit.verdict.finding import Unjudged
 
 # A reference is a short burst, for which a power-capped card holds a higher clock than for a job.
 _OF_A_REFERENCE = Range(0.97, 1.0, 1.12)
@@ -27,12 +25,11 @@ _QUANTIZED_TRAFFIC = ("weights", "activations", "expert tokens")
 
 @dataclass(frozen=True)
 class WholeStep:
-    """Times are microseconds in one step of the rank that computes the longest."""
+    """Times are microseconds in one step of `rank`."""
 
     rank: Rank
     pace: Pace
     kernels: list[KernelTime]
-    is_traced: bool  # there are no untraced steps
     low_gemm_us: float
     saved_us: Range  # by the GEMMs in low precision
     layer_casts_us: float
@@ -54,17 +51,12 @@ class WholeStep:
         return self.tokens and self.tokens * 1e6 / self.pace.step_us
 
 
-def whole_step(case: Case) -> WholeStep | Unjudged:
-    if lack := case.lacks("timing"):
-        return lack
-    audit, rank = case.audit, _busiest(case)
-    gemms, kernels = case.by_rank.get(rank.rank, []), kernel_times(audit, rank.rank)
-    limit = case.settings.of("host-bound")["max_idle_share"]
-    untraced = Pace.of(audit, rank, limit)
-    traced_us = step_times(audit, "measured").get(rank.rank, 0.0)
-    pace = untraced or Pace(traced_us, rank.step_busy_us, limit, rank.late_launch_share)
-    if not (pace.step_us and kernels):
-        return Unjudged("needs the times of whole steps")
+def whole_step(
+    audit: Audit, rank: Rank, pace: Pace, is_head: Callable[[Gemm], bool]
+) -> WholeStep | None:
+    """Estimates a rank's step in BF16. None if its traced kernels do not fit into its step."""
+    gemms = [gemm for gemm in audit.gemms if gemm.rank == rank.rank]
+    kernels = kernel_times(audit, rank.rank)
     low = [gemm for gemm in gemms if is_low(gemm.executed) and gemm.gemm_us]
     low_us = sum(gemm.total_gemm_us for gemm in low)
     saved = sum((_saved(gemm, audit) * (gemm.calls / rank.steps) for gemm in low), NOTHING)
@@ -79,13 +71,12 @@ def whole_step(case: Case) -> WholeStep | Unjudged:
     # Only the launches that were waited for were seen.
     all_launches = launches * (-1 / max(pace.host_share.expected, 0.01))
     if (bf16_step := pace.changed(added, all_launches)).low <= 0:
-        return Unjudged("the traced kernels do not fit into the untraced steps")
+        return None
     tflops, peak_share = _throughput(gemms, audit, rank.steps * pace.step_us)
     return WholeStep(
         rank,
         pace,
         kernels,
-        is_traced=not untraced,
         low_gemm_us=low_us / rank.steps,
         saved_us=saved,
         layer_casts_us=sum(gemm.total_quantize_us for gemm in gemms) / rank.steps,
@@ -96,18 +87,8 @@ def whole_step(case: Case) -> WholeStep | Unjudged:
         referenced_share=sum(g.total_gemm_us for g in low if g.bf16_us) / (low_us or 1),
         tflops=tflops,
         peak_share=peak_share,
-        tokens=_tokens(case, gemms, rank.steps),
+        tokens=_tokens(gemms, rank.steps, is_head),
     )
-
-
-def _busiest(case: Case) -> Rank:
-    """The others wait for it, inside their communication kernels."""
-    computing = dict.fromkeys(case.timed_steps, 0.0)
-    for kernel in case.audit.kernels:
-        if kernel.rank in computing and kernel.role != "communication":
-            computing[kernel.rank] += kernel.total_us / case.timed_steps[kernel.rank]
-    number = max(computing, key=computing.__getitem__)
-    return next(rank for rank in case.audit.ranks if rank.rank == number)
 
 
 def _saved(gemm: Gemm, audit: Audit) -> Range:
@@ -170,14 +151,13 @@ def _throughput(
     return sum(tflops.values()), share if len(peaks) == len(tflops) else None
 
 
-def _tokens(case: Case, gemms: list[Gemm], steps: int) -> float | None:
+def _tokens(gemms: list[Gemm], steps: int, is_head: Callable[[Gemm], bool]) -> float | None:
     """The rows that the output head trains on, if another layer trains on as many."""
     rows: Counter[str | None] = Counter()
     head = None
     for gemm in gemms:
         if gemm.pass_ == "fprop" and gemm.module and gemm.m and not gemm.forward_only:
             rows[gemm.module] += gemm.calls * gemm.m
-            layer = case.intent.layer_of(gemm)
-            if (layer and layer.maps_to_vocabulary) or case.intent.of(gemm).exempt == HEAD:
+            if is_head(gemm):
                 head = gemm.module
     return rows[head] / steps if head and list(rows.values()).count(rows[head]) > 1 else None

@@ -1,7 +1,7 @@
 """How much of a step is lost to GEMMs that ran above their requested precision."""
 
 from fp4audit.audit.model import Audit, Gemm
-from fp4audit.costs import step_times
+from fp4audit.figures.ranks import step_times
 from fp4audit.precision import falls_short, lowest, nominal_speed
 from fp4audit.wording import duration
 
