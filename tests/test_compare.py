@@ -7,7 +7,7 @@ import pytest
 from output_support import replicated
 from support import RECORDINGS, as_file, fp4audit, recording
 
-from fp4audit.audit.model import Gap
+from fp4audit.audit.model import Gap, Gemm, Layer
 from fp4audit.compare.comparison import compare as compare_audits
 from fp4audit.policy.settings import Settings
 
@@ -210,6 +210,53 @@ def test_recomputed_layers_and_padded_experts_do_the_same_work(compare):
 
     assert compare("moe", padded).json["unequal_work"] == []
     assert compare(FP8, "recompute").json["unequal_work"] == []
+
+
+def test_a_waiver_silences_a_rule_but_not_the_limit_that_was_given(compare, tmp_path):
+    (config := tmp_path / "waiver.toml").write_text(
+        'fail_on = "warning"\n[[allow]]\nmodules = "*"\nrule = "slower"\nreason = "a debug build"'
+    )
+
+    waived = compare(FP8, slowed(2), "--config", config)
+
+    (note,) = waived.findings("slower")
+    assert (waived.code, note["severity"], note["message"]) == (0, "note", "waived (a debug build)")
+    assert compare(FP8, slowed(2), "--config", config, "--max-slowdown", 10).code == 1
+
+
+@pytest.mark.parametrize(("role", "factor"), [("attention", 0.25), ("optimizer", 0)])
+def test_no_gate_holds_by_work_that_an_audit_cannot_weigh(compare, role, factor):
+    """The step is 3% longer, though it is spared some 7%."""
+    audit = slowed(1.03)
+    for kernel in (kernel for kernel in audit.kernels if kernel.role == role):
+        audit.ranks[0].busy_us -= (1 - factor) * kernel.total_us
+        kernel.total_us *= factor
+    audit.kernels = [kernel for kernel in audit.kernels if kernel.total_us]
+
+    result = compare(FP8, audit, "--max-slowdown", 5)
+
+    assert result.code == 3 and role in result.gaps
+    assert compare(FP8, audit, "--max-slowdown", 20).code == 0
+
+
+def test_shorter_sequences_in_unfused_attention_are_unequal_work(compare):
+    def attending(length):
+        audit = recording(FP8)
+        audit.layers.append(Layer(0, "scores", "product"))
+        audit.gemms.append(Gemm(0, "scores", "fprop", "bf16", 20, 32 * 8192, 128, length, 32))
+        return audit
+
+    assert "attention's GEMM work, by -50%" in compare(attending(4096), attending(2048)).stdout
+    assert compare(attending(4096), FP8).json["unequal_work"] == []
+
+
+def test_no_gate_holds_against_a_base_that_one_shared_gpu_slowed(compare):
+    base = of_ranks(2)
+    base.ranks[1].shares_gpu = True
+
+    result = compare(base, of_ranks(2), "--max-slowdown", 10)
+
+    assert (result.code, result.json["speedup"]) == (3, None)
 
 
 def test_a_gate_needs_one_kind_of_gpu_and_every_rank(compare):

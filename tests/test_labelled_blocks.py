@@ -62,6 +62,9 @@ FAULTS = {
         *blocks("TransformerBlock_0.TransformerLayer_{}.Linear_0"),
         (["TransformerBlock_0.TransformerLayer_7.Linear_1"], BF16, 2),
     ],
+    "blocks without numbers": blocks("model.decoder_layer", high=[7, 8]),
+    "MLPs without numbers": blocks("mlp", high=[7, 8]),
+    "Transformer Engine's own range": blocks("LayerNormMLP forward", high=[7, 8]),
     "a block beside a head": [*blocks(high=[7]), (["lm_head"], BF16, 300)],
 }
 HEALTHY = {
@@ -78,6 +81,8 @@ HEALTHY = {
     "a head in each numbered chunk": [
         ([f"chunk {n}"], *kernel) for n in range(4) for kernel in ((FP8, 900), (BF16, 70))
     ],
+    "an MLP as the head": [*blocks(), (["lm_head.mlp"], BF16, 300), (["mlp_head"], BF16, 300)],
+    "routers in MLPs without numbers": [*blocks("mlp"), (["mlp"], BF16, 100)],
     "routers": [*blocks(), *each_block("mlp", "router", duration=6)],
     "routers called gate": [*blocks(), *each_block("mlp", "gate", duration=6)],
     "unlabelled routers after three dense blocks": [*blocks(), *each_block(among=BLOCKS[3:])],

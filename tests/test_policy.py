@@ -6,7 +6,7 @@ import pytest
 from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
 from support import recording, report_on
 
-from fp4audit.audit.model import Gemm, Recipe
+from fp4audit.audit.model import Gemm, Layer, Recipe
 
 PARTS = ("disable_rht", "disable_stochastic_rounding", "disable_2d_quantization")
 
@@ -149,6 +149,35 @@ def test_what_matches_nothing_is_reported(judge, settings, rule, code, says):
     (finding,) = result.findings(rule)
     assert result.code == code
     assert says in f"{finding['message']} {finding['fix']}"
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        *("slow-rank", "host-bound", "dgrad-slowdown", "quantization-dominated"),
+        *("unfused-quantization", "high-precision-communication"),
+        *("slower", "diverged", "no-memory-saving"),
+    ],
+)
+def test_a_waiver_for_timings_or_for_compare_is_never_unused(judge, rule):
+    result = judge("clean_current", allow("*", f'rule = "{rule}"'))
+
+    assert (result.code, result.findings("unused-waiver")) == (0, [])
+
+
+@pytest.mark.parametrize("name", ["BackwardHead", "Forward"])
+@pytest.mark.parametrize("pass_", ["unknown", "dgrad"])
+def test_the_last_layer_is_told_by_its_passes_whatever_its_name(judge, name, pass_):
+    """After it comes a small GEMM that only a backward pass ran."""
+    audit = recording("clean_current")
+    for each in (*audit.gemms, *audit.layers):
+        each.module = each.module.replace("lm_head", name)
+    audit.layers.append(Layer(0, "node", "linear", in_features=7, out_features=7))
+    audit.gemms.append(Gemm(0, "node", pass_, "bf16", 1, 7, 7, 7))
+
+    result = judge(audit, "")
+
+    assert (result.code, result.findings("precision-fallback")) == (0, [])
 
 
 def test_one_node_does_not_miss_the_layers_of_another(judge):

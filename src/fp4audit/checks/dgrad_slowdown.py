@@ -22,6 +22,7 @@ from fp4audit.wording import count, duration, short_kernel
 
 RULE = "dgrad-slowdown"
 NEEDS = ("timing",)
+TIMED = True
 _Pair = tuple[Gemm, Gemm]  # a layer's Fprop and Dgrad
 _OF_THE_KERNEL = {
     "text": "the kernel is to blame: the one chosen for Dgrad's shape is slower",

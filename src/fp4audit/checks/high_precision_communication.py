@@ -25,6 +25,7 @@ from fp4audit.verdict.finding import AT_LEAST_WARNING, Finding, Results, Where
 from fp4audit.wording import duration
 
 RULE = "high-precision-communication"
+TIMED = True
 # The position of a gather, the part of it that quantized layers use, and a GEMM of each of those.
 _Uses = Iterator[tuple[int, float, list[Gemm]]]
 

@@ -14,6 +14,7 @@ from fp4audit.wording import duration
 
 RULE = "host-bound"
 NEEDS = ("peers", "timing")
+TIMED = True
 
 
 def check(case: Case) -> Results:

@@ -30,6 +30,7 @@ from fp4audit.wording import count, duration, fold
 
 RULE = "quantization-dominated"
 NEEDS = ("timing",)
+TIMED = True
 
 
 def check(case: Case) -> Results:

@@ -22,6 +22,7 @@ from fp4audit.wording import count, duration, some, spans
 
 RULE = "slow-rank"
 NEEDS = ("peers",)
+TIMED = True
 _LOWER_CLOCK = 0.95
 
 

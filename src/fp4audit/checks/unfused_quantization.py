@@ -27,6 +27,7 @@ from fp4audit.wording import count, duration, short_kernel, some
 
 RULE = "unfused-quantization"
 NEEDS = ("probe",)
+TIMED = True
 _KEYS = ("name", "other_causes", "tokens", "features", "expert_tokens")
 _PATHS = {row["tag"]: row for row in load_rules("alignment")["limit"] if "tag" in row}
 

@@ -4,7 +4,8 @@ Once its fault is mended, a waiver only stands ready to hide the fault's return.
 patterns is judged by itself.
 
 Timings vary from run to run, so a waiver for a rule that rests on them is reported only if it
-matches no layer. Nothing is reported for a run whose evidence is short.
+matches no layer. So is one for a rule of `compare`. Nothing is reported for a run whose evidence is
+short.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,6 @@ from fp4audit.verdict.finding import Finding, Results
 from fp4audit.verdict.judge import Report
 
 RULE = "unused-waiver"
-_TIMED = ("dgrad-slowdown", "host-bound", "quantization-dominated", "unfused-quantization")
 
 
 def check(case: Case) -> Results:
@@ -29,8 +29,9 @@ def review(report: Report) -> Iterator[Finding]:
     if report.gaps or RULE in unjudged or not waivers:
         return
     accounted_for = {*report.waivers.used, *unmatched(waivers, report.audit)}
+    steady = {rule.RULE for rule in report.rules if not getattr(rule, "TIMED", False)}
     for waiver in waivers:
-        if waiver.rule in _TIMED or waiver.rule in unjudged:
+        if waiver.rule and (waiver.rule not in steady or waiver.rule in unjudged):
             continue
         for pattern in waiver.modules:
             if (waiver, pattern) not in accounted_for:

@@ -18,7 +18,6 @@ from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.settings import Settings
 from fp4audit.render.summary import rehearsed
 from fp4audit.verdict.coverage import Coverage
-from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.stack import Stack
 from fp4audit.wording import some, spans
 
@@ -36,6 +35,7 @@ def compare(
     base, candidate, phase = views(base_audit, candidate_audit)
     other_shapes = _differing_shapes(base, candidate)
     unequal = work.differences(base, candidate)
+    obstacles = list(_obstacles(base, candidate, unequal))
     result = Comparison(
         _side(base),
         _side(candidate),
@@ -47,25 +47,23 @@ def compare(
         warnings=list(_differences(base, candidate, other_shapes)),
         kernels=kernel_changes(base, candidate),
         unequal_work=unequal or [],
+        has_comparable_steps=base.is_steady and candidate.is_steady and not obstacles,
+        doubtful_savings=work.doubtful_savings(base, candidate),
     )
-    obstacles = list(_obstacles(base, candidate, unequal))
     if slower.is_gate(result):
         result.gaps += [*obstacles, *_partial_views(base, candidate, settings)]
     elif unequal:
         result.warnings.append(f"{_unequal(unequal)} No speedup is given.")
     for run in (base, candidate):
         _add_doubts(result, run)
-    for said in diverged.check_losses(result):
-        if isinstance(said, Finding):
-            result.findings.append(said)
-        else:
-            result.notes.append(said.reason)
-    if base.is_steady and candidate.is_steady and not obstacles:
-        result.findings += slower.check_steps(result)
-    peaks = {peak.meter: (peak.base_bytes, peak.candidate_bytes) for peak in result.memory.peaks}
-    result.findings += no_memory_saving.check_peaks(
-        result.memory.least_saved_bytes or 0, peaks, settings
+    result.add(
+        [
+            (diverged.RULE, diverged.check(result)),
+            (slower.name(result), slower.check(result)),
+            (no_memory_saving.RULE, no_memory_saving.check(result)),
+        ]
     )
+    result.notes += result.unjudged.values()
     if len(candidate.audit.ranks) > 1:
         result.notes.append(f"The figures are those of rank {candidate.rank.rank}, the busiest.")
     if rehearsals := [run for run in (base, candidate) if run.audit.rehearsal]:
@@ -171,7 +169,8 @@ def _differences(base: View, candidate: View, other_shapes: list[str]) -> Iterat
 
 def _add_doubts(result: Comparison, run: View) -> None:
     result.gaps += [Gap(f"{run.name}: {gap.message}", gap.fix) for gap in run.audit.gaps]
-    if run.rank.shares_gpu:
+    # The ranks wait for each other, so one that shared its GPU stretched the step of all.
+    if any(rank.shares_gpu for rank in run.audit.ranks):
         advice = "Record it again, with the GPU to itself."
         result.gaps.append(Gap(f"{run.name} shared its GPU with another process.", advice))
     elif not (run.step_us and run.rank.steps and run.rank.busy_us):

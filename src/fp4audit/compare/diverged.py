@@ -12,16 +12,15 @@ Staying close for a dozen steps says nothing of convergence.
 import math
 import shlex
 import statistics
-from collections.abc import Iterator
 
 from fp4audit.compare.results import Comparison
-from fp4audit.verdict.finding import Finding, Unjudged
+from fp4audit.verdict.finding import Finding, Results, Unjudged
 
 RULE = "diverged"
 _LAST_STEPS = 3
 
 
-def check_losses(result: Comparison) -> Iterator[Finding | Unjudged]:
+def check(result: Comparison) -> Results:
     base, candidate, limits = result.base, result.candidate, result.settings.of(RULE)
     steps = sorted(
         s for s in base.losses.keys() & candidate.losses.keys() if math.isfinite(base.losses[s])
@@ -47,5 +46,4 @@ def check_losses(result: Comparison) -> Iterator[Finding | Unjudged]:
         f"the candidate's loss in step {end} is {both}",
         evidence=(f"in step {steps[0]} they were {first:#.4g} and {start:#.4g}",),
         fix=f"`fp4audit report {shlex.quote(candidate.name)}` names any layer with wrong numbers",
-        severity=limits["severity"],
     )

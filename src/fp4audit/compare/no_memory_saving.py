@@ -10,32 +10,28 @@ fires if that saving is over `min_peak_share` of the base's peak, and neither to
 NVML shows `min_realised_share` of it. Whether FP4 ran is the business of `precision-fallback`.
 """
 
-from collections.abc import Iterator, Mapping
-
-from fp4audit.policy.settings import Settings
-from fp4audit.verdict.finding import Finding
+from fp4audit.compare.results import Comparison
+from fp4audit.verdict.finding import Finding, Results
 
 RULE = "no-memory-saving"
 
 
-def check_peaks(
-    least_saving: int, peaks: Mapping[str, tuple[int, int]], settings: Settings
-) -> Iterator[Finding]:
-    """`peaks` holds each meter's bytes in the base and in the candidate."""
-    limits = settings.of(RULE)
-    if not peaks or least_saving <= limits["min_peak_share"] * min(b for b, _ in peaks.values()):
+def check(result: Comparison) -> Results:
+    limits, peaks = result.settings.of(RULE), result.memory.peaks
+    least_saving = result.memory.least_saved_bytes or 0
+    if not peaks or least_saving <= limits["min_peak_share"] * min(p.base_bytes for p in peaks):
         return
-    if max(old - new for old, new in peaks.values()) < limits["min_realised_share"] * least_saving:
+    if max(peak.saved_bytes for peak in peaks) < limits["min_realised_share"] * least_saving:
         yield Finding(
             RULE,
             f"the formats should save at least {_mib(least_saving)}, which the peak does not show",
             cause="wider copies are kept too, or the peak lies outside the forward pass",
             evidence=tuple(
-                f"{meter} peak {_mib(old)} in the base, {_mib(new)} in the candidate"
-                for meter, (old, new) in peaks.items()
+                f"{peak.meter} peak {_mib(peak.base_bytes)} in the base, "
+                f"{_mib(peak.candidate_bytes)} in the candidate"
+                for peak in peaks
             ),
             fix="look for save_original_input, and for a peak while loading or in the optimizer",
-            severity=limits["severity"],
         )
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fp4audit.audit.model import Gap
 from fp4audit.policy.settings import Settings
-from fp4audit.verdict.finding import Finding
-from fp4audit.verdict.judge import verdict_on
+from fp4audit.verdict.judge import Judgement
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class Memory:
 
 
 @dataclass
-class Comparison:
+class Comparison(Judgement):
     base: Side
     candidate: Side
     waterfall: list[Part]  # empty if either run lacks timed steps
@@ -122,18 +120,18 @@ class Comparison:
     memory: Memory
     max_slowdown: float | None = None  # percent
     settings: Settings = field(default_factory=Settings)
-    findings: list[Finding] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # why the runs may not be comparable
     kernels: list[KernelChange] = field(default_factory=list)  # the largest change first
     notes: list[str] = field(default_factory=list)
     unequal_work: list[str] = field(default_factory=list)  # what differs; there is no speedup then
+    has_comparable_steps: bool = False  # steady, of equal work and on one kind of GPU
+    # What may be less work rather than more speed, with the time that it saves.
+    doubtful_savings: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__(self.settings, has_layers=False)
 
     @property
     def speedup(self) -> float | None:
         base, candidate = self.base.step_us, self.candidate.step_us
         return base / candidate if base and candidate and not self.unequal_work else None
-
-    @property
-    def verdict(self) -> str:
-        return verdict_on(self.findings, self.gaps, self.settings)

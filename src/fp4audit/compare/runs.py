@@ -38,11 +38,12 @@ def views(base: tuple[str, Audit], candidate: tuple[str, Audit]) -> tuple[View, 
 
 
 def _view(name: str, audit: Audit, rank: Rank, phase: str) -> View:
+    is_shared = any(each.shares_gpu for each in audit.ranks)
     return View(
         name,
         audit,
         rank,
         gemms=[gemm for gemm in audit.gemms if gemm.rank == rank.rank],
-        step_us=None if rank.shares_gpu else step_times(audit, phase).get(rank.rank),
+        step_us=None if is_shared else step_times(audit, phase).get(rank.rank),
         is_steady=rank.rank in timed_steps(audit),
     )

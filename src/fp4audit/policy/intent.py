@@ -40,12 +40,7 @@ class Intent:
         self._ends = layers_at_the_ends(audit, ends["start_share"], ends["tail_share"])
         self._gemms = audit.gemms
         self._layers = {(layer.rank, layer.module): layer for layer in audit.layers}
-        # A GEMM that only a backward pass ran is named after its autograd node.
-        self._last = {
-            layer.rank: layer
-            for layer in audit.layers
-            if layer.kind == "linear" and "Backward" not in layer.module
-        }
+        self._last = _last_layers(audit)
         self._is_stated = settings.expect is not None
         is_declared = any(layer.declared for layer in audit.layers)
         self._is_refined = bool(self._map or self._guards_heads or is_declared)
@@ -140,6 +135,13 @@ class Intent:
             if patterns:
                 return entry
         return None
+
+
+def _last_layers(audit: Audit) -> dict[int, Layer]:
+    """Each rank's last linear layer. What only a backward pass ran comes later, and is none."""
+    forward = {(g.rank, g.module) for g in audit.gemms if g.pass_ == "fprop"}
+    linear = (x for x in audit.layers if x.kind == "linear" and (x.rank, x.module) in forward)
+    return {layer.rank: layer for layer in linear}
 
 
 def _runs_below(executed: str, requested: str | None) -> bool:

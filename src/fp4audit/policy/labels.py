@@ -75,8 +75,9 @@ def _unnamed_routers(found: dict[str, float], labels: dict[str, _Label]) -> set[
 
 
 def _block_of(name: str) -> str:
-    """The label up to its block's number; empty outside the blocks."""
-    patterns = load_rules("ranges")["blocks"]["numbered"]
+    """The label up to its block's number or name; empty outside the blocks."""
+    rules = load_rules("ranges")["blocks"]
+    patterns = (*rules["numbered"], rules["unnumbered"])
     match = next(filter(None, (re.search(each, name, re.IGNORECASE) for each in patterns)), None)
     if not match or _pattern("heads").fullmatch(name[: match.start()].rstrip("./")):
         return ""

@@ -1,6 +1,6 @@
 """Runs the rules over an audit and gives the verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,44 +15,66 @@ EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 class Rule(Protocol):
-    """A module. It may also have `NEEDS`, and a `review(report)` for when all rules have spoken."""
+    """A module that judges a case.
+
+    It may also have `NEEDS`; `TIMED`, if noise can decide whether it fires; and a `review(report)`
+    for when all rules have spoken.
+    """
 
     RULE: str
 
     def check(self, case: Case) -> Results: ...
 
 
-class Report(Case):
+class Judgement:
+    """What rules said of an audit or of a comparison, under the settings and their waivers."""
+
+    def __init__(self, settings: Settings, has_layers: bool) -> None:
+        self.settings = settings
+        self.waivers = Waivers(settings.waivers, has_layers)
+        self.findings: list[Finding] = []  # the most severe first
+        self.waived: list[Finding] = []  # the notes in `findings` on waivers
+        self.gaps: list[Gap] = []
+        self.unjudged: dict[str, str] = {}  # the reason for each rule
+
+    @property
+    def verdict(self) -> str:
+        if any(each.severity in self.settings.failing_severities for each in self.findings):
+            return "fail"
+        return "inconclusive" if self.gaps else "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def add(self, spoken: Iterable[tuple[str, Results]]) -> None:
+        """Takes each rule's name and results, and grades and waives its findings."""
+        for rule, results in spoken:
+            for result in results:
+                if isinstance(result, Finding):
+                    self.findings += self.waivers.apply(_graded(result, rule, self.settings))
+                elif isinstance(result, Gap):
+                    self.gaps.append(result)
+                else:
+                    self.unjudged[rule] = result.reason
+        self.findings += self.waivers.notes[len(self.waived) :]
+        self.waived = list(self.waivers.notes)
+        self.findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
+
+
+class Report(Case, Judgement):
     """A case, and what the rules made of it."""
 
     def __init__(self, audit: Audit, settings: Settings, rules: Sequence[Rule]) -> None:
-        super().__init__(audit, settings)
+        Case.__init__(self, audit, settings)
+        Judgement.__init__(self, settings, audit.run.is_probed)
         self.rules: Sequence[Rule | Plugin] = (*rules, *settings.plugins)
-        self.waivers = Waivers(audit, settings)
-        self.findings: list[Finding] = []  # the most severe first
-        self.waived = self.waivers.notes  # the notes in `findings` on waivers
-        self.gaps: list[Gap] = []
-        self.unjudged: dict[str, str] = {}  # the reason for each rule
         self.numbers_gaps = list(self.coverage.gaps())  # the last of `gaps`
 
     @property
     def precision_gaps(self) -> list[Gap]:
         """The gaps that leave in doubt what ran, rather than its numbers."""
         return [gap for gap in self.gaps if gap not in self.numbers_gaps]
-
-    @property
-    def verdict(self) -> str:
-        return verdict_on(self.findings, self.gaps, self.settings)
-
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict]
-
-
-def verdict_on(findings: list[Finding], gaps: list[Gap], settings: Settings) -> str:
-    if any(finding.severity in settings.failing_severities for finding in findings):
-        return "fail"
-    return "inconclusive" if gaps else "pass"
 
 
 def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:
@@ -61,22 +83,11 @@ def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:
     report.gaps += missing_evidence(report)
     spoken = [(rule.RULE, _results(rule, report)) for rule in rules]
     spoken += [(plugin.RULE, _results_of_plugin(plugin, report)) for plugin in settings.plugins]
-    for name, results in spoken:
-        for result in results:
-            if isinstance(result, Finding):
-                report.findings += report.waivers.apply(_graded(result, name, settings))
-            elif isinstance(result, Gap):
-                report.gaps.append(result)
-            else:
-                report.unjudged[name] = result.reason
-    report.findings += report.waived
-    for rule in rules:
-        if review := getattr(rule, "review", None):
-            report.findings += [_graded(finding, rule.RULE, settings) for finding in review(report)]
+    report.add(spoken)
+    report.add((rule.RULE, rule.review(report)) for rule in rules if hasattr(rule, "review"))
     if report.verdict == "pass":
         report.gaps += unmet_request(report)
     report.gaps += report.numbers_gaps
-    report.findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
     return report
 
 
@@ -100,6 +111,7 @@ def _results_of_plugin(plugin: Plugin, case: Case) -> Results:
 
 
 def _graded(finding: Finding, rule: str, settings: Settings) -> Finding:
-    severity = settings.of(rule)["severity"]
+    """A limit that was given on the command line has no setting, and keeps its own severity."""
+    severity = settings.of(rule).get("severity", finding.severity)
     is_raised = finding.severity == AT_LEAST_WARNING and severity == "note"
     return replace(finding, rule=rule, severity="warning" if is_raised else severity)

@@ -1,13 +1,13 @@
 """Applies the user's waivers to findings, and words the waiver that a finding would need."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from fp4audit.audit.model import Audit
 from fp4audit.patterns import Pattern, short_patterns
-from fp4audit.policy.settings import Settings, Waiver
+from fp4audit.policy.settings import Waiver
 from fp4audit.toml_text import toml_list, toml_string
 from fp4audit.verdict.finding import Finding, Where
 from fp4audit.wording import count
@@ -18,9 +18,8 @@ Used = set[tuple[Waiver, Pattern]]
 class Waivers:
     """Sees findings only, so that no waiver can reach missing evidence."""
 
-    def __init__(self, audit: Audit, settings: Settings) -> None:
-        self._waivers = settings.waivers
-        self._has_layers = audit.run.is_probed
+    def __init__(self, waivers: Sequence[Waiver], has_layers: bool) -> None:
+        self._waivers, self._has_layers = waivers, has_layers
         self.notes: list[Finding] = []
         self.used: Used = set()
 
@@ -109,11 +108,9 @@ class WaiverAdvice:
     def lines(self, rule: str, where: Where) -> list[str]:
         """The keys of an `[[allow]]` table, but for its reason."""
         has_more_passes = any(self._passes[module] - set(where.passes) for module in where.modules)
-        return [
-            f"modules = {toml_list(short_patterns(where.modules, self._passes))}",
-            *[f"passes = {toml_list(where.passes)}"] * has_more_passes,
-            f"rule = {toml_string(rule)}",
-        ]
+        modules = f"modules = {toml_list(short_patterns(where.modules, self._passes))}"
+        passes = [f"passes = {toml_list(where.passes)}"] if has_more_passes else []
+        return [modules, *passes, f"rule = {toml_string(rule)}"]
 
     def sentence(self, rule: str, where: Where) -> str:
         keys = ", ".join(self.lines(rule, where))
