@@ -183,23 +183,22 @@ def test_an_empty_audit_draws_nothing(browse, tmp_path):
 
     assert "INCONCLUSIVE" in page["shut"]
     assert "No GEMM was seen" in page["shut"]
-    assert page["sections"] == ["Evidence"]
+    assert page["sections"] == ["Versions and logs"]
 
 
 def test_a_comparison_shows_the_waterfall(browse):
     page = browse("compare", real("bf16_nothing_requested"), real("clean_current"))
 
-    assert re.search(r"\d\.\d\dx the base's speed", page["shut"])
-    assert {"From the base's step to the candidate's", "Layers", "Peak memory"} <= {
-        *page["sections"]
-    }
+    verdict = fp4audit("compare", real("bf16_nothing_requested"), real("clean_current"))
+    assert verdict.stdout.splitlines()[-1].replace("PASS:", "PASS") in page["shut"]
+    assert {"Where the speedup went", "Layers that changed", "Peak memory"} <= {*page["sections"]}
 
 
 def test_a_comparison_with_a_crashed_run_has_no_speedup(browse):
     page = browse("compare", real("clean_current"), real("nvfp4_crashes_on_hopper"))
 
     assert "INCONCLUSIVE" in page["shut"]
-    assert "Speedup" not in page["open"]
+    assert "speedup" not in page["open"].lower()
 
 
 def test_a_benchmark_of_shapes_only_says_so(browse):
@@ -217,8 +216,8 @@ def test_a_benchmark_of_a_job_marks_what_is_estimated(browse, tmp_path):
     )
 
     assert "CONSTRUCTED: fixed rates" in page["shut"]
-    assert "Use FP8 current" in page["shut"]
-    assert re.search(r"Whole step, estimated\s+~1\.\d\dx", page["shut"])
+    assert "ADVICE use FP8 current" in page["shut"]
+    assert re.search(r"whole step, estimated\s+~1\.\d\dx", page["shut"])
     assert "100,000 steps on 1 GPU, estimated" in page["shut"]
     assert "TFLOP/s" in page["shut"]
 

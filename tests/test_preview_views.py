@@ -14,7 +14,8 @@ from fp4audit.audit.model import Gap
 from fp4audit.policy.loading import load_settings
 from fp4audit.preview.choice import choose
 from fp4audit.preview.results import PASSES, Row, Survey
-from fp4audit.preview.views import megatron, page, precision_map, text, torchtitan
+from fp4audit.preview.views import megatron, precision_map, torchtitan
+from fp4audit.render import formats
 
 
 def row(module, impact=1.0, flops=1, **fields):
@@ -42,6 +43,11 @@ def written(view, preview):
     return out.getvalue()
 
 
+def drawn(format_name, preview):
+    formats.write(preview, formats.views_of("preview"), format_name, out := io.StringIO())
+    return out.getvalue()
+
+
 def filters(preview):
     lines = re.findall(r"(?m)^(\w+) = (.*)", written(torchtitan, preview))
     return {key: json.loads(entries) for key, entries in lines}
@@ -49,7 +55,7 @@ def filters(preview):
 
 def test_the_choice_beside_the_last_blocks():
     preview = llama("layers.1.")
-    shown = " ".join(written(text, preview).split())
+    shown = " ".join(drawn("text", preview).split())
 
     assert names(preview.kept) == ["layers.1.attn.wq", "layers.1.attn.wo", "layers.1.w1"]
     assert names(preview.last) == ["layers.11.attn.wq", "layers.11.attn.wo", "layers.11.w1"]
@@ -124,8 +130,24 @@ def test_names_stay_text(tmp_path):
     settings = load_settings(write(tmp_path, "keep.toml", written(precision_map, preview)))
 
     assert settings.precision_map[0].matching(preview.kept[0].module, "fprop")
-    for view in (text, megatron, torchtitan, page):
-        assert not re.search("(?m)\x1b|^ *::", written(view, preview))
+    files = [written(view, preview) for view in (megatron, torchtitan)]
+    for text in (*files, drawn("text", preview), drawn("html", preview)):
+        assert not re.search("(?m)\x1b|^ *::", text)
+
+
+def test_the_map_marks_the_choice_and_shows_what_is_unjudged():
+    rows = [row("layers.0.fc", 9), row("layers.1.fc"), row("layers.2.fc", None), row("embed")]
+
+    cells = re.findall(
+        r'(?s)<g class="cell (\w+)"><title>(.*?):(.*?)</g>', drawn("html", previewed(rows, 0.25))
+    )
+
+    assert [(module, colour, "dotted" in rest) for colour, module, rest in cells] == [
+        ("layers.0.fc", "heat4", True),
+        ("layers.1.fc", "heat2", False),
+        ("layers.2.fc", "missing", False),
+        ("embed", "heat2", False),
+    ]
 
 
 @pytest.mark.parametrize(

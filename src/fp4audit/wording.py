@@ -23,6 +23,10 @@ def duration(microseconds: float) -> str:
     return f"{milliseconds:.{1 if abs(milliseconds) < 100 else 0}f} ms"
 
 
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
 def some(items: Iterable[str], most: int = 3) -> str:
     """The first few distinct items, and how many more there are."""
     distinct = list(dict.fromkeys(items))

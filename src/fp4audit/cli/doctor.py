@@ -71,7 +71,8 @@ def doctor(
 def _show(results: "list[Result]") -> None:
     from rich.table import Table
 
-    from fp4audit.render.terminal import make_console, plain
+    from fp4audit.render.terminal import make_console
+    from fp4audit.render.terminal_table import plain
 
     table = Table.grid(padding=(0, 2))
     for _ in range(3):

@@ -8,6 +8,8 @@ import json
 import re
 from typing import TextIO
 
+# How a message sets off a command.
+QUOTED_CODE = re.compile(r"`([^`]+)`")
 _INLINE_COMMAND = re.compile(r"(##\w*)\[")
 _LINE_COMMAND = re.compile(r"^( *)::", re.MULTILINE)
 _TRAILING_SPACES = re.compile(r"(?<! ) +(?=(\x1b\[[0-9;]*m)*\n)")

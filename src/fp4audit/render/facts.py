@@ -4,10 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit, Rank, Recipe
+from fp4audit.audit.model import OPERANDS, Audit, Rank, Recipe
 from fp4audit.figures.budget import step_budget
 from fp4audit.figures.ranks import step_times
-from fp4audit.render import numerics, rehearsal, traffic
+from fp4audit.precision import is_low
+from fp4audit.render import rehearsal, traffic
+from fp4audit.render.document import MINOR, Fact
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, duration, some
 
@@ -15,24 +17,39 @@ _LEAST_SHOWN_SHARE = 0.005
 _MOST_RECIPES = 3
 
 
-def facts(report: Report) -> Iterator[tuple[str, str]]:
-    """Labels and values. A label may repeat."""
+def facts(report: Report) -> Iterator[Fact]:
     audit, default = report.audit, report.intent.default
     if default.precision:
-        yield "requested", f"{default.precision.upper()}, by {default.asked_by}"
-    yield from (("recipe", _recipe(recipe)) for recipe in audit.recipes[:_MOST_RECIPES])
+        name = default.precision.upper()
+        yield Fact("requested", f"{name}, by {default.asked_by}", figure=name)
+    yield from (Fact("recipe", _recipe(recipe)) for recipe in audit.recipes[:_MOST_RECIPES])
     if shares := report.precision_shares:
-        yield "GEMM work", work(shares)
-    yield from numerics.facts(report)
+        yield Fact("GEMM work", work(shares), figure=_share_as_requested(shares, default.precision))
+    yield from _worst_errors(report)
     if not (report.busiest_rank.shares_gpu or audit.rehearsal):
         yield from _time(audit, report.busiest_rank)
-    yield from rehearsal.facts(report)
+    yield from (Fact("rehearsal", line) for line in rehearsal.lines(report))
     yield from traffic.facts(audit)
-    if not audit.rehearsal and (peaks := peak_memory(audit)):
-        yield "memory", "peak " + ", ".join(f"{gib(size)} by {by}" for by, size in peaks.items())
-    if speed := clock(audit):
-        yield "clock", speed
-    yield from remarks(report)
+    if not audit.rehearsal and (peaks := _peak_memory(audit)):
+        by_meter = ", ".join(f"{gib(size)} by {meter}" for meter, size in peaks.items())
+        yield Fact("memory", f"peak {by_meter}", MINOR, figure=gib(max(peaks.values())))
+    yield Fact("clock", _clock(audit), MINOR)
+    yield from (Fact("unjudged", line) for line in _unjudged(report))
+    yield from (Fact("note", line) for line in _notes(audit))
+
+
+def _share_as_requested(shares: dict[str, float], requested: str | None) -> str:
+    if requested and requested in shares:
+        return f"{shares[requested]:.1%} {requested.upper()}"
+    return f"{sum(share for name, share in shares.items() if is_low(name)):.1%} low"
+
+
+def _worst_errors(report: Report) -> Iterator[Fact]:
+    for name in OPERANDS:
+        if rows := [row for row in report.diagnosis.judged if row.pass_ == name]:
+            row = max(rows, key=lambda row: row.error or 0)
+            figures = f"{row.error:.3f} (its recipe gives {row.recipe_error or 0:.3f})"
+            yield Fact("numbers", f"worst {name.title()} error {figures} in {row.module}")
 
 
 def _recipe(recipe: Recipe) -> str:
@@ -44,23 +61,27 @@ def _recipe(recipe: Recipe) -> str:
     return ", ".join([recipe.name, *options])
 
 
-def remarks(report: Report) -> Iterator[tuple[str, str]]:
-    """What was not judged, and what else the reader should know."""
-    audit = report.audit
+def _unjudged(report: Report) -> Iterator[str]:
+    """Names the rules that were not judged, and numbers too few for a gap to tell of them."""
     reasons: dict[str, list[str]] = defaultdict(list)
-    for rule, reason in report.unjudged.items() if audit.gemms else []:
+    for rule, reason in report.unjudged.items() if report.audit.gemms else []:
         reasons[reason].append(rule)
     for reason, rules in reasons.items():
-        yield "unjudged", f"{', '.join(rules)}: {reason}"
-    yield from numerics.remarks(report)
+        yield f"{', '.join(rules)}: {reason}"
+    if report.coverage.share and not report.numbers_gaps:
+        for obstacle in report.coverage.obstacles:
+            yield f"the numbers {report.coverage.describe(obstacle)}; {obstacle.fix}"
+
+
+def _notes(audit: Audit) -> Iterator[str]:
     if any(layer.coarse for layer in audit.layers):
-        yield "note", "Inside compiled regions, layers of one shape share a name: REGION.INxOUT."
+        yield "Inside compiled regions, layers of one shape share a name: REGION.INxOUT."
     if any(rank.shares_gpu for rank in audit.ranks):
-        yield "note", "Another process used the GPU, so step times and speedups are withheld."
+        yield "Another process used the GPU, so step times and speedups are withheld."
     elif beside := {g.module for g in audit.gemms if g.overlapped and g.bf16_us and g.module}:
         layers = count(len(beside), "layer")
-        yield "note", f"Communication ran beside {layers}, but not beside their BF16 references."
-    yield from (("note", note.message) for note in audit.notes)
+        yield f"Communication ran beside {layers}, but not beside their BF16 references."
+    yield from (note.message for note in audit.notes)
 
 
 def work(shares: dict[str, float]) -> str:
@@ -75,14 +96,7 @@ def role_title(role: str) -> str:
     return "GEMM" if role == "gemm" else role
 
 
-def step_durations(audit: Audit, rank: int) -> dict[str, float]:
-    """A rank's median step, "traced" and "untraced", as far as they are known."""
-    times = {"traced": step_times(audit, "measured"), "untraced": step_times(audit, "untraced")}
-    times = {"of computing alone": times["traced"]} if audit.rehearsal else times
-    return {name: by_rank[rank] for name, by_rank in times.items() if rank in by_rank}
-
-
-def peak_memory(audit: Audit) -> dict[str, int]:
+def _peak_memory(audit: Audit) -> dict[str, int]:
     """Bytes by each meter, on the rank that needs the most."""
     peaks = {
         "NVML": [rank.nvml_peak_bytes or 0 for rank in audit.ranks],
@@ -91,7 +105,7 @@ def peak_memory(audit: Audit) -> dict[str, int]:
     return {meter: max(sizes) for meter, sizes in peaks.items() if any(sizes)}
 
 
-def clock(audit: Audit) -> str | None:
+def _clock(audit: Audit) -> str | None:
     measured = [sample for sample in audit.samples if sample.phase == "measured" and sample.sm_mhz]
     if not measured:
         return None
@@ -100,17 +114,19 @@ def clock(audit: Audit) -> str | None:
     return f"{mhz:.0f} MHz" + (f", held back by {throttled}" if throttled else "")
 
 
-def _time(audit: Audit, rank: Rank) -> Iterator[tuple[str, str]]:
+def _time(audit: Audit, rank: Rank) -> Iterator[Fact]:
     budget = step_budget(audit, rank.rank)
     if not (total := sum(budget.values())):
         return
     label = "step" if rank.steps else "trace"
-    steps = [f"{duration(time)} {name}" for name, time in step_durations(audit, rank.rank).items()]
+    medians = {"traced": step_times(audit, "measured"), "untraced": step_times(audit, "untraced")}
+    steps = {name: duration(us[rank.rank]) for name, us in medians.items() if rank.rank in us}
+    text = ", ".join(f"{time} {name}" for name, time in steps.items()) or duration(total)
     of_rank = f" on rank {rank.rank}" if len(audit.ranks) > 1 else ""
-    yield label, (", ".join(steps) or duration(total)) + of_rank
+    yield Fact(label, text + of_rank, figure=steps.get("untraced") or steps.get("traced", ""))
     parts = [
         f"{role_title(role)} {duration(time)} ({time / total:.0%})"
         for role, time in sorted(budget.items(), key=lambda item: -item[1])
         if time >= _LEAST_SHOWN_SHARE * total
     ]
-    yield label, ", ".join(parts)
+    yield Fact(label, ", ".join(parts))

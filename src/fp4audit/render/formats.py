@@ -7,15 +7,18 @@ from typing import TextIO
 
 from fp4audit.errors import InputError
 
-# For each format that a kind of result has, the module whose `write` gives it.
+# The formats that are drawn from a document, and the module whose `draw` does so.
+_DRAWERS = {"text": "render.terminal", "markdown": "render.markdown", "html": "render.html.page"}
+# For each format that a kind of result has, the module that gives it: by `describe` if the
+# format is drawn, and otherwise by `write`.
 Writers = Mapping[str, str]
 REPORT: Writers = {
-    "text": "render.text",
+    "text": "render.report_document",
     "json": "render.json_report",
     "sarif": "render.sarif",
     "junit": "render.junit",
-    "markdown": "render.markdown",
-    "html": "render.html.audit_page",
+    "markdown": "render.report_document",
+    "html": "render.report_document",
 }
 _SUFFIXES = {".txt": "text", ".json": "json", ".sarif": "sarif", ".xml": "junit"}
 _SUFFIXES |= {".md": "markdown", ".html": "html", ".htm": "html"}
@@ -32,10 +35,14 @@ def format_of(path: Path, writers: Writers) -> str:
 
 
 def write(result: object, writers: Writers, format_name: str, out: TextIO) -> None:
-    importlib.import_module(f"fp4audit.{writers[format_name]}").write(result, out)
+    view = importlib.import_module(f"fp4audit.{writers[format_name]}")
+    if drawer := _DRAWERS.get(format_name):
+        importlib.import_module(f"fp4audit.{drawer}").draw(view.describe(result), out)
+    else:
+        view.write(result, out)
 
 
 def views_of(package: str) -> Writers:
     """The formats of a command that owns its views."""
-    modules = {"text": "text", "json": "json_view", "html": "page"}
+    modules = {"text": "document", "json": "json_view", "html": "document"}
     return {name: f"{package}.views.{module}" for name, module in modules.items()}

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from fp4audit.render import markdown
+from fp4audit.render import formats
 from fp4audit.render.escaping import printable
 from fp4audit.render.location import location_of
 from fp4audit.render.summary import gap_finding, paragraph
@@ -27,7 +27,7 @@ def publish(report: Report) -> None:
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
                 file.write("\n")
-                markdown.write(report, file)
+                formats.write(report, formats.REPORT, "markdown", file)
         except OSError as error:
             print(f"fp4audit: cannot write the step summary: {error.strerror}", file=sys.stderr)
 

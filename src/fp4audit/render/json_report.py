@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import TextIO
 
-from fp4audit.audit.model import Audit, Gemm
+from fp4audit.audit.model import Audit, Gemm, Numbers
 from fp4audit.figures.budget import step_budget
 from fp4audit.figures.ranks import step_times
 from fp4audit.policy.intent import Intent
-from fp4audit.render import numerics, rehearsal, traffic
-from fp4audit.render.closing import Closing
+from fp4audit.render import rehearsal, traffic
 from fp4audit.render.escaping import to_json
+from fp4audit.render.step_gain import StepGain
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 
@@ -18,6 +18,7 @@ _GEMM_KEYS = (
     *("m", "k", "n", "groups", "dispatched", "executed", "inferred", "scaling", "kernel", "calls"),
     *("gemm_us", "quantize_us", "bf16_us", "recipe", "source", "since_step", "overlapped"),
 )
+_NUMBERS_KEYS = ("error", "recipe_error", "scaled_error", "drift", "gain", "staleness", "unjudged")
 
 
 def write(report: Report, out: TextIO) -> None:
@@ -38,7 +39,7 @@ def write(report: Report, out: TextIO) -> None:
         "notes": [note.message for note in audit.notes],
         "work_shares": report.precision_shares,
         "step_budget_us": step_budget(audit, report.busiest_rank.rank),
-        "whole_step": Closing(report).document(),
+        "whole_step": StepGain(report).as_json(),
         "run": asdict(audit.run),
         "ranks": _ranks(audit),
         "log_lines": [asdict(line) for line in audit.log_lines],
@@ -46,7 +47,7 @@ def write(report: Report, out: TextIO) -> None:
     # Row by row: a thousand ranks have a million of them.
     tables = {
         "gemms": (_gemm(gemm, report.intent) for gemm in audit.gemms),
-        "numerics": map(numerics.as_json, audit.numerics),
+        "numerics": map(_numbers, audit.numerics),
         "collectives": map(traffic.as_json, audit.collectives),
     }
     out.write(to_json(head, indent=2).removesuffix("\n}"))
@@ -59,7 +60,7 @@ def write(report: Report, out: TextIO) -> None:
 
 
 def write_error(message: str, out: TextIO) -> None:
-    """For exit code 2, where there is no verdict."""
+    """Writes the document for exit code 2, where there is no verdict."""
     document = {"schema": SCHEMA, "verdict": None, "numbers_judged": None, "error": message}
     out.write(to_json({**document, "findings": [], "gemms": []}, indent=2) + "\n")
 
@@ -74,6 +75,12 @@ def _gemm(gemm: Gemm, intent: Intent) -> dict[str, object]:
     identity = {"rank": gemm.rank, "module": gemm.module, "pass": gemm.pass_}
     request = {"requested": wanted.precision, "exempt": wanted.exempt}
     return identity | request | {key: getattr(gemm, key) for key in _GEMM_KEYS}
+
+
+def _numbers(row: Numbers) -> dict[str, object]:
+    identity = {"rank": row.rank, "module": row.module, "pass": row.pass_}
+    operands = [] if row.unjudged else [operand._asdict() for operand in row.operands]
+    return identity | {key: getattr(row, key) for key in _NUMBERS_KEYS} | {"operands": operands}
 
 
 def _ranks(audit: Audit) -> list[dict[str, object]]:

@@ -9,17 +9,18 @@ from operator import attrgetter
 
 from fp4audit.audit.model import PASSES, Gemm
 from fp4audit.figures.costs import LayerCost, layer_costs
-from fp4audit.render.marks import Mark, Marks, urgency
+from fp4audit.render.document import Table, TableRow, Tag
+from fp4audit.render.marks import Mark, Marks, precision_name, tone, urgency
 from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import count, duration, fold, split_index
+from fp4audit.wording import duration, fold, short_kernel, split_index
 
 _LOOKS = attrgetter("module", "pass_", "executed", "m", "k", "n")
 
 
 @dataclass(frozen=True)
-class Ran:
-    """One pass of a row in one precision. Times are the median for one call."""
+class PassTimes:
+    """One pass of a group in one precision. Times are the median for one call."""
 
     example: Gemm
     mark: Mark | None
@@ -27,17 +28,11 @@ class Ran:
     quantize_us: float
 
     @property
-    def name(self) -> str:
-        gemm = self.example
-        return (self.mark.sign if self.mark else "") + gemm.executed.upper() + "?" * gemm.inferred
-
-    @property
-    def is_fault(self) -> bool:
-        return bool(self.mark and self.mark.is_fault)
-
-    @property
-    def time(self) -> str:
-        return duration(self.gemm_us) if self.gemm_us else ""
+    def tag(self) -> Tag:
+        gemm, mark = self.example, self.mark
+        name = (mark.sign if mark else "") + precision_name(gemm)
+        time = duration(self.gemm_us) if self.gemm_us else ""
+        return Tag(name, tone(gemm.executed, mark), time, short_kernel(gemm.kernel))
 
 
 @dataclass(frozen=True)
@@ -56,9 +51,11 @@ class Gain:
 
 
 @dataclass
-class Row:
+class LayerGroup:
+    """Layers that ran alike."""
+
     modules: list[str]
-    passes: dict[str, list[Ran]]
+    passes: dict[str, list[PassTimes]]
     gain: Gain | None
     on_ranks: str  # empty unless other ranks ran these layers in another way
 
@@ -71,51 +68,43 @@ class Row:
         return self.name + self.on_ranks
 
     @property
-    def ran(self) -> list[Ran]:
+    def ran(self) -> list[PassTimes]:
         return [ran for alike in self.passes.values() for ran in alike]
 
-    @property
-    def urgency(self) -> int:
-        return max(urgency(ran.mark) for ran in self.ran)
+
+def layer_table(groups: list[LayerGroup]) -> Table:
+    passes = [name for name in PASSES if any(name in group.passes for group in groups)]
+    is_timed = any(ran.gemm_us for group in groups for ran in group.ran)
+    return Table(
+        ["Layer", *map(str.title, passes), "Casts", "vs BF16"],
+        [_row(group, passes) for group in groups],
+        details_key="times are for one call" if is_timed else "",
+        terminal_rows=14,
+    )
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    """As many rows as a table has room for, in their order. Marked ones are dropped last."""
-
-    rows: list[Row]
-    hidden: int
-
-    @classmethod
-    def of(cls, rows: list[Row], most: int) -> "Excerpt":
-        kept = sorted(sorted(range(len(rows)), key=lambda at: -rows[at].urgency)[:most])
-        return cls([rows[at] for at in kept], len(rows) - len(kept))
-
-    @property
-    def passes(self) -> list[str]:
-        return [name for name in PASSES if any(name in row.passes for row in self.rows)]
-
-    @property
-    def has_gains(self) -> bool:
-        return any(row.gain for row in self.rows)
-
-    def legend(self, with_times: bool = True) -> str:
-        ran = [each for row in self.rows for each in row.ran]
-        marks = sorted({each.mark for each in ran if each.mark})
-        entries = {
-            "times are for one call": with_times and any(each.time for each in ran),
-            "casts are for one step": self.has_gains,
-            **{f"{mark.sign} {mark.name}": True for mark in marks},
-            "~ estimated": any(row.gain and not row.gain.measured for row in self.rows),
-            "? from the operands": any(each.example.inferred for each in ran),
-            f"{count(self.hidden, 'more row')} in --format json": bool(self.hidden),
-        }
-        return "; ".join(entry for entry, applies in entries.items() if applies)
+def _row(group: LayerGroup, passes: list[str]) -> TableRow:
+    gain, tags = group.gain, [[ran.tag for ran in group.passes.get(name, [])] for name in passes]
+    key = {
+        "casts are for one step": gain,
+        **{f"{ran.mark.sign} {ran.mark.name}": True for ran in group.ran if ran.mark},
+        "~ estimated": gain and not gain.measured,
+        "? from the operands": any(ran.example.inferred for ran in group.ran),
+    }
+    parent, _, leaf = group.name.rpartition(".")
+    return TableRow(
+        group.label,
+        [*tags, *((duration(gain.quantize_us), gain.text) if gain else ("", ""))],
+        urgency=max(urgency(ran.mark) for ran in group.ran),
+        split_label=(parent + group.on_ranks, f".{leaf}") if parent else None,
+        key=[entry for entry, applies in key.items() if applies],
+    )
 
 
-def layer_rows(report: Report, apart: Callable[[str], Hashable] = lambda _: None) -> list[Row]:
-    """Modules for which `apart` differs never share a row."""
-    marks = Marks(report)
+def layer_groups(
+    report: Report, marks: Marks, apart: Callable[[str], Hashable]
+) -> list[LayerGroup]:
+    """Groups the layers that ran alike, unless `apart` differs for them."""
     # The layers that ran in each way, with the GEMMs of the first rank that ran them so.
     examples: dict[Hashable, list[Gemm]] = {}
     ranks: dict[Hashable, list[int]] = defaultdict(list)
@@ -143,7 +132,7 @@ def layer_rows(report: Report, apart: Callable[[str], Hashable] = lambda _: None
         is_split = any(ways[module] > 1 for _, module in layers)
         is_partial = is_split and len(own_ranks) < len(report.audit.ranks)
         rows.append(
-            Row(
+            LayerGroup(
                 [module for _, module in layers],
                 _passes((gemm for key in keys for gemm in examples[key]), marks),
                 _gain([costs[layer] for layer in layers if layer in costs]),
@@ -153,15 +142,17 @@ def layer_rows(report: Report, apart: Callable[[str], Hashable] = lambda _: None
     return rows
 
 
-def _passes(gemms: Iterable[Gemm], marks: Marks) -> dict[str, list[Ran]]:
+def _passes(gemms: Iterable[Gemm], marks: Marks) -> dict[str, list[PassTimes]]:
     groups: dict[tuple[str, str], list[Gemm]] = defaultdict(list)
     for gemm in gemms:
         groups[gemm.pass_, gemm.executed].append(gemm)
-    passes: dict[str, list[Ran]] = {}
+    passes: dict[str, list[PassTimes]] = {}
     for (pass_, _), alike in groups.items():
         times = [gemm.gemm_us for gemm in alike if gemm.gemm_us]
         casts = statistics.median(gemm.quantize_us or 0 for gemm in alike)
-        ran = Ran(alike[0], marks.of(alike[0]), statistics.median(times) if times else None, casts)
+        ran = PassTimes(
+            alike[0], marks.of(alike[0]), statistics.median(times) if times else None, casts
+        )
         passes.setdefault(pass_, []).append(ran)
     return passes
 

@@ -1,57 +1,44 @@
-"""A report as GitHub-flavoured Markdown, short enough for a comment on a pull request."""
+"""Draws a document as GitHub-flavoured Markdown, short enough for a comment on a pull request."""
 
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TextIO
 
-from fp4audit.render import summary
-from fp4audit.render.closing import Closing
-from fp4audit.render.escaping import SafeLines, printable
-from fp4audit.render.facts import facts
-from fp4audit.render.layer_rows import Excerpt, Ran, layer_rows
-from fp4audit.verdict.finding import Finding
-from fp4audit.verdict.judge import Report
-from fp4audit.wording import count, duration
+from fp4audit.render.document import MISSING, Document, Fact, Notice, Table, Tag
+from fp4audit.render.escaping import QUOTED_CODE, SafeLines, printable
+from fp4audit.wording import count
 
 # GitHub refuses a longer comment than 65,536 characters.
-_MOST_FINDING_CHARACTERS, _MOST_ROWS, _LONGEST_VALUE = 12_000, 30, 500
+_MOST_CHARACTERS_OF_A_SEVERITY, _MOST_ROWS, _LONGEST_VALUE = 7_000, 30, 500
 # Plain words and numbers. Anything else could be markup, a link, a mention or an emoji.
 _PROSE = re.compile(r"(?!.*(www\.|:\S))[A-Za-z0-9 .,;:%()'\"=?+/-]*", re.IGNORECASE)
 _WORD = re.compile(r"(?:`[^`]+`|\S)+")
-_CODE_LABELS = ("layers", "evidence")
 
 
-def write(report: Report, out: TextIO) -> None:
-    SafeLines(out).write("\n\n".join(_blocks(report)) + "\n")
+def draw(document: Document, out: TextIO) -> None:
+    SafeLines(out).write("\n\n".join(_blocks(document)) + "\n")
 
 
-def _blocks(report: Report) -> Iterator[str]:
-    audit = report.audit
-    yield f"## fp4audit {report.verdict.upper()}: {_text(summary.reason(report))}"
-    if notice := summary.constructed_notice(audit.run.constructed):
-        yield f"> **{_text(notice.strip())}**"
-    if run := summary.run_facts(audit):
-        yield " | ".join([_code(run[0]), *map(_text, run[1:])])
-    serious = [finding for finding in report.findings if finding.severity != "note"]
-    yield from _within_limit(_finding(finding, len(audit.ranks) > 1) for finding in serious)
-    yield from _within_limit(
-        f"### Missing evidence\n\n{_list([('what', gap.message), ('next', gap.fix)])}"
-        for gap in report.gaps
-    )
-    notes = [(f.rule, summary.headline(f)) for f in report.findings if f.severity == "note"]
-    if figures := [*facts(report), *notes][:_MOST_ROWS]:
-        yield f"### The run\n\n{_list(figures)}"
-    if closing := Closing(report).rows():
-        yield f"### The whole step\n\n{_list(closing)}"
-    if rows := layer_rows(report):
-        yield "<details><summary>Layers by pass</summary>"
-        yield from _table(Excerpt.of(rows, _MOST_ROWS))
-        yield "</details>"
+def _blocks(document: Document) -> Iterator[str]:
+    yield f"## {document.name} {(document.verdict or '').upper()}: {_text(document.summary)}"
+    if document.constructed:
+        yield f"> **{_text(document.constructed.strip())}**"
+    if subject := document.subject:
+        yield " | ".join([_code(subject[0]), *map(_text, subject[1:])])
+    for _, notices in groupby(document.notices, key=lambda notice: notice.severity):
+        yield from _within_limit(map(_notice, notices))
+    for section in document.text_sections:
+        title = _text(section.title)
+        yield f"<details><summary>{title}</summary>" if section.is_folded else f"### {title}"
+        table = _table(section.table.cut(_MOST_ROWS)) if section.table else ""
+        yield from filter(None, (_text(section.lead), table, _list(section.facts[:_MOST_ROWS])))
+        if section.is_folded:
+            yield "</details>"
 
 
 def _within_limit(blocks: Iterable[str]) -> Iterator[str]:
-    room, hidden = _MOST_FINDING_CHARACTERS, 0
+    room, hidden = _MOST_CHARACTERS_OF_A_SEVERITY, 0
     for block in blocks:
         room -= len(block)
         if room >= 0:
@@ -62,17 +49,20 @@ def _within_limit(blocks: Iterable[str]) -> Iterator[str]:
         yield f"And {count(hidden, 'more finding')} in `--format json`."
 
 
-def _finding(finding: Finding, has_ranks: bool) -> str:
-    title = f"### {finding.severity.title()} {_code(finding.rule)}: {_text(finding.message)}"
-    return f"{title}\n\n{_list(summary.details(finding, has_ranks))}"
+def _notice(notice: Notice) -> str:
+    name = "Missing evidence" if notice.severity == MISSING else notice.severity.title()
+    title = f"{name} {_code(notice.rule)}" if notice.rule else name
+    headline = f"{title}: {_text(notice.message)}"
+    return headline if notice.severity == "note" else f"### {headline}\n\n{_list(notice.facts)}"
 
 
-def _list(rows: Iterable[tuple[str, str | None]]) -> str:
-    """Values that share a label are listed under it."""
+def _list(facts: Iterable[Fact]) -> str:
+    """Lists facts, with those that share a label under it."""
     grouped: dict[str, list[str]] = {}
-    for label, value in rows:
-        if value:
-            grouped.setdefault(label, []).append((_code if label in _CODE_LABELS else _text)(value))
+    for fact in facts:
+        grouped.setdefault(fact.label, []).append(
+            (_code if fact.is_code else _text)(fact.text or "")
+        )
     lines = []
     for label, values in grouped.items():
         separator = " " if len(values) == 1 else "\n  - "
@@ -80,30 +70,24 @@ def _list(rows: Iterable[tuple[str, str | None]]) -> str:
     return "\n".join(lines)
 
 
-def _table(excerpt: Excerpt) -> Iterator[str]:
-    headings = [*map(str.title, excerpt.passes), "Casts", "vs BF16"]
-    lines = [["Layer", *headings], [":--", *["--:"] * len(headings)]]
-    for row in excerpt.rows:
-        cells = ["<br>".join(map(_cell, row.passes.get(name, []))) for name in excerpt.passes]
-        gain = (duration(row.gain.quantize_us), _escaped(row.gain.text)) if row.gain else ("", "")
-        lines.append([_code(row.label), *cells, *gain])
-    yield "\n".join(
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
-    )
-    yield _escaped(excerpt.legend())
+def _table(table: Table) -> str:
+    lines = [list(map(_text, table.headings)), [":--", *["--:"] * (len(table.headings) - 1)]]
+    lines += [[_code(row.label), *map(_cell, row.cells)] for row in table.rows]
+    rows = ("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+    return "\n".join([*rows, "", _text(table.footnote())]).strip()
 
 
-def _cell(ran: Ran) -> str:
-    name = _code(ran.name)
-    return f"{f'**{name}**' if ran.is_fault else name} {ran.time}".strip()
+def _cell(cell: str | list[Tag]) -> str:
+    return _text(cell) if isinstance(cell, str) else "<br>".join(map(_tag, cell))
 
 
-def _escaped(own_words: str) -> str:
-    return re.sub(r"[~*]", r"\\\g<0>", own_words)
+def _tag(tag: Tag) -> str:
+    name = f"**{_code(tag.text)}**" if tag.tone == "fault" else _code(tag.text)
+    return f"{name} {_text(tag.detail)}".strip()
 
 
 def _text(text: str) -> str:
-    """Prose, with each run of words that is not plainly prose set as code."""
+    """Sets each run of words that is not plainly prose as code."""
     parts = []
     for is_prose, words in groupby(_WORD.findall(_clipped(text)), key=_is_prose):
         run = " ".join(words)
@@ -117,7 +101,7 @@ def _is_prose(word: str) -> bool:
 
 
 def _unquoted(code: str) -> str:
-    quoted = summary.QUOTED_CODE.fullmatch(code)
+    quoted = QUOTED_CODE.fullmatch(code)
     return quoted[1] if quoted else code
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fp4audit.audit.model import Gemm
 from fp4audit.checks import precision_fallback, unexpected_quantization
+from fp4audit.precision import is_low
 from fp4audit.verdict.judge import Report
 
 
@@ -25,7 +26,7 @@ WAIVED = Mark("waived", "*", is_fault=False)
 
 
 class _Claim(NamedTuple):
-    """A finding names layers, passes and ranks, but need not hold for each combination."""
+    """A finding's mark for a layer and pass. It need not hold for each of their GEMMs."""
 
     mark: Mark
     ranks: frozenset[int]
@@ -38,6 +39,7 @@ class Marks:
             precision_fallback.RULE: (FALLBACK, report.intent.is_fallback),
             unexpected_quantization.RULE: (UNEXPECTED, report.intent.is_overquantized),
         }
+        self._findings = report.findings
         self._claims: dict[tuple[str | None, str], list[_Claim]] = defaultdict(list)
         for finding in (finding for finding in report.findings if finding.rule in rules):
             where, (mark, holds) = finding.where, rules[finding.rule]
@@ -50,6 +52,10 @@ class Marks:
                     self._claims[module, pass_].append(claim)
         self.modules = {module for module, _ in self._claims}
 
+    def named_by(self, rule: str) -> set[str]:
+        findings = (finding for finding in self._findings if finding.rule == rule)
+        return {module for finding in findings for module in finding.where.modules}
+
     def of(self, gemm: Gemm) -> Mark | None:
         for claim in self._claims.get((gemm.module, gemm.pass_), ()):
             if gemm.rank in claim.ranks and claim.holds(gemm):
@@ -59,3 +65,15 @@ class Marks:
 
 def urgency(mark: Mark | None) -> int:
     return 0 if mark is None else 2 if mark.is_fault else 1
+
+
+def tone(precision: str, mark: Mark | None) -> str:
+    """Chooses the colour of a precision's name in a table."""
+    if mark and mark.is_fault:
+        return "fault"
+    return "low" if is_low(precision) else "quiet"
+
+
+def precision_name(gemm: Gemm) -> str:
+    """Names what ran, with a question mark where only the operands tell."""
+    return gemm.executed.upper() + ("?" if gemm.inferred else "")

@@ -25,9 +25,9 @@ def draft(report: Report, preset: str | None) -> str:
     top = [f"preset = {toml_string(preset)}"] if preset else []
     top += [f"expect = {toml_string(default)}"] if default in EXPECTABLE else []
     top += [f"allow_high_precision = {allowance:g}"] if allowance is not None else []
+    ranks = rehearsed(report.audit)
     parts = [
-        _HEADING
-        + f"\n# From a rehearsal of {rehearsed(report.audit)}." * bool(report.audit.rehearsal),
+        f"{_HEADING}\n# From a rehearsal of {ranks}." if ranks else _HEADING,
         "\n".join(top),
         _inactive_pin(report),
         *_entries(report),
@@ -67,7 +67,7 @@ def _entries(report: Report) -> Iterator[str]:
 
 
 def _asked(report: Report) -> dict[str, dict[str, set[Asked]]]:
-    """What was requested, not what ran: only a layer that may run high is taken at its word."""
+    """Collects what was requested, not what ran. Only an exempt layer is taken at its word."""
     asked: dict[str, dict[str, set[Asked]]] = defaultdict(lambda: defaultdict(set))
     for gemm in report.audit.gemms:
         layer, wanted = report.intent.layer_of(gemm), report.intent.of(gemm)

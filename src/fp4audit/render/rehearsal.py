@@ -15,8 +15,8 @@ _TIGHT_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Turn:
-    """Its fields are explained in report.schema.json."""
+class RehearsedRank:
+    """The figures of one rank. report.schema.json explains them."""
 
     rank: int
     stage: int | None
@@ -27,7 +27,7 @@ class Turn:
     limiting_link: str | None
 
 
-def turns(report: Report) -> list[Turn]:
+def ranks(report: Report) -> list[RehearsedRank]:
     audit, links = report.audit, report.settings.links
     stages = {each.number: each.stage for each in audit.rehearsal if each.stage is not None}
     found = []
@@ -35,7 +35,7 @@ def turns(report: Report) -> list[Turn]:
         rows = [row for row in audit.collectives if row.rank == rank.rank]
         times = load_of(rows, links.domain).least_us(links) if links else {}
         found.append(
-            Turn(
+            RehearsedRank(
                 rank.rank,
                 stages.get(rank.rank) if any(stages.values()) else None,
                 max(rank.nvml_peak_bytes or 0, rank.allocator_peak_bytes or 0) or None,
@@ -48,48 +48,48 @@ def turns(report: Report) -> list[Turn]:
     return found
 
 
-def facts(report: Report) -> Iterator[tuple[str, str]]:
-    shown = every = turns(report)
+def lines(report: Report) -> Iterator[str]:
+    shown = every = ranks(report)
     if len(every) > _MOST_LINES:
-        largest = max(every, key=lambda turn: turn.memory_bytes or 0)
-        ranks = {every[0].rank, every[-1].rank, largest.rank, report.busiest_rank.rank}
-        shown = [turn for turn in every if turn.rank in ranks]
-    for turn in shown:
-        name, *figures = (cell for cell in cells(report, turn) if cell)
-        yield "rehearsal", f"{name}: {', '.join(figures)}"
+        largest = max(every, key=lambda each: each.memory_bytes or 0)
+        telling = {every[0].rank, every[-1].rank, largest.rank, report.busiest_rank.rank}
+        shown = [each for each in every if each.rank in telling]
+    for rank in shown:
+        name, *figures = (cell for cell in cells(report, rank) if cell)
+        yield f"{name}: {', '.join(figures)}"
     if len(shown) < len(every):
-        yield "rehearsal", "No other rank needs more memory or time; -o report.html lists all."
-    yield from (("rehearsal", sentence) for sentence in conclusions(report))
+        yield "No other rank needs more memory or time; -o report.html lists all."
+    yield from _conclusions(report, every)
 
 
-def cells(report: Report, turn: Turn) -> list[str]:
+def cells(report: Report, rank: RehearsedRank) -> list[str]:
     card = report.audit.run.gpu_bytes
-    memory = size(turn.memory_bytes or 0) + (f" of {size(card)}" if card else "")
-    least_us = turn.estimated_traffic_us
+    memory = size(rank.memory_bytes or 0) + (f" of {size(card)}" if card else "")
+    least_us = rank.estimated_traffic_us
     return [
-        f"rank {turn.rank}" + (f" (stage {turn.stage})" if turn.stage is not None else ""),
-        memory if turn.memory_bytes else "",
-        f"computes {duration(turn.computing_us)}" if turn.computing_us else "",
-        f"would send {size(turn.sent_bytes)}"
+        f"rank {rank.rank}" + (f" (stage {rank.stage})" if rank.stage is not None else ""),
+        memory if rank.memory_bytes else "",
+        f"computes {duration(rank.computing_us)}" if rank.computing_us else "",
+        f"would send {size(rank.sent_bytes)}"
         + (f" in {duration(least_us)} or more (estimated)" if least_us else ""),
     ]
 
 
-def conclusions(report: Report) -> Iterator[str]:
-    audit, every = report.audit, turns(report)
+def _conclusions(report: Report, every: list[RehearsedRank]) -> Iterator[str]:
+    audit = report.audit
     if report.settings.links and not audit.rehearsal:
         yield "--links is for a rehearsal, and this run is none."
     limit = _TIGHT_SHARE * (audit.run.gpu_bytes or float("inf"))
-    if tight := [turn.rank for turn in every if (turn.memory_bytes or 0) > limit]:
+    if tight := [rank.rank for rank in every if (rank.memory_bytes or 0) > limit]:
         yield f"Rank {few_spans(tight, 4)} nearly fills the card, and NCCL's buffers come on top."
     if every and report.missing_ranks and not report.precision_gaps:
         yield (
             f"The stages of rank {few_spans(report.missing_ranks, 3)} were not rehearsed; "
             f"--rehearse auto/{audit.run.world_size} runs all."
         )
-    busiest = next((turn for turn in every if turn.rank == report.busiest_rank.rank), None)
+    busiest = next((each for each in every if each.rank == report.busiest_rank.rank), None)
     if busiest and (computing_us := busiest.computing_us):
-        slowest = max(every, key=lambda turn: turn.estimated_traffic_us or 0)
+        slowest = max(every, key=lambda rank: rank.estimated_traffic_us or 0)
         if least_us := slowest.estimated_traffic_us:
             link, share = slowest.limiting_link, least_us / computing_us
             yield (
@@ -105,7 +105,7 @@ def as_json(report: Report) -> dict[str, object] | None:
     links = report.settings.links
     return {
         "world_size": report.audit.run.world_size,
-        "ranks": [asdict(turn) for turn in turns(report)],
+        "ranks": [asdict(rank) for rank in ranks(report)],
         "unrehearsed_stages": sorted(report.missing_ranks),
         "links": links and asdict(links),
     }

@@ -1,12 +1,12 @@
 """The words that every format uses for a run, a finding and a verdict."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.checks import precision_fallback
 from fp4audit.render.commands import short_command
+from fp4audit.render.document import ESSENTIAL, MISSING, Fact, Notice
 from fp4audit.render.escaping import printable
 from fp4audit.render.manual import description
 from fp4audit.verdict.coverage import percent
@@ -14,8 +14,6 @@ from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, fold, some, spans
 
-# How a message sets off a command.
-QUOTED_CODE = re.compile(r"`([^`]+)`")
 # Formats that know only rules file the gaps under this one.
 MISSING_EVIDENCE = "missing-evidence"
 _MISSING_EVIDENCE_PAGE = """The run shows too little for a pass.
@@ -26,7 +24,7 @@ requested or seen. This cannot be waived."""
 
 
 def run_facts(audit: Audit) -> list[str]:
-    """The command first, then where and for how long it ran."""
+    """Names the command, then where and for how long it ran."""
     steps = max((rank.steps for rank in audit.ranks), default=0)
     parts = (
         short_command(audit.run.command),
@@ -46,7 +44,7 @@ def constructed_notice(how: str | None) -> str | None:
 
 
 def rehearsed(audit: Audit) -> str | None:
-    """Such as "ranks 0, 448 of 512"; None for a real run."""
+    """Names the rehearsed ranks, as in "ranks 0, 448 of 512"; None for a real run."""
     # They run in turn, so if none got as far as a GEMM, only the first was started.
     meant = sorted(rank.number for rank in audit.rehearsal if rank.meant)
     ranks = [rank.rank for rank in audit.ranks] or meant[:1]
@@ -57,7 +55,7 @@ def rehearsed(audit: Audit) -> str | None:
 def tally(findings: Iterable[Finding], has_gaps: bool) -> list[str]:
     severities = [finding.severity for finding in findings]
     counts = [count(severities.count(s), s) for s in ("error", "warning") if s in severities]
-    return counts + ["evidence is missing"] * has_gaps
+    return [*counts, "evidence is missing"] if has_gaps else counts
 
 
 def reason(report: Report) -> str:
@@ -88,36 +86,43 @@ def reason(report: Report) -> str:
     return ", ".join(parts)
 
 
-def headline(finding: Finding) -> str:
-    """A note names its layers here, so that it takes one line."""
-    if finding.severity == "note" and finding.where.modules:
-        return f"{finding.message} in {some(fold(finding.where.modules), 4)}"
-    return finding.message
+def notices(findings: Iterable[Finding], gaps: Iterable[Gap], has_ranks: bool) -> list[Notice]:
+    """Describes errors and warnings, then missing evidence, then notes."""
+    every = [_notice(finding, has_ranks) for finding in findings]
+    for gap in gaps:
+        every.append(Notice(MISSING, gap.message, facts=[Fact("next", gap.fix)] if gap.fix else []))
+    return sorted(every, key=lambda notice: notice.severity == "note")
 
 
-def details(finding: Finding, has_ranks: bool, most: int = 4) -> list[tuple[str, str]]:
-    """What stands under a headline, as labels and values, with `most` groups of layers."""
-    where = finding.where
+def _notice(finding: Finding, has_ranks: bool) -> Notice:
+    where, message, layers = finding.where, finding.message, fold(finding.where.modules)
     place = [
-        ("layers", some(fold(where.modules), most)),
-        ("passes", ", ".join(name.title() for name in where.passes if name != "unknown")),
-        ("ranks", few_spans(where.ranks, 3 * most) if has_ranks else None),
+        Fact("layers", some(layers, 4), ESSENTIAL, is_code=True, in_full=some(layers, 40)),
+        Fact("passes", ", ".join(name.title() for name in where.passes if name != "unknown")),
     ]
-    rows = [
-        *(place if finding.severity != "note" else []),
-        ("cause", finding.cause),
-        *(("evidence", line) for line in finding.evidence),
-        ("cost", finding.cost),
-        ("fix", finding.fix),
+    if has_ranks:
+        place.append(Fact("ranks", few_spans(where.ranks, 12), in_full=few_spans(where.ranks, 120)))
+    if finding.severity == "note":  # it takes one line
+        message, place = f"{message} in {some(layers, 4)}" if layers else message, []
+    facts = [
+        *place,
+        Fact("cause", finding.cause),
+        *(Fact("evidence", line, is_code=True) for line in finding.evidence),
+        Fact("cost", finding.cost),
+        Fact("fix", finding.fix, ESSENTIAL),
     ]
-    return [(label, value) for label, value in rows if value]
+    return Notice(finding.severity, message, finding.rule, [fact for fact in facts if fact.text])
 
 
 def paragraph(finding: Finding, audit: Audit) -> str:
-    """A finding as plain lines that can be shown away from the rest of the report."""
-    rows = [f"{label}: {value}" for label, value in details(finding, len(audit.ranks) > 1)]
-    rows += [f"seen in a rehearsal of {rehearsed(audit)}"] * bool(audit.rehearsal)
-    lines = [headline(finding), *rows, constructed_notice(audit.run.constructed)]
+    """Words a finding as plain lines that can be shown away from the rest of the report."""
+    notice = _notice(finding, len(audit.ranks) > 1)
+    lines = [
+        notice.message,
+        *(f"{fact.label}: {fact.text}" for fact in notice.facts),
+        f"seen in a rehearsal of {rehearsed(audit)}" if audit.rehearsal else None,
+        constructed_notice(audit.run.constructed),
+    ]
     return "\n".join(printable(line) for line in lines if line)
 
 

@@ -1,24 +1,56 @@
-"""What every terminal view shares: a console, and text that stays text."""
+"""Draws a document for a terminal or a pipe: notices first, the verdict last."""
 
+import math
 import shutil
 import sys
-from collections.abc import Container, Iterable, Sequence
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+from itertools import groupby, zip_longest
+from typing import NamedTuple, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from fp4audit.audit.model import Gap
-from fp4audit.render.escaping import SafeLines, printable
-from fp4audit.render.summary import details, headline
-from fp4audit.verdict.finding import Finding
+from fp4audit.render.document import (
+    ESSENTIAL,
+    MINOR,
+    MISSING,
+    USEFUL,
+    USUAL,
+    Document,
+    Fact,
+    Notice,
+    Section,
+)
+from fp4audit.render.escaping import SafeLines
+from fp4audit.render.terminal_table import plain, table_lines
+from fp4audit.wording import count
 
-SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
-_WIDEST = 120
-_LABEL_WIDTH = 10
-# A log line or a list of ranks must not push the fix off the screen.
-_CLIPPED_LABELS, _MOST_CLIPPED_LINES = ("layers", "evidence"), 3
+_COLOURS = {"pass": "green", "advice": "green", "fail": "red", "error": "red", "note": "cyan"}
+_WIDEST, _LABEL_WIDTH = 120, 10
+# A log line or a list of layers must not push the fix off the screen.
+_MOST_LINES_OF_CODE = 3
+_MOST_FINDINGS_OF_A_RULE = 5
+_SHORTENED = Section(
+    "", facts=[Fact("shortened", "-o report.html shows every finding in full")], has_heading=False
+)
+
+
+class _Length(NamedTuple):
+    """How much of a document is drawn. The worst findings are never shortened."""
+
+    table_rows: int | None = None
+    lesser_weight: int = MINOR  # the lightest facts that lesser findings keep
+    section_weight: int = MINOR
+
+
+_NO_FACTS = ESSENTIAL + 1
+# The first of these that fits is drawn.
+_LENGTHS = (
+    _Length(),
+    *(_Length(rows, ESSENTIAL) for rows in (None, 8)),
+    *(_Length(rows, _NO_FACTS) for rows in (8, 4, 2)),
+    *(_Length(2, _NO_FACTS, weight) for weight in (USEFUL, USUAL)),
+)
 
 
 def make_console(out: TextIO) -> Console:
@@ -33,58 +65,102 @@ def make_console(out: TextIO) -> Console:
     )
 
 
-def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+def draw(document: Document, out: TextIO) -> None:
+    console = make_console(out)
+    for length in _LENGTHS:
+        lines = list(_lines(console, document, length))
+        if len(lines) <= (document.terminal_lines or math.inf):
+            break
+    console.print(Text("\n").join(lines), soft_wrap=True)
 
 
-def print_finding(
-    console: Console,
-    finding: Finding,
-    has_ranks: bool = False,
-    labels: Container[str] | None = None,
-) -> None:
-    """With `labels`, only those of its details."""
-    title = plain(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
-    weight = "" if finding.severity == "note" else "bold"
-    _print_headline(console, title, plain(f": {headline(finding)}", weight))
-    rows = details(finding, has_ranks)
-    print_rows(console, [row for row in rows if labels is None or row[0] in labels])
-
-
-def print_gaps(console: Console, gaps: Iterable[Gap]) -> None:
-    for gap in gaps:
-        title = plain("missing evidence", VERDICT_STYLES["inconclusive"])
-        _print_headline(console, title, plain(f": {gap.message}"))
-        print_rows(console, [("next", gap.fix)])
-        console.print()
-
-
-def print_verdict(console: Console, verdict: str, reason: str) -> None:
-    word = plain(verdict.upper(), VERDICT_STYLES[verdict])
+def _lines(console: Console, document: Document, length: _Length) -> Iterator[Text]:
+    yield from _wrapped(console, plain(f"{document.name}: {' | '.join(document.subject)}", "dim"))
+    if document.constructed:
+        yield from _wrapped(console, plain(document.constructed, "bold magenta"))
+    yield Text()
+    notices, is_shortened = _notices(console, document, length.lesser_weight)
+    yield from notices
+    sections = [*document.text_sections, _SHORTENED] if is_shortened else document.text_sections
+    for section, following in zip_longest(sections, sections[1:]):
+        yield from _section(console, section, length)
+        # Lists of facts without a heading run on.
+        if not following or any(each.has_heading or each.table for each in (section, following)):
+            yield Text()
     # One line, so that `tail -1` and `grep` get all of it.
-    console.print(Text.assemble(word, plain(f": {reason}")), soft_wrap=True)
+    if verdict := document.verdict:
+        yield Text.assemble((verdict.upper(), _style(verdict)), plain(f": {document.summary}"))
+    else:
+        yield plain(document.summary, "bold")
 
 
-def print_rows(console: Console, rows: Sequence[tuple[str, str | None]], indent: int = 2) -> None:
-    """Labelled lines that wrap under their own first word. A repeated label is shown once."""
+def _notices(console: Console, document: Document, lesser_weight: int) -> tuple[list[Text], bool]:
+    """Returns the lines of the notices, and whether any was shortened."""
+    lines: list[Text] = []
+    is_shortened = False
+    for severity, alike in groupby(document.notices, key=lambda notice: notice.severity):
+        is_whole = severity in (document.notices[0].severity, MISSING)
+        weight = MINOR if is_whole else lesser_weight
+        is_spaced = severity != "note" and weight != _NO_FACTS
+        by_rule: dict[str, list[Notice]] = {}
+        for notice in alike:
+            by_rule.setdefault(notice.rule, []).append(notice)
+        for rule, notices in by_rule.items():
+            shown = notices[:_MOST_FINDINGS_OF_A_RULE] if rule else notices
+            blocks = [_notice(console, notice, weight) for notice in shown]
+            if hidden := len(notices) - len(shown):
+                blocks.append([plain(f"and {count(hidden, f'more {rule} finding')}")])
+            is_shortened |= hidden > 0 or weight != MINOR
+            for block in blocks:
+                lines += [*block, Text()] if is_spaced else block
+        if not is_spaced:
+            lines.append(Text())
+    return lines, is_shortened
+
+
+def _notice(console: Console, notice: Notice, weight: int) -> list[Text]:
+    name = "missing evidence" if notice.severity == MISSING else notice.severity
+    title = plain(f"{name}[{notice.rule}]" if notice.rule else name, _style(notice.severity))
+    message = plain(f": {notice.message}", "" if notice.severity == "note" else "bold")
+    facts = (fact for fact in notice.facts if fact.weight >= weight)
+    return [*_wrapped(console, Text.assemble(title, message)), *_facts(console, facts, indent=2)]
+
+
+def _section(console: Console, section: Section, length: _Length) -> Iterator[Text]:
+    indent = 2 if section.has_heading else 0
+    if section.has_heading:
+        heading = Text.assemble(plain(section.title, "bold"), "  ", plain(section.lead, "dim"))
+        yield from _wrapped(console, heading)
+    if table := section.table:
+        yield from table_lines(
+            console, table.cut(table.terminal_rows).cut(length.table_rows), indent
+        )
+    facts = (fact for fact in section.facts if fact.weight >= length.section_weight)
+    yield from _facts(console, facts, indent)
+
+
+def _facts(console: Console, facts: Iterable[Fact], indent: int) -> Iterator[Text]:
+    """Wraps each text beside its label. A repeated label is shown once."""
     width = max(console.width - indent - _LABEL_WIDTH, 20)
     previous = None
-    for label, value in rows:
-        lines = list(plain(value).wrap(console, width)) if value else []
-        if label in _CLIPPED_LABELS and len(lines) > _MOST_CLIPPED_LINES:
-            del lines[_MOST_CLIPPED_LINES:]
+    for fact in facts:
+        lines = list(plain(fact.text or "").wrap(console, width))
+        if fact.is_code and len(lines) > _MOST_LINES_OF_CODE:
+            del lines[_MOST_LINES_OF_CODE:]
             lines[-1] = Text(lines[-1].plain[: width - 4].rstrip() + " ...")
         for line in lines:
-            margin = f"{'':{indent}}{'' if label == previous else label:{_LABEL_WIDTH}}"
-            console.print(Text.assemble(plain(margin, "dim"), line), soft_wrap=True)
-            previous = label
+            label = "" if fact.label == previous else fact.label
+            yield Text.assemble(" " * indent, plain(label.ljust(_LABEL_WIDTH), "dim"), line)
+            previous = fact.label
 
 
-def _print_headline(console: Console, title: Text, message: Text) -> None:
-    """Further lines are indented, so that only titles stand at the margin."""
-    whole = Text.assemble(title, message)
-    first = whole.wrap(console, console.width)[0]
-    console.print(first, soft_wrap=True)
-    rest = whole[len(whole) - len(whole.plain[len(first) :].lstrip()) :]
-    for line in rest.wrap(console, max(console.width - 2, 20)) if rest else []:
-        console.print(Text.assemble("  ", line), soft_wrap=True)
+def _wrapped(console: Console, text: Text) -> Iterator[Text]:
+    """Wraps a title, and indents its further lines so that only titles stand at the margin."""
+    yield (first := text.wrap(console, console.width)[0])
+    if rest := text.plain[len(first) :].lstrip():
+        for line in text[-len(rest) :].wrap(console, max(console.width - 2, 20)):
+            yield Text.assemble("  ", line)
+
+
+def _style(verdict_or_severity: str) -> str:
+    return f"bold {_COLOURS.get(verdict_or_severity, 'yellow')}"

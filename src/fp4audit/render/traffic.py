@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fp4audit.audit.model import Audit, Collective
 from fp4audit.figures.communication import exposed_us, size
 from fp4audit.figures.ranks import step_times
+from fp4audit.render.document import Fact
 from fp4audit.wording import duration
 
 _JSON_KEYS = ("rank", "op", "bits", "type", "group_size", "purpose", "modules", "transport")
@@ -27,13 +28,13 @@ class Kind:
 
     @property
     def times(self) -> tuple[str, str] | None:
-        """Exposed and hidden."""
+        """The exposed and the hidden time."""
         hidden_us = max(self.total_us - self.exposed_us, 0)
         return (duration(self.exposed_us), duration(hidden_us)) if self.total_us else None
 
 
 def kinds(audit: Audit) -> list[Kind]:
-    """Of the first rank that communicates, the longest wait first, or else the largest."""
+    """Sums up the first rank that communicates: the longest wait first, or else the largest."""
     rank = min((row.rank for row in audit.collectives), default=None)
     is_timed = not any(each.shares_gpu for each in audit.ranks if each.rank == rank)
     found: dict[tuple[object, ...], Kind] = {}
@@ -44,12 +45,13 @@ def kinds(audit: Audit) -> list[Kind]:
         kind.has_more |= not row.module
         kind.calls += row.per_step(row.calls)
         kind.bytes += row.per_step(row.bytes)
-        kind.exposed_us += row.per_step(row.exposed_us) * is_timed
-        kind.total_us += row.per_step(row.total_us) * is_timed
+        if is_timed:
+            kind.exposed_us += row.per_step(row.exposed_us)
+            kind.total_us += row.per_step(row.total_us)
     return sorted(found.values(), key=lambda kind: (-kind.exposed_us, -kind.bytes))
 
 
-def facts(audit: Audit) -> Iterator[tuple[str, str]]:
+def facts(audit: Audit) -> Iterator[Fact]:
     if not (found := kinds(audit)):
         return
     counted = [kind for kind in found if kind.example.bytes is not None]
@@ -58,28 +60,27 @@ def facts(audit: Audit) -> Iterator[tuple[str, str]]:
     shown = [kind for kind in counted if kind.bytes > least_bytes or kind.exposed_us > least_us]
     if shown:
         total = size(sum(kind.bytes for kind in counted))
-        yield "traffic", f"{total} {period(found[0])} on rank {found[0].example.rank}"
+        yield Fact("traffic", f"{total} {period(found[0])} on rank {found[0].example.rank}")
     for kind in shown[:_MOST_LINES]:
         row = kind.example
         what = f"{size(kind.bytes)}, {row.bits}-bit {row.op} among {row.group_size}"
-        yield "traffic", f"{row.purpose}: {what}{_times(kind)}"
+        yield Fact("traffic", f"{row.purpose}: {what}{_times(kind)}")
     uncounted: dict[str, Kind] = {}
     for kind in (kind for kind in found if kind.example.bytes is None):
         whole = uncounted.setdefault(kind.example.transport, Kind(kind.example))
         whole.exposed_us += kind.exposed_us
         whole.total_us += kind.total_us
     for transport, kind in uncounted.items():
-        yield "traffic", f"{transport}: bytes uncounted{_times(kind)}"
-    if words := bubble(audit):
-        yield "pipeline", words
+        yield Fact("traffic", f"{transport}: bytes uncounted{_times(kind)}")
+    yield Fact("pipeline", _bubble(audit))
 
 
 def period(kind: Kind) -> str:
     return "a step" if kind.example.steps else "in the trace"
 
 
-def bubble(audit: Audit) -> str | None:
-    """The stage that waits least is the one that the others wait for."""
+def _bubble(audit: Audit) -> str | None:
+    """Words the longest wait of a stage, and the shortest: the others wait for that stage."""
     waits = exposed_us(row for row in audit.collectives if row.purpose == "pipeline")
     if not any(waits.values()) or any(rank.shares_gpu for rank in audit.ranks):
         return None

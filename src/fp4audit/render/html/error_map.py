@@ -1,24 +1,17 @@
 """A map of each quantized GEMM's error, by layer and pass."""
 
-from bisect import bisect
 from collections import defaultdict
 from functools import partial
 
 from fp4audit.audit.model import Numbers
 from fp4audit.checks import wrong_result
-from fp4audit.render.html.heat_map import ByPass, Cell, HeatMap, map_of
+from fp4audit.render.html.heat_map import UNJUDGED, ByPass, Cell, HeatMap, heat, heat_names, map_of
 from fp4audit.render.marks import WAIVED, Mark, urgency
 from fp4audit.verdict.judge import Report
 from fp4audit.verdict.numbers import describe
 
 _WRONG = Mark("wrong result", "!", is_fault=True)
 _STEPS = (0.025, 0.05, 0.1, 0.2)
-_UNJUDGED = "missing"
-_NAMES = {
-    **{f"heat{level}": f"under {step:g}" for level, step in enumerate(_STEPS)},
-    f"heat{len(_STEPS)}": "more",
-    _UNJUDGED: "unjudged",
-}
 
 
 def error_map(report: Report) -> HeatMap | None:
@@ -31,13 +24,11 @@ def error_map(report: Report) -> HeatMap | None:
         if finding.rule == wrong_result.RULE
         for module in finding.where.modules
     }
-    if errors := map_of(modules, partial(_cell, report, marks)):
-        errors.names = _NAMES
-    return errors
+    return map_of(modules, partial(_cell, report, marks), heat_names(_STEPS, "{:g}"))
 
 
 def _cell(report: Report, marks: dict[str, Mark], rows: list[Numbers]) -> Cell:
-    """Of the worst rank or expert."""
+    """Shows the worst rank or expert."""
 
     def mark_of(row: Numbers) -> Mark | None:
         return marks.get(row.module) if report.diagnosis.is_wrong(row) else None
@@ -45,6 +36,6 @@ def _cell(report: Report, marks: dict[str, Mark], rows: list[Numbers]) -> Cell:
     row = max(rows, key=lambda row: (not row.unjudged, urgency(mark_of(row)), row.error or 0))
     if row.error is None:
         why, _ = report.coverage.words(row.unjudged or "unrecorded")
-        return Cell(_UNJUDGED, f"{row.module}, {row.pass_.title()}: {why}", "-")
-    title = describe(row) + f", on rank {row.rank}" * (len(report.audit.ranks) > 1)
-    return Cell(f"heat{bisect(_STEPS, row.error)}", title, f"{row.error:.3f}", mark_of(row))
+        return Cell(UNJUDGED, f"{row.module}, {row.pass_.title()}: {why}", "-")
+    title = describe(row) + (f", on rank {row.rank}" if len(report.audit.ranks) > 1 else "")
+    return Cell(heat(row.error, _STEPS), title, f"{row.error:.3f}", mark_of(row))

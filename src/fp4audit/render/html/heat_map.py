@@ -1,10 +1,11 @@
 """Lays cells out by layer and pass, with a grid for each list of blocks."""
 
 import math
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from fp4audit.audit.model import PASSES
 from fp4audit.render.marks import Mark, urgency
@@ -13,6 +14,7 @@ from fp4audit.wording import INDEX, split_index
 _MOST_COLUMNS, _MOST_LABELLED_COLUMNS, _MOST_AXIS_LABELS = 128, 12, 20
 _MOST_PARTS, _MOST_GRIDS = 24, 16
 NO_LAYER = "(no known layer)"
+UNJUDGED = "missing"  # a colour
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Line(NamedTuple):
     cells: list[Cell | None]
 
 
-class Part(NamedTuple):
+class LineGroup(NamedTuple):
     """The lines of one kind of layer."""
 
     label: str
@@ -46,7 +48,7 @@ class Part(NamedTuple):
 class Grid:
     title: str
     columns: list[str]
-    parts: list[Part]
+    parts: list[LineGroup]
 
     @property
     def is_dense(self) -> bool:
@@ -68,6 +70,7 @@ class Grid:
 
 @dataclass
 class HeatMap:
+    macro: ClassVar[str] = "heat_map"
     grids: list[Grid]
     hidden: int = 0  # rows
     names: dict[str, str] = field(default_factory=dict)  # of colours that are no precision
@@ -91,20 +94,33 @@ class HeatMap:
         return any(cell.other_colour for cell in self.cells)
 
 
-Row = TypeVar("Row")
-ByPass = dict[str, list[Row]]
-_Family = dict[
-    str, dict[int, ByPass[Row]]
-]  # by the path after the block's number, then that number
-_CellOf = Callable[[list[Row]], Cell]
+Item = TypeVar("Item")
+ByPass = dict[str, list[Item]]
+# By the path after the block's number, and then by that number.
+_Family = dict[str, dict[int, ByPass[Item]]]
+_CellOf = Callable[[list[Item]], Cell]
 
 
-def map_of(modules: dict[str | None, ByPass[Row]], cell: _CellOf[Row]) -> HeatMap | None:
-    """A grid for each numbered list of blocks, and one for the layers outside such lists."""
+def heat(value: float, steps: Sequence[float]) -> str:
+    """Chooses the colour of a value by the steps that it has reached. There are four."""
+    return f"heat{bisect(steps, value)}"
+
+
+def heat_names(steps: Sequence[float], pattern: str) -> dict[str, str]:
+    names = [*(f"under {pattern.format(step)}" for step in steps), "more"]
+    return {f"heat{level}": name for level, name in enumerate(names)} | {UNJUDGED: "unjudged"}
+
+
+def map_of(
+    modules: dict[str | None, ByPass[Item]],
+    cell: _CellOf[Item],
+    names: dict[str, str] | None = None,
+) -> HeatMap | None:
+    """Makes a grid for each numbered list of blocks, and one for the layers outside such lists."""
     if not any(modules):
         return None
-    families: dict[str, _Family[Row]] = defaultdict(lambda: defaultdict(dict))
-    loose: dict[str, ByPass[Row]] = {}
+    families: dict[str, _Family[Item]] = defaultdict(lambda: defaultdict(dict))
+    loose: dict[str, ByPass[Item]] = {}
     for module, passes in modules.items():
         head, index, tail = split_index(module or NO_LAYER)
         if index is None:
@@ -114,38 +130,31 @@ def map_of(modules: dict[str | None, ByPass[Row]], cell: _CellOf[Row]) -> HeatMa
     grids = [grid for item in families.items() for grid in _block_grids(*item, cell)]
     if loose:
         grids.append(_loose_grid(loose, cell, "other layers" if grids else "layer"))
-    return _trimmed(grids)
+    return _trimmed(grids, names or {})
 
 
-def _block_grids(head: str, family: _Family[Row], cell: _CellOf[Row]) -> Iterator[Grid]:
+def _block_grids(head: str, family: _Family[Item], cell: _CellOf[Item]) -> Iterator[Grid]:
     if len(family) > _MOST_PARTS:
         family = _without_inner_numbers(family)
     indices = sorted({index for blocks in family.values() for index in blocks})
     width = math.ceil(len(indices) / math.ceil(len(indices) / _MOST_COLUMNS))
     for at in range(0, len(indices), width):
         band = indices[at : at + width]
-        parts = [
-            Part(
-                tail,
-                [
-                    Line(
-                        name.title(),
-                        [
-                            cell(rows) if (rows := blocks.get(n, {}).get(name)) else None
-                            for n in band
-                        ],
-                    )
-                    for name in _passes_of(blocks.values())
-                ],
-            )
-            for tail, blocks in family.items()
-        ]
+        parts = [LineGroup(tail, _lines(blocks, band, cell)) for tail, blocks in family.items()]
         yield Grid(f"{head}N", [str(index) for index in band], parts)
 
 
-def _without_inner_numbers(family: _Family[Row]) -> _Family[Row]:
-    """Hundreds of experts share their rows; a cell shows a fault in any of them."""
-    merged: _Family[Row] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+def _lines(blocks: dict[int, ByPass[Item]], band: list[int], cell: _CellOf[Item]) -> list[Line]:
+    lines = []
+    for name in _passes_of(blocks.values()):
+        found = (blocks.get(index, {}).get(name) for index in band)
+        lines.append(Line(name.title(), [cell(items) if items else None for items in found]))
+    return lines
+
+
+def _without_inner_numbers(family: _Family[Item]) -> _Family[Item]:
+    """Merges the rows of numbered layers, such as experts. A cell shows a fault in any of them."""
+    merged: _Family[Item] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for tail, blocks in family.items():
         pattern = INDEX.sub("*", tail)
         for index, passes in blocks.items():
@@ -154,26 +163,28 @@ def _without_inner_numbers(family: _Family[Row]) -> _Family[Row]:
     return merged
 
 
-def _loose_grid(modules: dict[str, ByPass[Row]], cell: _CellOf[Row], title: str) -> Grid:
+def _loose_grid(modules: dict[str, ByPass[Item]], cell: _CellOf[Item], title: str) -> Grid:
     names = _passes_of(modules.values())
     parts = [
-        Part(module, [Line("", [cell(passes[name]) if name in passes else None for name in names])])
+        LineGroup(
+            module, [Line("", [cell(passes[name]) if name in passes else None for name in names])]
+        )
         for module, passes in modules.items()
     ]
     return Grid(title, [name.title() for name in names], parts)
 
 
-def _passes_of(layers: Iterable[ByPass[Row]]) -> list[str]:
+def _passes_of(layers: Iterable[ByPass[Item]]) -> list[str]:
     present = {name for passes in layers for name in passes}
     return [name for name in PASSES if name in present]
 
 
-def _trimmed(grids: list[Grid]) -> HeatMap:
-    """What does not fit is left out, but never a marked row for an unmarked one."""
+def _trimmed(grids: list[Grid], names: dict[str, str]) -> HeatMap:
+    """Leaves out what does not fit, but never a marked row for an unmarked one."""
     total = sum(len(grid.parts) for grid in grids)
     if len(grids) > _MOST_GRIDS:
         grids = sorted(grids, key=lambda grid: not grid.faulty_columns)[:_MOST_GRIDS]
     for grid in grids:
         if len(grid.parts) > _MOST_PARTS:
             grid.parts = sorted(grid.parts, key=lambda part: -part.urgency)[:_MOST_PARTS]
-    return HeatMap(grids, total - sum(len(grid.parts) for grid in grids))
+    return HeatMap(grids, total - sum(len(grid.parts) for grid in grids), names)

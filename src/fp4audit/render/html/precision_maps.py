@@ -7,8 +7,17 @@ from functools import partial
 from fp4audit.audit.model import Audit, Gemm
 from fp4audit.precision import lowest
 from fp4audit.render.html.charts import precision_colour
-from fp4audit.render.html.heat_map import NO_LAYER, ByPass, Cell, Grid, HeatMap, Line, Part, map_of
-from fp4audit.render.marks import Mark, Marks, urgency
+from fp4audit.render.html.heat_map import (
+    NO_LAYER,
+    ByPass,
+    Cell,
+    Grid,
+    HeatMap,
+    Line,
+    LineGroup,
+    map_of,
+)
+from fp4audit.render.marks import Mark, Marks, precision_name, urgency
 from fp4audit.render.summary import few_spans
 from fp4audit.wording import duration, fold, some
 
@@ -44,7 +53,7 @@ def rank_map(audit: Audit, marks: Marks) -> HeatMap | None:
     parts = []
     for row in shown:
         cells: list[Cell | None] = [_rank_cell(r, ran[r], marked.get(r), marks) for r in row]
-        parts.append(Part("", [Line(f"{row[0]}-{row[-1]}" if len(rows) > 1 else "", cells)]))
+        parts.append(LineGroup("", [Line(f"{row[0]}-{row[-1]}" if len(rows) > 1 else "", cells)]))
     columns = [str(rank) for rank in ranks] if len(rows) == 1 else [f"+{n}" for n in range(width)]
     return HeatMap([Grid("", columns, parts)], len(rows) - len(shown))
 
@@ -85,7 +94,7 @@ def _cell(sightings: list[_Sighting], has_ranks: bool) -> Cell:
     return Cell(
         precision_colour(gemm.executed),
         f"{gemm.module or NO_LAYER}, {gemm.pass_.title()}: {ways}",
-        gemm.executed.upper() + "?" * gemm.inferred,
+        precision_name(gemm),
         mark,
         precision_colour(others[0]) if others else None,
     )

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fp4audit.audit.lanes import COMMUNICATION, COMPUTE, IDLE
 from fp4audit.audit.model import ROLES, Timeline
+from fp4audit.render.document import Section
 from fp4audit.render.html.charts import Axis, precision_colour
 from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
@@ -30,24 +32,25 @@ class Shape(NamedTuple):
     path: str  # in slots
 
 
-class Row(NamedTuple):
+class RankLanes(NamedTuple):
     label: str
     detail: str
     slots: float  # across the whole chart
     lanes: list[list[Shape]]
 
 
-class TimelineChart(NamedTuple):
-    lead: str
-    rows: list[Row]
+@dataclass
+class Timelines:
+    macro: ClassVar[str] = "timelines"
+    rows: list[RankLanes]
     axis: Axis
     legend: dict[str, str]
 
 
-def timeline_chart(report: Report) -> TimelineChart | None:
+def timeline_section(report: Report) -> Section:
     lines = [line for line in report.audit.timelines if line.compute and line.duration_us]
     if not lines:
-        return None
+        return Section("One step")
     # A finding about a few of the ranks shows one of them, however small the difference is.
     named = [f.where.ranks[0] for f in report.findings if 0 < len(f.where.ranks) < len(lines)]
     groups = _distinct(lines, named)
@@ -59,12 +62,13 @@ def timeline_chart(report: Report) -> TimelineChart | None:
     for shape in shapes:
         names.setdefault(shape.colour, {})[shape.name] = None
     legend = {colour: " or ".join(of) for colour, of in names.items()} | {"track": "idle"}
-    has_talk = any(line.communication for line in lines)
+    third = ", then communication" if any(line.communication for line in lines) else ""
     lead = (
-        f"Step {lines[0].step}, under the profiler: GEMMs, below them other kernels"
-        f"{', then communication' * has_talk}. Kernels too short to draw are pooled."
+        f"Step {lines[0].step}, under the profiler: GEMMs, below them other kernels{third}. "
+        "Kernels too short to draw are pooled."
     )
-    return TimelineChart(lead, rows, Axis(0, longest / 1000, lambda ms: f"{ms:g} ms"), legend)
+    axis = Axis(0, longest / 1000, lambda ms: f"{ms:g} ms")
+    return Section("One step", lead, chart=Timelines(rows, axis, legend))
 
 
 def _distinct(lines: list[Timeline], named: Iterable[int]) -> dict[int, list[int]]:
@@ -96,7 +100,7 @@ def _progress(line: Timeline) -> list[float]:
     return [slot_us * lane.count(letter, 0, end) for lane, letter in counted for end in moments]
 
 
-def _row(line: Timeline, others: list[int], longest_us: float) -> Row:
+def _row(line: Timeline, others: list[int], longest_us: float) -> RankLanes:
     slots = len(line.compute)
     slot_us = line.duration_us / slots
     computing = list(_shapes(line.compute, COMPUTE, slot_us))
@@ -105,9 +109,9 @@ def _row(line: Timeline, others: list[int], longest_us: float) -> Row:
         lanes.append(list(_shapes(line.communication, COMMUNICATION, slot_us)))
     pairs = zip(line.compute, line.communication or IDLE * slots, strict=False)
     idle = sum(pair == (IDLE, IDLE) for pair in pairs) / slots
-    label = f"rank {line.rank}" + f" (alike: {few_spans(others, 3)})" * bool(others)
+    label = f"rank {line.rank}" + (f" (alike: {few_spans(others, 3)})" if others else "")
     detail = f"{duration(line.duration_us)}, idle {idle:.0%}"
-    return Row(label, detail, round(longest_us / slot_us, 2), lanes)
+    return RankLanes(label, detail, round(longest_us / slot_us, 2), lanes)
 
 
 def _shapes(lane: str, letters: Mapping[str, str], slot_us: float) -> Iterator[Shape]:

@@ -1,4 +1,4 @@
-"""The figure that a report ends with: what the whole step gains, and what holds it back."""
+"""What the whole step gains over BF16, and what holds it back."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -7,6 +7,7 @@ from fp4audit.figures.communication import has_peers
 from fp4audit.figures.costs import MATERIAL_SHARE
 from fp4audit.figures.whole_step import WholeStep
 from fp4audit.precision import UNKNOWN, is_low
+from fp4audit.render.document import MINOR, USEFUL, Fact
 from fp4audit.verdict.finding import Unjudged
 from fp4audit.verdict.holdbacks import holdbacks
 from fp4audit.verdict.judge import Report
@@ -18,7 +19,7 @@ _JSON_KEYS = (
 )
 
 
-class Closing:
+class StepGain:
     def __init__(self, report: Report) -> None:
         self._report, found = report, report.whole_step
         self.step = found if isinstance(found, WholeStep) else None
@@ -26,32 +27,26 @@ class Closing:
         is_meant = self.step and (self.step.low_gemm_us or is_low(report.intent.default.precision))
         self.holdbacks = holdbacks(report, self.step) if self.step and is_meant else []
 
-    @property
-    def gain(self) -> str:
-        return f"{self.step.gain.expected:.2f}x" if self.step else "not estimated"
-
-    @property
-    def basis(self) -> str:
-        if (step := self.step) is None:
-            return self.withheld or ""
+    def facts(self) -> Iterator[Fact]:
+        audit, step = self._report.audit, self.step
+        if step is None:
+            if audit.gemms:
+                yield Fact("gain", f"not estimated: {self.withheld}")
+            return
+        gain = f"{step.gain.expected:.2f}x"
+        what = "the computing" if audit.rehearsal else "the whole step"
+        of_rank = f" of rank {step.rank.rank}" if len(audit.ranks) > 1 else ""
+        basis = f"estimated, {step.gain.low:.2f}x to {step.gain.high:.2f}x"
         if not (step.low_gemm_us or step.casts_us.high):
-            return "no low-precision GEMM was seen"
-        return f"estimated, {step.gain.low:.2f}x to {step.gain.high:.2f}x"
+            basis = "no low-precision GEMM was seen"
+        yield Fact("gain", f"{gain} BF16 for {what}{of_rank} ({basis})", figure=gain)
+        yield from (Fact("gain", caveat) for caveat in self._caveats(step))
+        for each in self.holdbacks:
+            yield Fact("held back", f"{duration(each.us)} {each.what}: {each.fix}", USEFUL)
+        if rates := "; ".join(_rates(step)):
+            yield Fact("achieved", f"{rates} on this rank" if has_peers(audit) else rates, MINOR)
 
-    def rows(self) -> list[tuple[str, str]]:
-        """Labels and values, the most telling first."""
-        if self.step is None:
-            return [("gain", f"{self.gain}: {self.basis}")] if self._report.audit.gemms else []
-        of_rank = f" of rank {self.step.rank.rank}" if len(self._report.audit.ranks) > 1 else ""
-        what = "the computing" if self._report.audit.rehearsal else "the whole step"
-        rows = [("gain", f"{self.gain} BF16 for {what}{of_rank} ({self.basis})")]
-        rows += [("gain", caveat) for caveat in self._caveats(self.step)]
-        rows += [("held back", f"{duration(h.us)} {h.what}: {h.fix}") for h in self.holdbacks]
-        if rates := "; ".join(_rates(self.step)):
-            rows.append(("achieved", rates + " on this rank" * has_peers(self._report.audit)))
-        return rows
-
-    def document(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, object]:
         figures: tuple[object, ...] = (None,) * len(_JSON_KEYS)
         if step := self.step:
             times = (step.rank.rank, step.pace.step_us, asdict(step.bf16_step_us))
