@@ -13,7 +13,7 @@ import fp4audit
 SOURCE = ROOT / "src" / "fp4audit"
 # Each may import those before it. The audit's model precedes the attribution that fills it, and
 # the verdict's findings the rules that make them.
-ORDER = """errors data wording precision patterns toml_text sqlite_file marking
+ORDER = """errors limits files data wording precision patterns toml_text sqlite_file marking
     probe guard capture readers scrub audit kernels figures
     attribution policy verdict checks render bench compare preview doctor api cli
     __main__""".split()  # noqa: SIM905

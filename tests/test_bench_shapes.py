@@ -180,6 +180,14 @@ def test_an_audit_gives_the_jobs_own_shapes():
     assert (head["name"], head["outputs"], head["kept_high"]) == ("lm_head", 8192, "output head")
 
 
+@pytest.mark.parametrize("name", ["step/wide_bf16.fp4audit.xz", "rehearsal/fake_backend.tar.xz"])
+def test_a_packed_audit_or_run_gives_the_shapes_of_its_audit(tmp_path, name):
+    packed = ROOT / "tests" / "data" / name
+    fp4audit("report", "--save", tmp_path / "plain.fp4audit", packed)
+
+    assert sizes(derive(packed)) == sizes(derive(tmp_path / "plain.fp4audit")) != {}
+
+
 def test_an_audit_keeps_experts_together():
     gemms = derive(RECORDINGS / "moe.fp4audit")["gemms"]
     assert {gemm["name"][-2:] for gemm in gemms if gemm["groups"] == 8} == {"up", "wn"}

@@ -1,15 +1,22 @@
 """No output overwrites an input, none outlives its run, and no broken stream loses one."""
 
 import os
+import resource
 import shutil
+import signal
+import stat
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
-from scripts import CHECK, write
-from support import FP4AUDIT, fp4audit, real
+from scripts import CHECK, training, write
+from support import FP4AUDIT, ROOT, RUNS, fp4audit, needs_torch, real
 
 import fp4audit as api
+from fp4audit.capture.destinations import is_report
+from fp4audit.capture.earlier import EARLIER
+from fp4audit.render.formats import REPORT
 
 needs_full_disk = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 
@@ -17,8 +24,9 @@ needs_full_disk = pytest.mark.skipif(not Path("/dev/full").exists(), reason="nee
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("train.py", "job.json", "last.ckpt", "traces/rank0.json", "fp4audit.toml"):
+    for name in ("train.py", "job.json", "last.ckpt", "notes.md", "fp4audit.toml"):
         write(tmp_path, name, "# mine\n")
+    write(tmp_path, "traces/rank0.json", "# mine\n")
     shutil.copyfile(real("clean_current"), "run.fp4audit")
     Path("soft.json").symlink_to("run.fp4audit")
     Path("hard.json").hardlink_to("fp4audit.toml")
@@ -44,6 +52,9 @@ def contents():
         "compare -o soft.json run.fp4audit run.fp4audit",
         "bench --shapes-only --save run.fp4audit run.fp4audit",
         "bench --shapes-only -o job.json job.json",
+        "report -o job.json run.fp4audit",
+        "report -o notes.md absent.fp4audit",
+        "bench --shapes-only --save job.json run.fp4audit",
     ],
 )
 def test_output_overwrites_nothing(arguments):
@@ -83,12 +94,16 @@ def test_report_may_replace_an_earlier_one_beside_its_inputs(name):
     ],
 )
 def test_failed_check_leaves_nothing_stale(job, env):
-    stale = write(Path(), "report.xml", "an earlier pass")
+    stale = write(Path(), "report.xml", api.report("run.fp4audit").render("junit"))
+    passed, audit = stale.read_text(), Path("run.fp4audit").read_bytes()
 
-    fp4audit(*CHECK, "--save", "run.fp4audit", "-o", stale, *job, env=env)
+    result = fp4audit(*CHECK, "--save", "run.fp4audit", "-o", stale, *job, env=env)
 
     assert not Path("run.fp4audit").exists()
-    assert not stale.exists() or "earlier" not in stale.read_text()
+    assert not stale.exists() or stale.read_text() != passed
+    (earlier,) = Path(EARLIER).glob("*/run.fp4audit")
+    assert earlier.read_bytes() == audit
+    assert str(earlier.parent) in result.stderr
 
 
 @pytest.mark.parametrize("save", ["audits/run.fp4audit", "audits/"])
@@ -101,7 +116,7 @@ def test_killed_check_leaves_nothing_stale(save):
         next(line for line in check.stderr if line == b"up\n")
         check.kill()
 
-    assert list(Path("audits").iterdir()) == []
+    assert list(Path("audits").iterdir()) == [Path("audits", EARLIER)]
 
 
 @pytest.mark.parametrize(
@@ -159,3 +174,95 @@ def test_run_is_saved_and_judged_without_a_stream(stream, is_closed):
 
     assert (done.returncode, Path("new.fp4audit").exists()) == (3, True)
     assert b"Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["clean_current", "outside_autocast"])
+def test_every_format_of_a_report_is_known_as_our_own(name):
+    result = api.report(real(name))
+
+    assert [f for f in REPORT if not is_report(write(Path(), f, result.render(f)))] == []
+
+
+@pytest.mark.parametrize("command", ["compare run.fp4audit", "bench --shapes-only"])
+def test_other_commands_replace_their_own_outputs(command):
+    line = f"{command} run.fp4audit -o r.txt -o r.json -o r.html".split()
+
+    assert [fp4audit(*line).code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "report --share run.tar.xz run.fp4audit",
+        "report --share run.tar.xz --save run.fp4audit absent",
+        "report --save run.fp4audit --config absent.toml run.tar.xz",
+        "doctor --share run.tar.xz --config job.json --python absent",
+        "check --share run.tar.xz absent.py",
+    ],
+)
+def test_refused_command_keeps_earlier_audits_and_archives(arguments):
+    shutil.copyfile(RUNS / "moe.tar.xz", "run.tar.xz")
+    before = contents()
+
+    assert (fp4audit(*arguments.split()).code, contents()) == (2, before)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "report -o new.html run.fp4audit",
+        f"report --save run.fp4audit {real('moe')}",
+        "bench --shapes-only --save new.bench.json run.fp4audit",
+        "init -o new.toml run.fp4audit",
+    ],
+)
+def test_output_that_does_not_fit_leaves_no_part(arguments):
+    before = contents()
+
+    def cap_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    done = run(*arguments.split(), stdout=subprocess.PIPE, preexec_fn=cap_files)
+
+    assert (done.returncode, contents()) == (2, before)
+
+
+def test_replaced_audit_keeps_its_link_and_permissions():
+    Path("run.fp4audit").chmod(0o640)
+
+    fp4audit("report", "--save", "soft.json", real("moe"))
+
+    assert api.report("run.fp4audit").gemms() == api.report(real("moe")).gemms()
+    assert stat.S_IMODE(Path("run.fp4audit").stat().st_mode) == 0o640
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_cancelled_report_leaves_no_unpacked_trace(tmp_path, ending):
+    (scratch := tmp_path / "tmp").mkdir()
+    command = [*FP4AUDIT, "report", ROOT / "tests/data/traces/te_fp8_long.sqlite.xz"]
+
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as report:
+        while report.poll() is None and not list(scratch.glob("*/*")):
+            time.sleep(0.01)
+        report.send_signal(ending)
+
+    assert (report.returncode, list(scratch.iterdir())) == (3, [])
+
+
+def test_init_writes_no_map_that_would_not_be_read():
+    Path("fp4audit.toml").unlink()
+
+    result = fp4audit("init", "-o", "pyproject.toml", "run.fp4audit")
+
+    assert (result.code, Path("pyproject.toml").exists()) == (2, False)
+
+
+@needs_torch
+def test_rehearsals_of_other_ranks_add_up_in_one_folder():
+    training(Path(), before="torch.distributed.init_process_group('gloo')")
+
+    for rank in (0, 7):
+        fp4audit(*CHECK, "--rehearse", f"{rank}/8", "--save", "audits/", "train.py")
+
+    assert {gemm.rank for gemm in api.report("audits").gemms()} == {0, 7}
+    assert not Path("audits", EARLIER).exists()

@@ -159,7 +159,7 @@ def test_the_map_marks_the_choice_and_shows_what_is_unjudged():
         (["--step-on", "step", "train.py"], "MODULE:FUNCTION"),
         (["-o", "keep.csv", "train.py"], ".toml, .yaml"),
         (["-o", "job.yaml", "train.py", "--config=job.yaml"], "would overwrite"),
-        (["-o", "job.yaml", "train.py"], "preview did not write it"),
+        (["-o", "job.yaml", "train.py"], "not a choice that preview wrote"),
         (["trian.py"], "no such script"),
     ],
 )

@@ -52,7 +52,7 @@ BAD = {
     "prose": (lambda: b"Dear diary,\n", "nothing to judge"),
     "other JSON": (lambda: b'{"loss": [1, 2]}', "not a trace of PyTorch's profiler"),
     "browser trace": (lambda: b'{"traceEvents": [{"cat": "v8"}]}', "not a trace of PyTorch's"),
-    "tar": (tar, "tar archive"),
+    "tar": (tar, "the archive holds no"),
     "cut export": (lambda: contents(EXPORT)[:500_000], "cut short"),
     "cut export inside": (lambda: gzip.compress(contents(EXPORT)[:500_000]), "cut short"),
     "cut xz": (lambda: recorded(EXPORT).read_bytes()[:100_000], "cut short"),

@@ -6,6 +6,7 @@ All is constructed: small traces, and real audits that are changed into the node
 import gzip
 import lzma
 import os
+import shutil
 import tarfile
 import time
 
@@ -19,8 +20,10 @@ REPORT = b"NVIDIA Tegra Profiler Report" + bytes(4096)
 TORCHRUN = "torchrun --nnodes 2 --node-rank {} train.py --lr 0.1"
 
 
-def node(folder, rank, name="clean_current", **run):
+def node(folder, rank, name="clean_current", waited_s=0, **run):
     audit = recording(name)
+    for sample in audit.samples:
+        sample.seconds += waited_s
     run = {"command": TORCHRUN.format(rank), "created": "2026-12-25T09:00:00+00:00", **run}
     for key, value in {"world_size": 2, "constructed": "one node of two", **run}.items():
         setattr(audit.run, key, value)
@@ -46,6 +49,8 @@ def of_yesterday(path):
     [
         ({"created": "2026-11-01T00:00:00+00:00"}, "began at 2026-11-01"),
         ({"created": "2026-12-25T10:30:00+00:00"}, "began at"),
+        ({"created": "2026-12-25T09:05:00+00:00"}, "began at"),
+        ({"command": "bash finetune.sh small"}, "finetune.sh"),
         ({"command": TORCHRUN.format(1).replace("train", "tune")}, "tune.py"),
         ({"command": TORCHRUN.format(1).replace("0.1", "0.2")}, "--lr 0.2"),
         ({"versions": {"transformer_engine": "2.10.0"}}, "transformer_engine"),
@@ -77,7 +82,7 @@ def test_other_modules_or_recipes_are_other_runs(tmp_path):
     ],
 )
 def test_nodes_of_one_job_start_apart_and_differ_in_their_commands(tmp_path, command):
-    node(tmp_path, 0, command=command.format(0))
+    node(tmp_path, 0, command=command.format(0), waited_s=12 * 60)
     node(tmp_path, 1, command=command.format(1), created="2026-12-25T11:12:00+02:00")
 
     assert report(tmp_path).code == 0
@@ -190,7 +195,7 @@ def test_traces_in_a_subfolder_or_an_archive_are_not_passed_over(tmp_path):
     with tarfile.open(tmp_path / "node1.tar", "w") as archive:
         archive.add(inner, inner.name)
     inner.unlink()
-    assert "node1.tar: a tar archive" in report(tmp_path).stderr
+    assert report(tmp_path).findings("precision-fallback")
 
 
 def test_a_log_that_contradicts_an_audit(tmp_path):
@@ -198,3 +203,59 @@ def test_a_log_that_contradicts_an_audit(tmp_path):
 
     assert "cublaslt.log has" in report(real("clean_current"), log).gaps
     assert report(real("outside_autocast"), log).json["gaps"] == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "code"),
+    [
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=0", "SLURM_JOB_ID=7 SLURM_STEP_ID=0", 0),
+        ("SLURM_JOB_ID=7", "SLURM_JOB_ID=8", 3),
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=0", "SLURM_JOB_ID=7 SLURM_STEP_ID=1", 3),
+        ("SLURM_JOB_ID=7", "SLURM_JOB_ID=7 SLURM_RESTART_COUNT=1", 3),
+        ("TORCHELASTIC_RUN_ID=a", "TORCHELASTIC_RUN_ID=b", 3),
+        ("SLURM_JOB_ID=7 TORCHELASTIC_RUN_ID=a", "SLURM_JOB_ID=8 TORCHELASTIC_RUN_ID=a", 0),
+    ],
+)
+def test_the_launchers_ids_tell_runs_of_one_minute_apart(tmp_path, first, second, code):
+    for rank, variables in enumerate((first, second)):
+        node(tmp_path, rank, settings=dict(each.split("=") for each in variables.split()))
+
+    assert report(tmp_path).code == code
+
+
+def test_a_merge_that_is_saved_among_its_parts_counts_once(tmp_path):
+    node(tmp_path, 0)
+    node(tmp_path, 1)
+
+    first, second = (report("--save", tmp_path, tmp_path) for _ in range(2))
+
+    assert (first.code, second.code) == (0, 0)
+    assert second.json["gemms"] == first.json["gemms"]
+
+
+@pytest.mark.parametrize("packing", ["gztar", "zip"])
+def test_an_archive_is_read_like_its_folder(tmp_path, packing):
+    (inner := tmp_path / "job" / "node1").mkdir(parents=True)
+    node(inner.parent, 0)
+    node(inner, 1, "outside_autocast")
+    write(inner / "config.json", '{"lr": 1}')
+
+    result = report(shutil.make_archive(tmp_path / "job", packing, tmp_path, "job"))
+
+    assert result.findings("precision-fallback")[0]["ranks"] == [1]
+    assert "job/node1/config.json" in " ".join(result.json["notes"])
+
+
+def test_a_trace_beside_a_run_in_its_archive_is_not_left_out(tmp_path):
+    shutil.copyfile(RUNS / "moe.tar.xz", trace(tmp_path / "job", kernel=BF16).with_name("a.tar.xz"))
+
+    result = report(shutil.make_archive(tmp_path / "job", "tar", tmp_path, "job"))
+
+    assert (result.code, "one kind at a time" in result.stderr) == (2, True)
+
+
+def test_a_hidden_trace_is_not_left_out_in_silence(tmp_path):
+    trace(tmp_path)
+    trace(tmp_path, ".rank1.json", BF16)
+
+    assert "not read: .rank1.json" in report(tmp_path).gaps

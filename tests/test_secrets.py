@@ -1,12 +1,14 @@
-"""Secrets stay out of audits and reports, and ordinary flags stay readable."""
+"""Secrets stay out of audits, reports and saved logs, and ordinary flags stay readable."""
 
 import lzma
 import shlex
+import stat
 
 import pytest
 from scripts import CHECK, check_shell, training, write
 from support import fp4audit, needs_torch
 
+from fp4audit.capture import log_redaction
 from fp4audit.capture.redaction import shareable_command, without_paths
 
 REPORTS = ("r.json", "r.html", "r.md", "r.sarif", "r.xml", "r.txt")
@@ -29,6 +31,10 @@ REPORTS = ("r.json", "r.html", "r.md", "r.sarif", "r.xml", "r.txt")
         "--opts wandb.api_key hunter2",
         "curl -u me:hunter2",
         "hf_hunter2hunter2hunter2hunter2",
+        "env HF_TOKEN_WRITE=hunter2 WANDB_API_KEY_PROD=hunter2 REDIS_PASS=hunter2",
+        "env MY_TOKEN_FOR_HUB=hunter2 TOKEN_OF_THE_TEAM=hunter2abc",
+        "--wandb_api hunter2 --hf_tokens hunter2 --token_hf hunter2 --hub_token_id hunter2",
+        "--api-secrets hunter2 --pw hunter2",
     ],
 )
 def test_secret_in_a_command(command):
@@ -56,6 +62,7 @@ def test_secret_in_a_message(message):
         "--tokenizer-type Llama3Tokenizer --max-tokens 5 --num-key-value-heads 8",
         "--experts-per-token 8 --eos-token end --json-key text --use-auth-token --lr 0.1",
         "--data=https://data.invalid:8080/set/a@v2 --rdzv-endpoint host:29500",
+        "pad_token_id=5 --train-tokens 1000000 --moe-token-dispatcher-type alltoall",
         "KeyError: the token is missing",
         "cub::DeviceReduceByKey::Sum",
     ],
@@ -74,7 +81,7 @@ def test_no_file_holds_a_secret_of_the_command_or_the_environment(tmp_path):
     )
 
     assert "REDACTED and REDACTED were refused" in result.gaps
-    for name in ("run", *REPORTS):
+    for name in ("run", "run.job.log", *REPORTS):
         assert not any(word in (tmp_path / name).read_bytes() for word in (b"swordfish", b"sesame"))
 
 
@@ -87,3 +94,31 @@ def test_shared_run_holds_no_secret_of_a_hidden_crash(tmp_path):
     shared = lzma.decompress((tmp_path / "run.tar.xz").read_bytes())
     assert "OSError: password=REDACTED" in result.gaps
     assert b"hunter2" not in shared and str(tmp_path).encode() not in shared
+
+
+@pytest.mark.parametrize("options", [(), ("--save", "audits/", "--keep-trace")])
+def test_saved_logs_are_redacted_and_their_owners_alone(tmp_path, options):
+    (tmp_path / "vault").write_text("sword fish 7")
+    line = 'set -x; export HUB_TOKEN="$HF_TOKEN" PW="$(cat vault)"; echo "$PW in /a/b.py"'
+    write(tmp_path, "train.sh", line)
+    env = {"HF_TOKEN": "opensesame"}
+
+    fp4audit(*CHECK, *options, "--", "sh", "train.sh", cwd=tmp_path, env=env)
+
+    logs = list(tmp_path.rglob("*job.log"))
+    assert len(logs) == (2 if options else 1)
+    for log in logs:
+        assert "REDACTED in /a/b.py" in log.read_text()
+        assert stat.S_IMODE(log.stat().st_mode) == 0o600
+    saved = b"".join(path.read_bytes() for path in tmp_path.glob("*/**/*") if path.is_file())
+    assert b"sesame" not in saved and b"sword" not in saved
+
+
+def test_log_keeps_its_bytes_and_loses_a_secret_at_a_blocks_edge(tmp_path):
+    filler = b"\xff\x00\r\n".ljust(log_redaction.BLOCK - 12, b".")
+    log, copy = tmp_path / "log", tmp_path / "copy"
+    log.write_bytes(filler + b" password=hunter2 \r\n")
+
+    log_redaction.copy_redacted([log], copy, set())
+
+    assert copy.read_bytes() == filler + b" password=REDACTED \r\n"

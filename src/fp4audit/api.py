@@ -5,19 +5,21 @@ Where the command would exit with 2, they raise `InputError`.
 
 import io
 import os
-import tempfile
 from pathlib import Path
 from typing import Literal, cast
 
+from fp4audit import limits
 from fp4audit.attribution.from_run import audit_runs
 from fp4audit.attribution.inputs import load_job
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, Gemm
 from fp4audit.capture import DEFAULT_TIMEOUT_S, destinations
 from fp4audit.capture.command import job_command, named_paths
+from fp4audit.capture.earlier import Earlier
 from fp4audit.capture.rehearsal import capture_all
 from fp4audit.checks import RULES
 from fp4audit.errors import InputError
+from fp4audit.files import scratch_folder
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.patterns import Pattern
 from fp4audit.policy.loading import load_settings
@@ -109,27 +111,33 @@ def check(
 
     The job's output goes to standard error. Its audit is kept only if `save` names a file.
     """
-    if not command or min(warmup, steps) < 1:
-        raise InputError("check needs a script or command, a warm-up step and a measured step")
-    words = [os.fspath(word) for word in command]
-    if save is not None:
-        destinations.require_writable(Path(save))
-        destinations.require_apart([Path(save)], named_paths(words))
-        destinations.require_audit_or_nothing(Path(save))
-        destinations.discard([Path(save)])
-    settings = settings or load_settings()
-    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
-        plan = Plan(
-            folder,
-            profiler,
-            warmup,
-            steps,
-            step_on=step_on,
-            numerics=numerics,
-            protected=not keep_writes,
-        )
-        runs = capture_all(job_command(words), plan, None, timeout_s, rehearse)
-        audit = audit_runs(runs, Classifier(settings.kernels))
-    if save is not None:
-        store.save(audit, Path(save))
+    words, earlier = [os.fspath(word) for word in command], Earlier()
+    path = None if save is None else Path(save)
+    if path:
+        destinations.require_apart([path], named_paths(words))
+        destinations.require_replaceable(path, destinations.AUDIT)
+        earlier.set_aside(path)
+    try:
+        if not command or min(warmup, steps) < 1:
+            raise InputError("check needs a script or command, a warm-up step and a measured step")
+        limits.require_at_most(max(warmup, steps), limits.STEPS, "steps")
+        settings = settings or load_settings()
+        with scratch_folder() as folder:
+            plan = Plan(
+                str(folder),
+                profiler,
+                warmup,
+                steps,
+                step_on=step_on,
+                numerics=numerics,
+                protected=not keep_writes,
+            )
+            runs = capture_all(job_command(words), plan, None, timeout_s, rehearse)
+            audit = audit_runs(runs, Classifier(settings.kernels))
+        if path:
+            store.save(audit, path)
+            if audit.has_measured(steps):
+                earlier.delete(path)
+    finally:
+        earlier.tell()
     return Result(judge(audit, settings, RULES))

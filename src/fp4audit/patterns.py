@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from fp4audit import limits
 from fp4audit.errors import InputError
 from fp4audit.wording import spans
 
@@ -17,7 +18,6 @@ _CHOICE = re.compile(r"(?:^|,)\s*((?:\\.|[^\\,])*?)\s*(?=,|\Z)", re.DOTALL)
 _CHARACTER = re.compile(r"(\*+)|\\?(.)", re.DOTALL)
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,3}")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-|\.\.)([0-9]{1,9})")
-_WIDEST_RANGE = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class Pattern:
 
     @classmethod
     def parse(cls, text: str) -> "Pattern":
+        limits.require_at_most(len(text), limits.PATTERN_CHARACTERS, "characters of a pattern")
+        wildcards = re.findall(r"\*+|\{", re.sub(r"(?s)\\.", "_", text))
+        limits.require_at_most(len(wildcards), limits.PATTERN_WILDCARDS, "stars and braces")
         parts = list(_PART.finditer(text))
         if sum(len(part[0]) for part in parts) != len(text):
             raise InputError(f"{text!r} has a stray or nested brace, or ends in a backslash")
@@ -56,9 +59,20 @@ def _choice_regex(choice: str) -> str:
     if not (bounds := _RANGE.fullmatch(choice)):
         return _text_regex(choice)
     numbers = range(int(bounds[1]), int(bounds[2]) + 1)
-    if not 0 < len(numbers) <= _WIDEST_RANGE:
-        raise InputError(f"the range {choice} must rise, and by less than {_WIDEST_RANGE:,}")
-    return f"(?<![0-9])(?:{'|'.join(map(str, numbers))})(?![0-9])"
+    if not 0 < len(numbers) <= limits.PATTERN_RANGE:
+        raise InputError(f"the range {choice} must rise, and by less than {limits.PATTERN_RANGE:,}")
+    return f"(?<![0-9])(?:{'|'.join(_decades(numbers))})(?![0-9])"
+
+
+def _decades(numbers: range) -> Iterator[str]:
+    """A range as few alternatives: 8-31 is 8, 9, 1[0-9], 2[0-9], 30 and 31."""
+    first = numbers.start
+    while first < numbers.stop:
+        free = 0
+        while first and first % (size := 10 ** (free + 1)) == 0 and first + size <= numbers.stop:
+            free += 1
+        yield f"{first // 10**free}{'[0-9]' * free}"
+        first += 10**free
 
 
 def exact_patterns(modules: Iterable[str]) -> list[str]:

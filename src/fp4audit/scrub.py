@@ -4,13 +4,15 @@ import json
 import shutil
 import sqlite3
 import tarfile
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from fp4audit.capture.redaction import without_paths
+from fp4audit.capture.destinations import is_packed_run
+from fp4audit.capture.earlier import Earlier
+from fp4audit.capture.log_redaction import secrets_of_job
+from fp4audit.capture.redaction import without_paths, without_secrets
 from fp4audit.capture.run_folder import (
     DOCTOR_FACTS,
     JOB_LOG,
@@ -18,7 +20,8 @@ from fp4audit.capture.run_folder import (
     holds_runs,
     is_run_folder,
 )
-from fp4audit.errors import InputError
+from fp4audit.errors import InputError, UnrelatedFileError
+from fp4audit.files import scratch_folder, written_whole
 from fp4audit.probe import events
 from fp4audit.readers import kineto, te_log
 from fp4audit.readers.nsys_sqlite import (
@@ -33,20 +36,26 @@ from fp4audit.readers.nsys_sqlite import (
 )
 from fp4audit.readers.run_folder import RunFolder, unpacked_runs
 from fp4audit.readers.trace import ABSENT
-from fp4audit.readers.unpack import open_contents
 
 
-def pack(paths: Sequence[Path], target: Path) -> None:
-    """`paths` are run folders, or archives of them."""
+def pack(
+    paths: Sequence[Path],
+    target: Path,
+    command: Sequence[str] = (),
+    earlier: Earlier | None = None,
+) -> None:
+    """`paths` are run folders, or archives of them. `earlier` takes a replaced archive."""
     try:
-        with tempfile.TemporaryDirectory(prefix="fp4audit-") as scratch:
-            runs = Path(scratch, "runs")
+        with scratch_folder() as runs:
             for number, source in enumerate(_runs(paths)):
-                (runs / str(number)).mkdir(parents=True)
-                _scrub(RunFolder(source), runs / str(number))
-            with tarfile.open(packed := Path(scratch, "packed"), "w:xz") as archive:
-                archive.add(runs, "runs", filter=_anonymous)
-            shutil.move(packed, target)
+                (runs / str(number)).mkdir()
+                secrets = secrets_of_job(list(source.glob(JOB_LOG)), command)
+                _scrub(RunFolder(source), runs / str(number), secrets)
+            with written_whole(target) as draft:
+                with tarfile.open(draft, "w:xz") as archive:
+                    archive.add(runs, "runs", filter=_anonymous)
+                if earlier and is_packed_run(target):
+                    earlier.set_aside(target)
     except (OSError, sqlite3.Error, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{target}: cannot pack the run: {error}") from error
 
@@ -57,34 +66,42 @@ def _runs(paths: Sequence[Path]) -> Iterator[Path]:
             yield path
         elif holds_runs(path):
             yield from sorted(path.iterdir())
-        elif path.is_file() and tarfile.is_tarfile(path):
-            with open_contents(path) as contents, unpacked_runs(path, contents) as runs:
-                yield from runs
         else:
-            raise InputError(f"{path}: --share needs a run that `check --keep-trace` kept")
+            try:
+                if path.is_dir():
+                    raise UnrelatedFileError
+                with unpacked_runs(path) as runs:
+                    yield from runs
+            except UnrelatedFileError:
+                message = f"{path}: --share needs a run that `check --keep-trace` kept"
+                raise InputError(message) from None
 
 
-def _scrub(run: RunFolder, target: Path) -> None:
+def _scrub(run: RunFolder, target: Path, secrets: set[str]) -> None:
     used = dict.fromkeys(filter(None, (record.process.gpu_uuid for record in run.records)))
     gpus = {uuid: f"GPU {number}" for number, uuid in enumerate(used)}
     readings = [each for each in run.manifest.readings if each.gpu_uuid in gpus]
     readings = [replace(each, gpu_uuid=gpus[each.gpu_uuid]) for each in readings]
+    ending = run.manifest.ending
+    ending.hidden_failure = ending.hidden_failure and without_secrets(
+        ending.hidden_failure, secrets
+    )
     replace(run.manifest, readings=readings).save(target)
     if run.has_probe:
         (target / events.LOADED_MARKER).touch()
     for record in run.records:
         for process in record.of(events.Process):
             process.gpu_uuid = gpus.get(process.gpu_uuid or "")
-        for problem in record.of(events.Problem):
-            problem.message = without_paths(problem.message)
-        for note in record.of(events.Note):
-            note.message = without_paths(note.message)
+        for told in (record.of(events.Problem), record.of(events.Note), record.of(events.Refusal)):
+            for event in told:
+                event.message = without_paths(event.message, secrets=secrets)
         # The manifest has what these two tell, without folders and secrets.
         kinds = (k for k in events.EVENTS.values() if k not in (events.Wrote, events.Uncaught))
         lines = (event.encode() for kind in kinds for event in record.of(kind))
         (target / f"{record.pid}{events.RECORD_SUFFIX}").write_text("".join(lines))
     quotes = te_log.pick_lines(run.job_output())
-    (target / JOB_LOG).write_text("".join(f"{each.text}\n" * each.times for each in quotes))
+    lines = (f"{without_secrets(each.text, secrets)}\n" * each.times for each in quotes)
+    (target / JOB_LOG).write_text("".join(lines))
     for log in run.files(events.CUBLASLT_SUFFIX):
         shutil.copyfile(log, target / log.name)
     if (facts := run.path / DOCTOR_FACTS).is_file():
@@ -153,4 +170,5 @@ def _scrub_kineto(source: Path, target: Path) -> None:
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
+    member.mode = 0o755 if member.isdir() else 0o644
     return member

@@ -20,7 +20,7 @@ from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.attribution.waiting import add_waiting
 from fp4audit.audit import model
 from fp4audit.audit.model import Audit, Gap, Rank, Run
-from fp4audit.capture.redaction import without_paths
+from fp4audit.capture.redaction import known_secrets, without_paths, without_secrets
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.probe import events
@@ -62,7 +62,8 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     quotes = te_log.pick_lines(folder.job_output()) + cublaslt_log.pick_lines(
         folder.cublaslt_logs()
     )
-    audit.log_lines = [model.LogLine(*quote) for quote in quotes]
+    secrets = known_secrets()
+    audit.log_lines = [model.LogLine(k, without_secrets(text, secrets), n) for k, text, n in quotes]
     add_rehearsal(audit, folder, trainers)
     diagnose(audit, folder, trainers)
     return audit

@@ -1,15 +1,14 @@
 """From the paths that a user gives to the audit of one job."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fp4audit.attribution.folders import Folder, newer_report
+from fp4audit.attribution.folders import LeftOut, newer_report, read_path
 from fp4audit.attribution.from_text import CUBLASLT_LOG, TE_LOG
 from fp4audit.attribution.merge import add_new, merge
 from fp4audit.attribution.probeless_job import assemble, second_witness
 from fp4audit.attribution.sources import Loader, Part
 from fp4audit.audit.model import Audit, Gap
-from fp4audit.capture.run_folder import is_run_folder
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.readers.progress import Begin, ignore
@@ -49,15 +48,14 @@ def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
         if not saved:
             yield "the traces", assemble(traces, logs)
 
-    folders = {p: Folder(p, loader) for p in paths if p.is_dir() and not is_run_folder(p)}
-    job = merge(audits(_parts(paths, folders, loader)))
+    left_out = LeftOut()
+    job = merge(audits(_parts(paths, loader, left_out)))
     has_audits = bool(job.format or job.run.is_probed)
     for log in logs:  # quoted, whether or not its GEMMs were counted
         add_new(job, log.audit, ("log_lines", "notes"))
         if has_audits and job.gemms and log.audit.gemms:
             job.add_remarks([second_witness(job, log)])
-    for folder in folders.values():
-        job.add_remarks(folder.remarks(job))
+    job.add_remarks(left_out.remarks(job))
     for path in paths:
         if (report := newer_report(path)) and report not in paths:
             message = f"{path.name} is older than {report.name} beside it."
@@ -65,11 +63,11 @@ def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
     return job
 
 
-def _parts(paths: Sequence[Path], folders: Mapping[Path, Folder], loader: Loader) -> Iterator[Part]:
+def _parts(paths: Sequence[Path], loader: Loader, left_out: LeftOut) -> Iterator[Part]:
     """A trace that is named twice, as by itself and by its folder, counts once."""
     first_named: dict[Path, tuple[int, Path]] = {}
     for number, path in enumerate(paths):
-        for part in folders[path].parts() if path in folders else loader.load(path):
+        for part in read_path(path, loader, left_out):
             naming = number, part.path
             if part.is_saved or first_named.setdefault(part.path.resolve(), naming) == naming:
                 yield part

@@ -64,6 +64,6 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
             getattr(merged, table).extend(getattr(part, table))
     if merged is None:
         raise InputError("no audit files were given")
-    merged.gaps += other_jobs(origins)
+    merged.gaps += [gap for gap in other_jobs(origins) if gap not in merged.gaps]
     merged.ranks.sort(key=lambda rank: rank.rank)
     return merged

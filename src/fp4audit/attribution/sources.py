@@ -3,6 +3,7 @@
 Readers of traces are imported where they are used: saved audits need neither them nor numpy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -47,17 +48,17 @@ class Loader:
     nsys_path: Path | None
     begin: Begin
 
-    def load(self, path: Path) -> list[Part]:
-        """An archive gives one for each run, and a text one for each table."""
+    def load(self, path: Path, read_members: Callable[[Path], list[Part]]) -> list[Part]:
+        """A text gives a part for each table. `read_members` is given an archive, unpacked."""
         try:
-            return self._load(path)
+            return self._load(path, read_members)
         except MemoryError:
             pass  # leaving the handler frees what was read
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from error
         raise InputError(f"{path}: too large for the memory that is left")
 
-    def _load(self, path: Path) -> list[Part]:
+    def _load(self, path: Path, read_members: Callable[[Path], list[Part]]) -> list[Part]:
         advance = self.begin(f"reading {path.name}")
         if is_run_folder(path):
             from fp4audit.attribution.from_run import audit_run
@@ -67,12 +68,12 @@ class Loader:
             format_ = detect(contents)
             if format_ in (Format.TEXT, Format.SUMMARY, Format.PROFILER_TABLE):
                 return self._text(path, contents, format_)
-            if format_ is not Format.TAR:
+            if format_ not in (Format.TAR, Format.ZIP):
                 return [self._file(path, contents, format_)]
-            from fp4audit.readers.run_folder import unpacked_runs
+            from fp4audit.readers.archives import unpacked
 
-            with unpacked_runs(path, contents) as runs:
-                return [part._replace(path=path) for run in runs for part in self.load(run)]
+            with unpacked(path, contents) as folder:
+                return read_members(folder)
 
     def _file(self, path: Path, contents: Contents, format_: Format) -> Part:
         if format_ in _REFUSALS:

@@ -31,6 +31,7 @@ class Run:
     compute_capability: str | None = None
     world_size: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    # The environment's variables that bear on precision, or name the launch.
     settings: dict[str, str] = field(default_factory=dict)
     constructed: str | None = None  # how, if this is not a recording of a real run
     gpu_bytes: int | None = field(default=None, metadata=_V3)
@@ -413,6 +414,10 @@ class Audit:
     collectives: list[Collective] = field(default_factory=list, metadata=_V3)
     timelines: list[Timeline] = field(default_factory=list, metadata=_V3)
     rehearsal: list[RehearsedRank] = field(default_factory=list, metadata=_V3)
+
+    def has_measured(self, steps: int) -> bool:
+        """Whether some rank was recorded, and each for at least so many steps."""
+        return bool(self.ranks) and all(rank.steps >= steps for rank in self.ranks)
 
     def add_remarks(self, remarks: Iterable[Gap | Note]) -> None:
         for remark in remarks:

@@ -1,7 +1,6 @@
 """The audit file: one SQLite table for each class of the model."""
 
 import json
-import os
 import sqlite3
 import sys
 import typing
@@ -15,21 +14,22 @@ from operator import add, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp4audit import sqlite_file
+from fp4audit import limits, sqlite_file
 from fp4audit.audit.model import OPERANDS, PASSES, ROLES, Audit, Run
 from fp4audit.errors import InputError
+from fp4audit.files import written_whole
 
 SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
-_MOST_RANKS, _LARGEST = 1 << 20, 1 << 53
+_LARGEST = 1 << 53
 # What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
 _ALLOWED: dict[str, Container[object]] = {
     "pass": PASSES,
     "numerics.pass": OPERANDS,
     "role": ROLES,
     "calls": range(1, _LARGEST),
-    "world_size": range(_MOST_RANKS + 1),
+    "world_size": range(limits.WORLD_SIZE + 1),
 }
 # The list fields of an audit, with the class of their rows.
 TABLES: dict[str, type] = {
@@ -82,13 +82,13 @@ def save(audit: Audit, path: Path) -> None:
     """Write the file whole or not at all. An older audit keeps its version, and so its lacks."""
     from sqlite_utils import Database  # slow to import, and most reports save nothing
 
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with closing(sqlite3.connect(unfinished)) as connection:
+        with written_whole(path) as draft, closing(sqlite3.connect(draft)) as connection:
             database = Database(connection, execute_plugins=False)
             database.executescript(
                 f"pragma page_size = 1024; pragma application_id = {APPLICATION_ID};"
                 f"pragma user_version = {audit.format or FORMAT_VERSION}; pragma synchronous = off;"
+                "pragma journal_mode = off;"
             )
             for name, columns in _SCHEMA.items():
                 kinds = {each.name: str if each.kind is dict else each.kind for each in columns}
@@ -97,9 +97,7 @@ def save(audit: Audit, path: Path) -> None:
                     {each.name: getattr(row, each.field.name) for each in columns} for row in rows
                 )
             connection.commit()
-        unfinished.replace(path)
     except (OSError, sqlite3.Error) as error:
-        unfinished.unlink(missing_ok=True)
         raise InputError(f"{path}: cannot write the audit: {error}") from error
 
 
@@ -110,6 +108,8 @@ def is_audit(header: bytes) -> bool:
 
 def load(path: Path) -> Audit:
     try:
+        if path.is_file():
+            limits.require_small_file(path, limits.AUDIT_BYTES, "an audit")
         with sqlite_file.connect(path) as db:
             (version,) = db.execute("pragma user_version").fetchone()
             if version > FORMAT_VERSION:
@@ -166,7 +166,7 @@ def _is_odd(table: str, column: _Column) -> str:
     """A condition in SQL, where text is larger than any number."""
     name = f"[{column.name}]"
     if column.name == "rank" and table == "ranks":
-        is_sound = f"typeof({name}) = 'integer' and {name} between 0 and {_MOST_RANKS}"
+        is_sound = f"typeof({name}) = 'integer' and {name} between 0 and {limits.WORLD_SIZE}"
     elif column.name == "rank":
         is_sound = f"{name} in (select rank from ranks)"
     elif column.name.endswith("_us"):

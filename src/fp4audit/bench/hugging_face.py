@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fp4audit import limits
 from fp4audit.bench.architecture import LatentAttention, Mamba
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError
@@ -111,8 +112,9 @@ def _size(config: Mapping[str, object], *keys: str) -> int | None:
             continue
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not int or not 0 <= value < 10**12:
+        if type(value) is not int or value < 0:
             raise InputError(f"{key} must be a positive whole number, found {value!r:.40}")
+        limits.require_at_most(value, limits.BENCH_SIZE, key)
         if value:
             return value
     return None

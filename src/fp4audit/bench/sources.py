@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fp4audit.audit import store as audit_store
+from fp4audit import limits
 from fp4audit.bench import store
 from fp4audit.bench.architecture import Architecture, workload_of
 from fp4audit.bench.hugging_face import read_config
@@ -14,10 +14,11 @@ from fp4audit.bench.recipes import PASSES
 from fp4audit.bench.record import Record, Shape, Workload
 from fp4audit.errors import InputError
 from fp4audit.policy.settings import Settings
+from fp4audit.readers.formats import Format, detect
+from fp4audit.readers.unpack import open_contents
 
-_SIZE = r"([1-9][0-9]{0,11})"
+_SIZE = r"([1-9][0-9]{0,19})"
 _SHAPE = re.compile(rf"{_SIZE}x{_SIZE}x{_SIZE}(?:/{_SIZE})?")
-_LARGEST_JSON_BYTES = 2**28
 
 
 def read_source(
@@ -36,13 +37,9 @@ def read_source(
                 "--intermediate-size"
             )
         return _derived(flags, None, [])
-    if path.is_dir():
-        audits = sorted(path.glob(f"*{audit_store.SUFFIX}"))
-        if not (path / "config.json").exists() and audits:
-            return _audited(path, flags, settings)
+    if path.is_dir() and (path / "config.json").exists():
         path /= "config.json"
-    content = _read(path)
-    if audit_store.is_audit(content):
+    if path.is_dir() or (content := _read_json(path)) is None:
         return _audited(path, flags, settings)
     try:
         document = _parse(content)
@@ -57,7 +54,9 @@ def read_source(
 
 def _listed(arguments: Sequence[str]) -> Workload:
     shapes = {}
-    for word in ",".join(arguments).lower().replace(" ", "").strip(",").split(","):
+    words = ",".join(arguments).lower().replace(" ", "").strip(",").split(",")
+    limits.require_at_most(len(words), limits.BENCH_SHAPES, "--shapes")
+    for word in words:
         match = _SHAPE.fullmatch(word)
         if not match:
             raise InputError(
@@ -65,6 +64,7 @@ def _listed(arguments: Sequence[str]) -> Workload:
                 "8192x4096x16384, or MxKxN/EXPERTS"
             )
         tokens, inputs, outputs, experts = map(int, match.groups(1))
+        limits.require_at_most(max(tokens, inputs, outputs), limits.BENCH_SIZE, f"--shapes {word}")
         if tokens % experts:
             raise InputError(f"--shapes {word}: {experts} experts cannot share {tokens} tokens")
         shapes[word] = Shape(word, tokens, inputs, outputs, dict.fromkeys(PASSES, 1), experts)
@@ -97,12 +97,15 @@ def _audited(path: Path, flags: Mapping[str, object], settings: Settings) -> Wor
         raise InputError(f"{path}: {error}") from error
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(_LARGEST_JSON_BYTES)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+def _read_json(path: Path) -> bytes | None:
+    """The contents, plain or packed. None for the formats of audits and runs."""
+    with open_contents(path) as contents:
+        if detect(contents) in (Format.SQLITE, Format.TAR, Format.ZIP):
+            return None
+        content = contents.read(limits.BENCH_FILE_BYTES + 1)
+    if len(content) > limits.BENCH_FILE_BYTES:
+        raise limits.too_large(path, limits.BENCH_FILE_BYTES, "a config.json or saved results")
+    return content
 
 
 def _parse(content: bytes) -> dict[str, object]:

@@ -9,9 +9,11 @@ from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from fp4audit import limits
 from fp4audit.bench.recipes import MODES, PASSES, RECIPES
 from fp4audit.bench.record import Record
 from fp4audit.errors import InputError
+from fp4audit.files import written_whole
 
 SUFFIX = ".bench.json"
 KIND = "fp4audit bench"
@@ -30,7 +32,8 @@ def json_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def save(record: Record, path: Path) -> None:
     try:
-        path.write_text(json.dumps(to_document(record)) + "\n", encoding="utf-8")
+        with written_whole(path) as draft:
+            draft.write_text(json.dumps(to_document(record)) + "\n", encoding="utf-8")
     except OSError as error:
         raise InputError(f"{path}: cannot save the results: {error.strerror}") from error
 
@@ -82,6 +85,7 @@ def _decode(kind: Any, value: object, where: str) -> Any:
 
 def _check(record: Record) -> None:
     shapes, job = record.workload.shapes, record.workload.job
+    limits.require_at_most(len(shapes), limits.BENCH_SHAPES, "shapes")
     names = {shape.name for shape in shapes}
     _require(0 < len(shapes) == len(names), "each shape needs a name of its own")
     _require(record.left_out.keys() <= RECIPES.keys(), "an unknown recipe was left out")

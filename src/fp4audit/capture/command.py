@@ -11,6 +11,8 @@ from fp4audit.errors import InputError
 
 # They start processes on other machines or in a container, where the probe cannot follow.
 _REMOTE_LAUNCHERS = {"sbatch", "srun", "ssh", "pdsh", "docker", "podman", "kubectl", "ray"}
+_PYTHON_SUFFIXES = {".py", ".pyc", ".pyw", ".pyz", ".zip"}
+_SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
 
 
 def job_command(words: list[str]) -> list[str]:
@@ -18,6 +20,7 @@ def job_command(words: list[str]) -> list[str]:
     if program.suffix == ".py" or (program.is_file() and not shutil.which(words[0])):
         if not program.is_file():
             raise InputError(f"{program}: no such script")
+        _require_python(program)
         return [job_python(), *words]
     if program.name in _REMOTE_LAUNCHERS:
         raise InputError(
@@ -29,6 +32,22 @@ def job_command(words: list[str]) -> list[str]:
     if not shutil.which(words[0]):
         raise InputError(f"{program}: no such script or command")
     return words
+
+
+def _require_python(script: Path) -> None:
+    """A file that cannot be started by its name is given to Python, if it is written in that."""
+    if script.suffix in _PYTHON_SUFFIXES:
+        return
+    with script.open("rb") as file:
+        first = file.readline(200).decode(errors="replace").strip()
+    named = first[2:].strip() if first.startswith("#!") else None
+    if "python" in (named or "") or not (named or script.suffix or "\0" in first):
+        return
+    interpreter = named or ("bash" if script.suffix in _SHELL_SUFFIXES else "PROGRAM")
+    raise InputError(
+        f"{script} is neither a Python script nor a command that can be run. Name what runs it: "
+        f"-- {interpreter} {script}"
+    )
 
 
 def job_python() -> str:

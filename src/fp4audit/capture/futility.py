@@ -38,6 +38,8 @@ class Futility:
         self._since: dict[object, float] = {}
 
     def reason(self) -> str | None:
+        if self._lacks_step_function():
+            return STEPLESS
         if time.monotonic() < self._next_look:
             return None
         self._next_look = time.monotonic() + _LOOK_EVERY_S
@@ -93,13 +95,18 @@ class Futility:
             return is_open or process.pid in self._progress.multiplying
         return True  # it has ended, or is not ours to look at
 
+    def _lacks_step_function(self) -> bool:
+        """Whether every process that has run a GEMM has looked for --step-on's function in vain."""
+        progress = self._progress
+        if not (target := progress.plan.step_on) or progress.trainers:
+            return False
+        module, _, name = target.partition(":")
+        names = (target, f"{module}.{name}", f"observe {name}:")
+        misses = sum(any(each in problem for each in names) for problem in progress.problems)
+        return 0 < len(progress.multiplying) <= misses
+
     def _is_stepless(self) -> bool:
         plan = self._progress.plan
-        if plan.step_on:
-            module, _, name = plan.step_on.partition(":")
-            names = (plan.step_on, f"{module}.{name}", f"observe {name}:")
-            if any(each in problem for problem in self._progress.problems for each in names):
-                return self._has_lasted(plan.step_on, 3 * _LOOK_EVERY_S)
         for file in Path(plan.folder).glob("*.stepless"):
             if not pid_is_alive(int(file.stem)):
                 continue

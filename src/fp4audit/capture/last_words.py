@@ -1,29 +1,34 @@
 """What the job and the profiler said of their end."""
 
+import json
 import re
-from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
+from fp4audit.capture.log_redaction import secrets_of_job
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import without_paths
 from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending
+from fp4audit.probe.events import EVENTS, RECORD_SUFFIX, Uncaught
 
 # Both torchrun's --tee and torch itself put the rank before a line.
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)")
 _ASSERTION = re.compile(r"(?:\[\w+\]:\s*)*(assert .*)")
 _COMPLAINT = re.compile(r"error|fail|unable|unrecog|not found", re.IGNORECASE)
+# A launcher's own report only says that a rank failed.
+_LAUNCHER_REPORT = re.compile(r"ChildFailedError|torch[/.]distributed[/.]elastic")
+_TAIL_BYTES, _TAIL_LINES = 1 << 22, 2000
+_MOST_LINES_AFTER_A_CRASH = 20
 
 
 def read_ending(folder: Path, reason: str, exit_code: int | None, command: list[str]) -> Ending:
     lines = _last_lines(folder / JOB_LOG)
-    errors = list(_errors(lines))
-    # A launcher's own error only says that a rank failed.
-    errors = [error for error in errors if "ChildFailedError" not in error] or errors
+    error = _cause(lines, set(_uncaught(folder))) if exit_code and reason == "exited" else None
+    if error:
+        error = without_paths(error, secrets=secrets_of_job([folder / JOB_LOG], command))
     complaint = next(filter(_COMPLAINT.search, _last_lines(folder / PROFILER_LOG)), None)
-    error = (
-        without_paths(errors[-1], command) if errors and exit_code and reason == "exited" else None
-    )
     return Ending(
         reason, exit_code, error, complaint and without_paths(complaint, command)[:300], not lines
     )
@@ -41,17 +46,48 @@ def hidden_failure(progress: Progress) -> str | None:
     return "a training process was killed" if has_vanished else None
 
 
-def _errors(lines: list[str]) -> Iterator[str]:
+def _cause(lines: list[str], uncaught: set[str]) -> str | None:
+    """The last line that the probe saw end a process, or the last exception that little follows.
+
+    A job may print an exception that it has handled, and fail much later for another reason.
+    """
+    endings = tuple(text for text in uncaught if not _LAUNCHER_REPORT.search(text))
+    errors = dict(_errors(lines))
+    for at in reversed(range(len(lines))):
+        if _LAUNCHER_REPORT.search(errors.get(at, "")):
+            continue
+        if lines[at] in endings or (at in errors and lines[at].endswith(endings)):
+            return errors.get(at, lines[at])
+        if at in errors:
+            after = list(takewhile(lambda line: not _LAUNCHER_REPORT.search(line), lines[at + 1 :]))
+            if len(after) <= _MOST_LINES_AFTER_A_CRASH:
+                return f"{errors[at][:180]} (then: {after[-1]})" if after else errors[at]
+    return next((error for error in errors.values() if _LAUNCHER_REPORT.search(error)), None)
+
+
+def _uncaught(folder: Path) -> Iterator[str]:
+    """The exceptions and the messages to `sys.exit` that ended the job's processes."""
+    for record in folder.glob(f"*{RECORD_SUFFIX}"):
+        for line in _last_lines(record):
+            with suppress(ValueError, KeyError, TypeError):
+                if EVENTS[(fields := json.loads(line))["event"]] is Uncaught:
+                    # An exception without a message is printed without a colon.
+                    yield from filter(None, [fields["error"].strip().removesuffix(":")])
+
+
+def _errors(lines: list[str]) -> Iterator[tuple[int, str]]:
     assertion = None
-    for line in lines:
+    for at, line in enumerate(lines):
         assertion = _ASSERTION.match(line) or assertion
         if match := _EXCEPTION.match(line):
             # Most of Megatron's checks of its flags have no message.
             is_mute = match[1] == "AssertionError"
-            yield f"{match[1]} at `{assertion[1]}`" if is_mute and assertion else match[1]
+            yield at, f"{match[1]} at `{assertion[1]}`" if is_mute and assertion else match[1]
             assertion = None
 
 
 def _last_lines(path: Path) -> list[str]:
-    with path.open(errors="replace") as file:
-        return [line.strip() for line in deque(file, 2000) if line.strip()]
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        lines = file.read(_TAIL_BYTES).splitlines()[-_TAIL_LINES:]
+    return [text for line in lines if (text := line.decode(errors="replace").strip())]

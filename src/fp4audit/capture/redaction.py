@@ -1,67 +1,62 @@
-"""Keeps folders and secrets out of the text that goes into an audit."""
+"""Finds secrets in text, and keeps them and folders out of what is saved."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+
+from fp4audit.capture.secret_names import Secrecy, secrecy_of
 
 HIDDEN = "REDACTED"
+Span = tuple[int, int]
+
 _FOLDERS = re.compile(r"(?<![\w.:/])/(?:[^\s/'\"]+/)+|(?<=file://)/(?:[^\s/'\"]+/)+")
-# These two see a name as lower-case words joined by "_".
-_SECRET_NAME = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|credentials?|auth|authorization|cookie|key|signature"
-    r"|(^|_)(pwd|pat|sig|creds|dsn|jwt|webhook(_url)?|api_keys|key_id)|(db|user|smtp|ftp)_pass"
-    r"|^pass$)(_?(\d+|value|b64|base64))?$"
+_NAME = re.compile(r"[A-Za-z_-][\w.-]*")
+# Dots lead to the value in Megatron's list of its arguments.
+_VALUE_AFTER_NAME = re.compile(
+    r"""(?x) (?:\x1b\[[0-9;]*m)*
+    (?: (?P<assigned> \\?["']?\]?[ \t]*(?:=>?|:(?!:)|%3D)[ \t]* | [ \t]+\.{3,}[ \t]+ )
+      | (?P<listed> ["'],[ \t]* ) | [ \t]+(?:is[ \t]+)? )
+    (?:\x1b\[[0-9;]*m)*
+    (?P<value> \\"[^"\n]{0,4000}" | "(?:\\.|[^"\\\n]){0,4000}" | '[^'\n]{0,4000}'
+      | \[[^\]]{0,1000}\] | \{[^}]{0,1000}\} | (?:(?:Bearer|Basic|Token)\ +)?[^\s\0]{1,4000} )"""
 )
-_HARMLESS_NAME = re.compile(
-    r"(^|_)((eos|bos|eod|pad|unk|sep|cls|mask|per|stop|start|end|image|next)_token"
-    r"|(json|input|output|text|label|sort|metric|prompt|dispatch)_key)$"
-)
-_VALUE = (
-    r"""\\"[^"]*"|"(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}|(?:(?:Bearer|Basic|Token) +)?\S+"""
-)
-# A lookahead, since a value may hold the next name: --set=wandb.api_key=...
-_NAMED_VALUE = re.compile(
-    rf"""(?<![\w.-])(?P<name>[\w.-]+)
-    (?=(?P<joint>\\?["']?\]?\s*(?:=>?|:(?!:)|%3D)\s*|["'],\s*|\s+(?:is\s+)?)(?P<value>{_VALUE}))""",
-    re.VERBOSE,
-)
-_LOOKS_GENERATED = re.compile(r"""["'].*|(?=.*\d)(?=.*[A-Za-z]).{6,}""")
+# Under `set -x`, dash does not quote a value with spaces.
+_TRACED_EXPORT = re.compile(r"\+ (?:export|readonly)( [^\r\n]*)")
+_EXPORTED = re.compile(r" (\w+)=(.+?)(?= \w+=|$)")
+_LOOKS_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{6,}")
+_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{9,}")
+_NOTHING = re.compile(rf"(?i)(none|null|true|false|{HIDDEN}|''|\"\")[,;)}}]*")
+_SMALL_NUMBER = re.compile(r"-?(\d{1,5}|\d*\.\d+(e[+-]?\d+)?)[,;)}]*")
 # Secrets that their place or their own shape gives away, each in the first group.
 _UNNAMED = [
     re.compile(pattern)
     for pattern in (
-        r"://((?:[^\s/:@]*:(?!\d+/)[^\s'\"]*|[^\s/]+)@)",
-        r"\bBearer +([\w.~+/=-]+)",
-        r"(?:^|\s)(?:-u|--user)[ =][^\s:]+:(\S+)",
-        r"\b(?:wandb login(?: --\S+)*|sshpass -p|login\b.{0,80}? -p) +(\S+)",
-        r"(?:hooks\.slack\.com/services|/api/webhooks)/(\S+)",
-        r"\b((?:hf_|gh[pousr]_|AKIA|ASIA|AIza)[A-Za-z0-9]{16,}[\w-]*)",
-        r"\b((?:sk-|nvapi-|glpat-|xox[abps]-|github_pat_|wandb_v1_)[\w-]{16,})",
-        r"\b(eyJ[\w-]+\.[\w-]+\.[\w-]+|[0-9a-f]{40}\b)",
-        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*)",
+        r"://((?:[^\s/:@]{0,500}:(?!\d+/)[^\s'\"]{0,4000}|[^\s/]{1,4000})@)",
+        r"Bearer +([\w.~+/=-]+)",
+        r"-(?:(?<!\S-)u|(?<!\S-)-user)[ =][^\s:]+:(\S+)",
+        r"wandb login(?: --\S+)* +(\S+)",
+        r"sshpass -p +(\S+)",
+        r"login\b.{0,80}? -p +(\S+)",
+        r"hooks\.slack\.com/services/(\S+)",
+        r"/api/webhooks/(\S+)",
+        r"\b((?:hf_|gh[pousr]_|AKIA|ASIA|AIza)[A-Za-z0-9]{16,}[\w-]*"
+        r"|(?:sk-|nvapi-|glpat-|xox[abps]-|github_pat_|wandb_v1_)[\w-]{16,}"
+        r"|(?<!-)eyJ[\w-]+\.[\w-]+\.[\w-]+|[0-9a-f]{40}\b)",
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY(?:.{0,8000}?PRIVATE KEY[A-Z ]*-----|.{0,8000}))",
     )
 ]
 # A shorter value, such as "1" or "true", is hidden only beside its name.
 _SHORTEST_KNOWN = 6
 
 
-def without_paths(text: str, command: Iterable[str] = ()) -> str:
-    """Without secrets too: those that show as such, the environment's, and the command's."""
-    known = {*_secrets_of_environment(), *_secrets_of_command(list(command))}
-    spans = _secret_spans(text) + [
-        match.span()
-        for secret in known
-        if len(secret) >= _SHORTEST_KNOWN and secret in text
-        for match in re.finditer(re.escape(secret), text)
-    ]
-    pieces, done = [], 0
-    for start, end in sorted(spans):
-        if start >= done:
-            pieces += [text[done:start], "" if text[end - 1] == "@" else HIDDEN]
-        done = max(done, end)
-    return _FOLDERS.sub("", "".join(pieces) + text[done:])
+def without_paths(text: str, command: Iterable[str] = (), secrets: Iterable[str] = ()) -> str:
+    """Without secrets too: these, those that show as such, the environment's and the command's."""
+    return _FOLDERS.sub("", without_secrets(text, {*known_secrets(command), *secrets}))
+
+
+def without_secrets(text: str, known: Iterable[str]) -> str:
+    return hide(text, secret_spans(text, known), 0, len(text))
 
 
 def shareable_command(command: list[str]) -> str:
@@ -70,49 +65,104 @@ def shareable_command(command: list[str]) -> str:
     return shlex.join(text.encode(errors="replace").decode().split())
 
 
-@lru_cache(4096)
-def _is_secret_name(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]+", "_", name.strip("-.")).lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+def known_secrets(command: Iterable[str] = ()) -> set[str]:
+    """Those of the environment and of this command, which are hidden wherever they stand."""
+    text = " ".join(_secrets_quoted(list(command)))
+    found = [_bare(text[start:end]) for start, end in secret_spans(text)]
+    found += [re.split(r"[ :]", secret)[-1] for secret in found]
+    for name, value in os.environ.items():
+        is_path = value.startswith("/") and os.path.lexists(value)  # PWD, or a key's file
+        if not is_path and _is_secret(secrecy_of(name), value):
+            found += [value, *(line for line in value.splitlines() if _is_distinctive(line))]
+        elif "@" in value:
+            found += [match[1][:-1].partition(":")[2] for match in _UNNAMED[0].finditer(value)]
+    return {secret for secret in found if len(secret) >= _SHORTEST_KNOWN}
 
 
-def _secret_spans(text: str) -> list[tuple[int, int]]:
+def secret_spans(text: str, known: Iterable[str] = ()) -> list[Span]:
     spans = [match.span(1) for pattern in _UNNAMED for match in pattern.finditer(text)]
-    for match in _NAMED_VALUE.finditer(text):
-        name, joint, value = match.groups()
-        if re.search("[=:%]", joint):
-            is_its_value = True
+    spans += [span for _, span in _named_values(text)]
+    for secret in filter(text.__contains__, known):
+        spans += [match.span() for match in re.finditer(re.escape(secret), text)]
+    return spans
+
+
+def named_secrets(text: str) -> Iterator[str]:
+    """The values of secrets' names that are unlike any ordinary word, and so can be looked for."""
+    for name, (start, end) in _named_values(text):
+        value = _bare(text[start:end])
+        is_variable = name.isupper() and name not in ("PWD", "OLDPWD")
+        is_path = value.startswith("/") and os.path.lexists(value)
+        is_sure = is_variable or (secrecy_of(name) is Secrecy.CERTAIN and _is_distinctive(value))
+        if len(value) >= _SHORTEST_KNOWN and not is_path and is_sure:
+            yield value
+
+
+def hide(text: str, spans: Iterable[Span], begin: int, stop: int) -> str:
+    """`text[begin:stop]` without these spans. A URL's user and password leave no mark."""
+    pieces, done = [], begin
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if done <= start < stop:
+            is_of_url = text[end - 1] == "@" and text.endswith("://", 0, start)
+            pieces += [text[done:start], "" if is_of_url else HIDDEN]
+        if start < stop:
+            done = max(done, end)
+    return "".join(pieces) + text[done:stop]
+
+
+def _named_values(text: str) -> Iterator[tuple[str, Span]]:
+    for named in _NAME.finditer(text):
+        if (secrecy := secrecy_of(name := named[0][-200:])) is Secrecy.NONE:
+            continue
+        if not (after := _VALUE_AFTER_NAME.match(text, named.end())):
+            continue
+        value = after["value"]
+        if after["assigned"]:
+            is_its_value = not (name in ("PWD", "OLDPWD") and value.lstrip("'\"").startswith("/"))
         elif name.startswith("-"):
             is_its_value = not value.startswith("--")
         else:  # prose: "bad token abc123", but not "the token is missing"
-            is_its_value = "," not in joint and bool(_LOOKS_GENERATED.fullmatch(value))
-        if is_its_value and _is_secret_name(name):
-            spans.append(match.span("value"))
-    return spans
+            is_marked = value.startswith(("'", '"')) or _LOOKS_GENERATED.fullmatch(value)
+            is_its_value = bool(is_marked) and not after["listed"]
+        if is_its_value and _is_secret(secrecy, value):
+            yield name, after.span("value")
+    for line in _TRACED_EXPORT.finditer(text):
+        for export in _EXPORTED.finditer(text, *line.span(1)):
+            if _is_secret(secrecy_of(export[1]), export[2]):
+                yield export[1], export.span(2)
+
+
+def _is_secret(secrecy: Secrecy, value: str) -> bool:
+    if secrecy is Secrecy.POSSIBLE:
+        return bool(_LOOKS_LIKE_A_KEY.fullmatch(_bare(value)))
+    if secrecy is Secrecy.NONE or _NOTHING.fullmatch(value):
+        return False
+    return secrecy is Secrecy.CERTAIN or not _SMALL_NUMBER.fullmatch(value)
+
+
+def _is_distinctive(value: str) -> bool:
+    return bool(_LOOKS_GENERATED.fullmatch(value)) or len(value) >= 2 * _SHORTEST_KNOWN
+
+
+def _bare(value: str) -> str:
+    return value.rstrip(",;)").strip("\\\"'@")
 
 
 def _secrets_quoted(command: list[str]) -> Iterable[str]:
     """The arguments, with a secret that holds spaces marked as one value."""
     for before, argument in zip(["", *command], command, strict=False):
         name, equals, value = argument.partition("=")
-        if " " in argument and re.fullmatch(r"-[\w.-]+", before) and _is_secret_name(before):
+        if " " in argument and _names_a_secret(r"-[\w.-]+", before):
             yield _quoted(argument)
-        elif " " in value and re.fullmatch(r"-[\w.-]+|[\w.]*[a-z]", name) and _is_secret_name(name):
+        elif " " in value and _names_a_secret(r"-[\w.-]+|[\w.]*[a-z]", name):
             yield f"{name}{equals}{_quoted(value)}"
         else:
             yield argument
 
 
+def _names_a_secret(form: str, name: str) -> bool:
+    return bool(re.fullmatch(form, name)) and secrecy_of(name) in (Secrecy.LIKELY, Secrecy.CERTAIN)
+
+
 def _quoted(value: str) -> str:
     return "'" + value.replace("'", "") + "'"
-
-
-def _secrets_of_command(command: list[str]) -> list[str]:
-    text = " ".join(_secrets_quoted(command))
-    found = [text[start:end].strip("\\\"'@") for start, end in _secret_spans(text)]
-    return [*found, *(re.split(r"[ :]", secret)[-1] for secret in found)]
-
-
-def _secrets_of_environment() -> list[str]:
-    named = (value for name, value in os.environ.items() if _is_secret_name(name))
-    return [value for value in named if not value.startswith("/")]  # PWD, or a key's file

@@ -1,8 +1,6 @@
 """What a run folder holds beside the probe's own files. Attribution needs nothing else."""
 
 import json
-import shutil
-import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from fp4audit.probe.events import Plan
 MANIFEST = "fp4audit-run.json"
 JOB_LOG, PROFILER_LOG, NSYS_EXPORT = "job.log", "nsys.log", "trace.sqlite"
 DOCTOR_FACTS = "doctor.json"  # only in a run of `doctor`
+KEPT_SUFFIX, LOG_SUFFIX = ".trace", ".job.log"  # of the run and the job's log beside an audit
 FORMAT_VERSION = 1
 # Why nothing was started.
 UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
@@ -83,12 +82,3 @@ def holds_runs(path: Path) -> bool:
     """A run folder, or the folder of a rehearsal's."""
     inside = list(path.iterdir()) if path.is_dir() else []
     return is_run_folder(path) or (bool(inside) and all(map(is_run_folder, inside)))
-
-
-def keep(folder: Path, target: Path) -> Path:
-    """Copy a run folder. It replaces an earlier run there, and goes beside anything else."""
-    if target.exists() and not holds_runs(target):
-        target = Path(tempfile.mkdtemp(target.suffix, f"{target.stem}-", target.parent))
-    if target.exists():
-        shutil.rmtree(target)
-    return Path(shutil.copytree(folder, target))

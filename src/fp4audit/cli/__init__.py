@@ -1,6 +1,9 @@
 """The command line. Commands import what they need as they run, so that `--help` is instant."""
 
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
@@ -20,6 +23,7 @@ from fp4audit.errors import InputError
 from fp4audit.render.escaping import printable
 
 USAGE_ERROR, INTERRUPTED = 2, 3
+_LONGEST_MESSAGE = 4000  # it may quote a value of any length
 
 
 class _Commands(click.Group):
@@ -34,12 +38,15 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with _ending_as_by_ctrl_c():
+                return super().invoke(ctx)
         except InputError as error:
             _give_up(ctx, str(error), USAGE_ERROR)
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
             _give_up(ctx, f"{place}{error.strerror or error}", USAGE_ERROR)
+        except MemoryError:
+            _give_up(ctx, "the input is too large for the memory that is left", USAGE_ERROR)
         except click.UsageError as error:
             if ctx.meta.get("format") != "json":
                 raise
@@ -50,6 +57,27 @@ class _Commands(click.Group):
             _require_output(ctx)
 
 
+@contextmanager
+def _ending_as_by_ctrl_c() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the command, which removes its temporary files."""
+    has_received = False
+
+    def interrupt(_number: int, _frame: object) -> None:
+        nonlocal has_received
+        if not has_received:  # `timeout` signals twice, and the second would cut the clean-up short
+            has_received = True
+            raise KeyboardInterrupt
+
+    fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
+    for each in fatal:
+        signal.signal(each, interrupt)
+    try:
+        yield
+    finally:
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
+
+
 def _require_output(context: click.Context) -> None:
     if why := streams.lost_output():
         _give_up(context, f"standard output cannot be written: {why}", USAGE_ERROR)
@@ -58,6 +86,8 @@ def _require_output(context: click.Context) -> None:
 def _give_up(context: click.Context, message: str, exit_code: int) -> NoReturn:
     from fp4audit.render.json_report import write_error
 
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 4]} ... {message[-_LONGEST_MESSAGE // 4 :]}"
     click.echo(f"fp4audit: error: {printable(message)}", err=True)
     if context.meta.get("format") == "json":
         write_error(message, sys.stdout)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fp4audit import limits
 from fp4audit.bench.recipes import BF16, MODES, PRE_QUANTIZED, RECIPES
-from fp4audit.capture.destinations import files_read
+from fp4audit.capture.destinations import BENCH_RESULTS, files_read, has_timings, require_writable
 from fp4audit.cli.options import (
     Command,
     config_option,
@@ -20,7 +21,7 @@ from fp4audit.cli.options import (
     preset_option,
     together,
 )
-from fp4audit.cli.output import RUNS_FOLDER, claim_outputs, require_writable, show
+from fp4audit.cli.output import RUNS_FOLDER, Outputs, claim, with_settings
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 from fp4audit.wording import say
@@ -56,14 +57,15 @@ class _EitherSpelling(click.Command):
         return super().parse_args(ctx, args)
 
 
-def _count_option(name: str, help_text: str, **more: Any) -> Callable[[Command], Command]:
-    return click.option(f"--{name}", type=_count, metavar="N", help=help_text, **more)
+def _count_option(
+    name: str, help_text: str, most: int = limits.BENCH_SIZE, **more: Any
+) -> Callable[[Command], Command]:
+    def count(value: str | int) -> int:
+        if not (re.fullmatch(r"[1-9][0-9]{0,19}", str(value)) and int(value) <= most):
+            raise click.BadParameter(f"{value!r:.40} is not a whole number from 1 to {most}")
+        return int(value)
 
-
-def _count(value: str | int) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):
-        raise click.BadParameter(f"{value!r} is not a whole number from 1 to 999999999999")
-    return int(value)
+    return click.option(f"--{name}", type=count, metavar="N", help=help_text, **more)
 
 
 @click.command(cls=_EitherSpelling)
@@ -87,7 +89,9 @@ def _count(value: str | int) -> int:
 @click.option(
     "--pre-quantize", is_flag=True, help="Time the GEMM kernels alone. Default: both modes."
 )
-@_count_option("rounds", "Turns that each recipe gets.", default=4, show_default=True)
+@_count_option(
+    "rounds", "Turns that each recipe gets.", limits.BENCH_ROUNDS, default=4, show_default=True
+)
 @_count_option("total-steps", "Project a campaign of this many of the audited steps.")
 @_count_option("gpus", "The campaign's GPUs. Default: as many as the audited job had.")
 @click.option("--gpu-hour-price", type=float, metavar="PRICE", help="In any currency.")
@@ -123,9 +127,9 @@ def bench(
     from fp4audit.bench.sources import read_source
     from fp4audit.policy.loading import load_settings
 
-    claim_outputs(
-        outputs, _VIEWS, files_read([source] if source else []), config, [save] if save else []
-    )
+    reports = Outputs(_VIEWS, format_name, outputs)
+    files = reports.kinds(json=BENCH_RESULTS) + ([(save, BENCH_RESULTS)] if save else [])
+    claim(files, with_settings(files_read([source] if source else []), config))
     if config and config.suffix == ".json":
         raise InputError(f"--config takes fp4audit's settings; write `fp4audit bench {config}`")
     flags = {name: value for name, value in sizes.items() if value is not None}
@@ -134,18 +138,28 @@ def bench(
     campaign = _campaign(workload, total_steps, gpus, gpu_hour_price)
     chosen = [name for name in RECIPES if name in (BF16, *(recipes or RECIPES))]
     modes = [PRE_QUANTIZED] if pre_quantize else list(MODES)
+    is_saved = False
     if shapes_only:
         record = Record(workload)
     elif isinstance(found, Record):
         record = found.narrowed(chosen, modes)
     else:
-        record = _measure(workload, chosen, modes, rounds, save)
-    if save:
+        record, is_saved = _measure(workload, chosen, modes, rounds, save), True
+    if not _has_timings(record) and (timed := [path for path, _ in files if has_timings(path)]):
+        raise InputError(
+            f"{timed[0]}: nothing was timed, and this would overwrite results that were; choose "
+            "another name"
+        )
+    if save and not is_saved:
         store.save(record, save)
     result = analyse(record, campaign)
-    show(result, _VIEWS, format_name, outputs)
+    reports.show(result)
     if record.gpu and not any(shape.figures for shape in result.shapes):
         sys.exit(_NOTHING_TIMED)
+
+
+def _has_timings(record: "Record") -> bool:
+    return any(each.passes for each in record.measurements)
 
 
 def _campaign(
@@ -181,9 +195,17 @@ def _measure(
         from fp4audit.bench.measure import measure
     except (ImportError, OSError, RuntimeError) as error:
         raise InputError(f"timing needs torch and Transformer Engine ({error}); {hint}") from error
-    path = save or RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}{store.SUFFIX}"
+    # A run that is cut short keeps what it has, but not in place of earlier results.
+    dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}{store.SUFFIX}"
+    path = save or RUNS_FOLDER / dated
+    if save and save.exists():
+        path = save.with_name(dated) if save.is_file() else RUNS_FOLDER / dated
     require_writable(path)
     say(f"saving the results as {path}")
     for record in measure(workload, recipes, modes, rounds):
         store.save(record, path)
+    if save and path != save and _has_timings(record):
+        store.save(record, save)
+        path.unlink()
+        say(f"moved the results to {save}")
     return record

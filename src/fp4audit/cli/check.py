@@ -1,19 +1,17 @@
-import glob
-import os
-import shutil
-import socket
-import tempfile
-import time
 from contextlib import suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from fp4audit import limits
 from fp4audit.capture.command import job_command, named_paths
-from fp4audit.capture.destinations import discard, is_audit, require_writable
+from fp4audit.capture.destinations import require_apart
+from fp4audit.capture.run_folder import LOG_SUFFIX
 from fp4audit.cli.judging import Judging, judging_options
+from fp4audit.cli.keeping import Keeper
 from fp4audit.cli.options import (
     keep_writes_option,
     profiler_options,
@@ -21,18 +19,12 @@ from fp4audit.cli.options import (
     step_on_option,
     timeout_option,
 )
-from fp4audit.cli.output import RUNS_FOLDER, claim_outputs
+from fp4audit.cli.output import with_settings
 from fp4audit.errors import InputError
+from fp4audit.files import scratch_folder
 from fp4audit.probe.events import Plan
-from fp4audit.render import formats
-from fp4audit.wording import say
 
-if TYPE_CHECKING:
-    from fp4audit.audit.model import Audit
-    from fp4audit.policy.settings import Settings
-
-_LOG_SUFFIX = ".job.log"
-_steps_option = partial(click.option, type=click.IntRange(1), show_default=True)
+_steps_option = partial(click.option, type=click.IntRange(1, limits.STEPS), show_default=True)
 
 
 class _Check(click.Command):
@@ -44,11 +36,13 @@ class _Check(click.Command):
             lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
             lenient.allow_interspersed_args = False
             super().parse_args(lenient, list(args))
-            outputs, save = lenient.params.get("outputs") or (), lenient.params.get("save") or ""
-            with suppress(InputError):
-                discard(filter(is_audit, [Path(save)]))
-                job = named_paths(list(lenient.params.get("command") or ()))
-                claim_outputs(outputs, formats.REPORT, job, lenient.params.get("config"))
+            given: dict[str, Any] = {f.name: lenient.params.get(f.name) for f in fields(Judging)}
+            given["outputs"] = given["outputs"] or ()
+            judging = Judging(**given)
+            keeper = Keeper(judging, command := list(lenient.params.get("command") or ()))
+            with suppress(InputError, OSError):
+                _clear(judging, keeper, command)
+            keeper.tell_of_earlier()
             raise
 
 
@@ -78,7 +72,7 @@ class _Check(click.Command):
 @click.option(
     "--keep-trace",
     is_flag=True,
-    help="Keep the run folder beside the audit, for `report`. It holds the job's environment.",
+    help="Keep the run folder beside the audit, for `report`. nsys's trace holds the environment.",
 )
 @click.argument("command", nargs=-1, required=True, metavar="SCRIPT [ARG]... | -- COMMAND...")
 def check(
@@ -106,12 +100,18 @@ def check(
     from fp4audit.kernels.classifier import Classifier
 
     judging = Judging(**options)
-    settings = _prepare(judging, list(command), keep_trace)
+    keeper = Keeper(judging, list(command), keep_trace)
+    click.get_current_context().call_on_close(keeper.tell_of_earlier)
+    inputs = _clear(judging, keeper, list(command))
+    settings = judging.prepare(inputs, keeper.stem)
+    if judging.save:
+        audit_path = judging.save_path(keeper.stem)
+        require_apart([audit_path, audit_path.with_suffix(LOG_SUFFIX)], inputs)
     job = job_command(list(command))
     require_function(step_on)
-    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         plan = Plan(
-            folder,
+            str(folder),
             profiler,
             warmup,
             steps,
@@ -123,54 +123,13 @@ def check(
         runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options)
         audit = audit_runs(runs, Classifier(settings.kernels))
         if audit.run.profiler:
-            _keep(audit, Path(folder), runs, judging, keep_trace)
+            keeper.keep(audit, folder, runs, steps)
     judging.conclude(audit, settings)
 
 
-def _prepare(judging: Judging, command: list[str], keep_trace: bool) -> "Settings":
-    from fp4audit.capture.run_folder import holds_runs
-
-    stem = f"{socket.gethostname()}-rank"
-    path = judging.save_path(stem)
-    if judging.save and path != Path(judging.save):  # a folder, which other nodes share
-        for suffix in (path.suffix, _LOG_SUFFIX):
-            discard(path.parent.glob(f"{glob.escape(stem)}[0-9]*{suffix}"))
-    if judging.save and keep_trace and holds_runs(kept := path.with_suffix(".trace")):
-        shutil.rmtree(kept, ignore_errors=True)
-    beside = [path.with_suffix(_LOG_SUFFIX)] if judging.save else []
-    return judging.prepare(named_paths(command), stem, beside)
-
-
-def _keep(
-    audit: "Audit", folder: Path, runs: list[Path], judging: Judging, keep_trace: bool
-) -> None:
-    """Save the audit and the job's output. A run that is lost would have to be paid for again."""
-    from fp4audit import scrub
-    from fp4audit.audit import store
-    from fp4audit.capture.run_folder import JOB_LOG, keep
-
-    node = f"{socket.gethostname()}-rank{audit.ranks[0].rank if audit.ranks else 0}"
-    dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
-    wanted = judging.save_path(node) if judging.save else RUNS_FOLDER / dated
-    for place in (wanted, None):
-        try:
-            path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
-            require_writable(path)
-            store.save(audit, path)
-            break
-        except (InputError, OSError) as error:
-            say(str(error))
-    else:
-        return
-    say(f"saved the audit as {path}")
-    has_unread_trace = not audit.kernels and audit.run.gpu and audit.ranks
-    try:
-        with path.with_suffix(_LOG_SUFFIX).open("wb") as log:
-            log.writelines((run / JOB_LOG).read_bytes() for run in runs)
-        if keep_trace or has_unread_trace:
-            kept = keep(folder, path.with_suffix(".trace"))
-            say(f"kept the run in {kept}; it holds the job's environment, which --share leaves out")
-        if judging.share:
-            scrub.pack(runs, judging.share)
-    except (OSError, InputError) as error:
-        say(f"could not keep the job's output or trace: {error}")
+def _clear(judging: Judging, keeper: Keeper, command: list[str]) -> list[Path]:
+    """Take earlier results from under the outputs' names. Returns the inputs, which stay."""
+    inputs = with_settings(named_paths(command), judging.config)
+    judging.reports.remove_earlier_verdicts(inputs)
+    keeper.set_earlier_audits_aside(inputs)
+    return inputs

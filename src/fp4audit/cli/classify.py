@@ -1,8 +1,10 @@
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from fp4audit import limits
 from fp4audit.cli.options import config_option
 
 
@@ -15,7 +17,7 @@ def classify(config: Path | None, names: tuple[str, ...]) -> None:
     from fp4audit.policy.loading import load_settings
 
     classifier = Classifier(load_settings(config).kernels)
-    for name in names or (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer):
+    for name in names or _lines_of_input():
         # A name that was copied from a CSV or JSON file is in quotes.
         kernel = classifier.classify(name.strip().strip('"'))
         if "unrecognised" in kernel.tags:
@@ -24,3 +26,10 @@ def classify(config: Path | None, names: tuple[str, ...]) -> None:
             click.echo("mixed")
         else:
             click.echo(kernel.precision if kernel.is_gemm else "not-gemm")
+
+
+def _lines_of_input() -> Iterator[str]:
+    while line := sys.stdin.buffer.readline(limits.KERNEL_NAME_BYTES + 1):
+        if len(line) > limits.KERNEL_NAME_BYTES:
+            raise limits.too_large("standard input", limits.KERNEL_NAME_BYTES, "a kernel's name")
+        yield line.decode("utf-8-sig", "replace")

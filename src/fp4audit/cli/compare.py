@@ -6,7 +6,7 @@ import click
 
 from fp4audit.capture.destinations import files_read
 from fp4audit.cli.options import config_option, output_options, preset_option
-from fp4audit.cli.output import claim_outputs, show
+from fp4audit.cli.output import Outputs, claim, with_settings
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 
@@ -44,12 +44,15 @@ def compare(
     from fp4audit.policy.loading import load_settings
     from fp4audit.verdict.judge import EXIT_CODES
 
-    claim_outputs(outputs, _VIEWS, files_read([base, candidate]), config)
+    reports = Outputs(_VIEWS, format_name, outputs)
+    inputs = with_settings(files_read([base, candidate]), config)
+    reports.remove_earlier_verdicts(inputs)
+    claim(reports.kinds(), inputs)
     if max_slowdown is not None and not -100 < max_slowdown < math.inf:
         raise InputError(f"--max-slowdown {max_slowdown:g}: give a percentage above -100")
     settings = load_settings(config, preset=preset)
     classifier = Classifier(settings.kernels)
     before, after = ((str(path), load_job([path], classifier)) for path in (base, candidate))
     result = comparison.compare(before, after, settings, max_slowdown)
-    show(result, _VIEWS, format_name, outputs)
+    reports.show(result)
     sys.exit(EXIT_CODES[result.verdict])

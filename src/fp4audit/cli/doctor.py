@@ -1,15 +1,16 @@
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from fp4audit.capture.destinations import discard
+from fp4audit.capture.destinations import PACKED_RUN, require_replaceable
+from fp4audit.capture.earlier import Earlier
 from fp4audit.cli.options import config_option, path_argument, path_option, profiler_options
-from fp4audit.cli.output import claim_outputs
+from fp4audit.cli.output import claim, require_archive_name, with_settings
 from fp4audit.errors import InputError
+from fp4audit.files import scratch_folder
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
@@ -51,20 +52,18 @@ def doctor(
         raise InputError(f"--share packs a new run, and {archive} is packed already")
     if python and not shutil.which(python):
         raise InputError(f"--python {python}: no such program")
+    require_archive_name(share)
     if share:
-        if not share.name.endswith(".tar.xz"):
-            raise InputError(f"--share {share}: the name must end in .tar.xz")
-        claim_outputs([], {}, [], config, [share])
-        discard([share])
+        claim([(share, PACKED_RUN)], with_settings([], config))
     if archive:
         _show(results := examine_archive(archive, settings))
         sys.exit(exit_code(results))
     say("auditing small layers with known faults under each recipe; this takes about a minute")
-    with tempfile.TemporaryDirectory(prefix="fp4audit-", ignore_cleanup_errors=True) as folder:
-        record(Path(folder), python or job_python(), profiler, nsys_path, nsys_options)
-        _show(results := examine(Path(folder), settings))
+    with scratch_folder() as folder:
+        record(folder, python or job_python(), profiler, nsys_path, nsys_options)
+        _show(results := examine(folder, settings))
         if share or any(result[:2] == ("GPU", OK) for result in results):
-            _pack(Path(folder), share or _ARCHIVE)
+            _pack(folder, share or _ARCHIVE, is_proven=exit_code(results) == 0)
     sys.exit(exit_code(results))
 
 
@@ -82,15 +81,18 @@ def _show(results: "list[Result]") -> None:
     make_console(sys.stdout).print(table)
 
 
-def _pack(folder: Path, target: Path) -> None:
-    """A folder that cannot be written changes no result."""
+def _pack(folder: Path, target: Path, is_proven: bool) -> None:
+    """A folder that cannot be written changes no result. A bad run destroys no earlier one."""
     from fp4audit import scrub
 
+    earlier = Earlier()
     try:
-        scrub.pack([folder], target)
+        require_replaceable(target, PACKED_RUN)
+        scrub.pack([folder], target, earlier=None if is_proven else earlier)
     except InputError as error:
         say(f"{error}; choose another place with --share")
         return
+    earlier.tell()
     say(
         f"packed the run as {target}, which `fp4audit doctor` and `fp4audit report` replay. It "
         "holds these layers' kernels and timings, the GPU's model and the libraries' versions, but "

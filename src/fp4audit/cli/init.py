@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
+from fp4audit.capture.destinations import require_writable
 from fp4audit.cli.options import allowance_option, expect_option, path_argument, preset_option
-from fp4audit.cli.output import require_writable
 from fp4audit.errors import InputError
+from fp4audit.files import written_whole
 from fp4audit.render.escaping import printable
 from fp4audit.wording import say
 
@@ -77,14 +78,20 @@ def _write(text: str, path: Path) -> None:
         return
     if os.path.lexists(path):
         raise InputError(f"{path} exists. {_ELSEWHERE}")
+    if path.name == PYPROJECT:
+        raise InputError(
+            f"{path} is read only under [tool.fp4audit], and a map has no such table. Leave out "
+            f"-o to write {FILE_NAME}."
+        )
     if path.name == FILE_NAME and has_tool_table(path.with_name(PYPROJECT)):
         raise InputError(f"{path.with_name(PYPROJECT)} holds settings already. {_ELSEWHERE}")
     if path.name == FILE_NAME and (hidden := config_above(path.resolve().parent)):
         raise InputError(f"{path} would hide the settings in {hidden}. {_ELSEWHERE}")
     require_writable(path)
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with written_whole(path) as draft:
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"{path}: cannot write the map: {error.strerror}") from error
-    say(f"wrote {path}")
+    use = "" if path.name == FILE_NAME else f"; it is read only with --config {path}"
+    say(f"wrote {path}{use}")

@@ -2,17 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from fp4audit.capture.destinations import discard, require_audit_or_nothing
+from fp4audit.capture import destinations
 from fp4audit.cli import options
-from fp4audit.cli.output import claim_outputs, show
-from fp4audit.errors import InputError
+from fp4audit.cli.output import Outputs, claim, require_archive_name
 from fp4audit.render import formats
 
 if TYPE_CHECKING:
@@ -61,22 +61,26 @@ class Judging:
     preset: str | None = None
     links: str | None = None
 
-    def prepare(self, inputs: Iterable[Path], stem: str, beside: Sequence[Path] = ()) -> "Settings":
-        """Refuse bad options now rather than after the job has run, and clear earlier results.
+    @cached_property
+    def reports(self) -> Outputs:
+        return Outputs(formats.REPORT, self.format_name, self.outputs)
 
-        `stem` is as for `save_path`, and `beside` are further files that will be written.
-        """
+    @property
+    def saves_in_folder(self) -> bool:
+        return self.save is not None and (self.save.endswith(os.sep) or Path(self.save).is_dir())
+
+    def prepare(self, inputs: Sequence[Path], stem: str) -> "Settings":
+        """Refuse bad options now rather than after the job has run. `stem` is `save_path`'s."""
         from fp4audit.figures.links import Links
         from fp4audit.policy.loading import load_settings
 
-        if self.share and not self.share.name.endswith(".tar.xz"):
-            raise InputError(f"--share {self.share}: the name must end in .tar.xz")
-        audits = [self.save_path(stem)] if self.save else []
-        saved = [*audits, *filter(None, [self.share]), *beside]
-        claim_outputs(self.outputs, formats.REPORT, inputs, self.config, saved)
-        for path in audits:
-            require_audit_or_nothing(path)
-        discard(saved)
+        require_archive_name(self.share)
+        files = self.reports.kinds()
+        if self.save:
+            files.append((self.save_path(stem), destinations.AUDIT))
+        if self.share:
+            files.append((self.share, destinations.PACKED_RUN))
+        claim(files, inputs)
         settings = load_settings(
             self.config,
             preset=self.preset,
@@ -92,8 +96,7 @@ class Judging:
         from fp4audit.audit.store import SUFFIX
 
         path = Path(self.save or ".")
-        is_folder = path.is_dir() or str(self.save).endswith(os.sep)
-        return path / f"{stem}{SUFFIX}" if is_folder else path
+        return path / f"{stem}{SUFFIX}" if self.saves_in_folder else path
 
     def conclude(self, audit: "Audit", settings: "Settings") -> NoReturn:
         from fp4audit.checks import RULES
@@ -101,6 +104,6 @@ class Judging:
         from fp4audit.verdict.judge import judge
 
         report = judge(audit, settings, RULES)
-        show(report, formats.REPORT, self.format_name, self.outputs)
+        self.reports.show(report)
         github.publish(report)
         sys.exit(report.exit_code)

@@ -1,10 +1,10 @@
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from fp4audit.capture.command import job_command, named_paths
+from fp4audit.capture.destinations import Kind, head_of
 from fp4audit.cli.options import (
     keep_writes_option,
     output_options,
@@ -12,7 +12,7 @@ from fp4audit.cli.options import (
     step_on_option,
     timeout_option,
 )
-from fp4audit.cli.output import claim_outputs, show
+from fp4audit.cli.output import Outputs, claim, with_settings
 from fp4audit.errors import InputError
 from fp4audit.render import formats
 from fp4audit.wording import say
@@ -62,31 +62,28 @@ def preview(
     from fp4audit.preview.survey import survey_job
     from fp4audit.verdict.judge import EXIT_CODES
 
+    reports = Outputs(_VIEWS, format_name, outputs)
+    inputs = with_settings(named_paths(list(command)), None)
+    reports.remove_earlier_verdicts(inputs)
     if not 0 <= keep <= 100:
         raise InputError(f"--keep {keep:g}: give a percentage from 0 to 100")
     require_function(step_on)
     job = job_command(list(command))
     choices = [path for path in outputs if formats.format_of(path, _VIEWS) in _CHOICES]
-    for path in choices:
-        _require_choice_or_nothing(path)
-    claim_outputs(outputs, _VIEWS, named_paths(list(command)), None)
+    choice = Kind("a choice that preview wrote", _is_choice)
+    claim(reports.kinds(**dict.fromkeys(_CHOICES, choice)), inputs)
     result = choose(survey_job(job, recipe, timeout, step_on, keep_writes), keep / 100)
     if not result.survey.ranked:  # a file without a choice would quantize every layer
-        outputs = tuple(path for path in outputs if path not in choices)
+        reports.paths = [path for path in outputs if path not in choices]
         if choices:
-            say(f"no layer was judged, so there is no {' or '.join(map(str, choices))}")
-        format_name = "text" if format_name in _CHOICES else format_name
-    show(result, _VIEWS, format_name, outputs)
+            say(f"no layer was judged, so nothing was written to {' or '.join(map(str, choices))}")
+        reports.format_name = "text" if format_name in _CHOICES else format_name
+    reports.show(result)
     sys.exit(0 if result.is_complete else EXIT_CODES["inconclusive"])
 
 
-def _require_choice_or_nothing(path: Path) -> None:
+def _is_choice(path: Path) -> bool:
     """Jobs keep their own settings under these suffixes, and need not name them in the command."""
     from fp4audit.preview.results import WRITTEN_BY
 
-    with suppress(OSError):  # claiming the outputs tells of it
-        text = path.read_bytes() if path.is_file() else b""
-        if text and WRITTEN_BY.encode() not in text:
-            raise InputError(
-                f"{path}: preview did not write it, and would overwrite it; choose another name"
-            )
+    return WRITTEN_BY.encode() in head_of(path)

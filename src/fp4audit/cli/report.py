@@ -7,6 +7,9 @@ import click
 from fp4audit.capture.destinations import files_read
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.options import path_argument, path_option
+from fp4audit.cli.output import with_settings
+
+_MERGED = "merged"
 
 
 @click.command()
@@ -30,13 +33,17 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     for afterwards in (gc.enable, gc.freeze):
         click.get_current_context().call_on_close(afterwards)
     judging = Judging(**options)
-    settings = judging.prepare(files_read(paths), "merged")
+    # An earlier merge in a folder that is read becomes part of the new one.
+    merge = judging.save_path(_MERGED) if judging.saves_in_folder else None
+    inputs = with_settings((path for path in files_read(paths) if path != merge), judging.config)
+    judging.reports.remove_earlier_verdicts(inputs)
+    settings = judging.prepare(inputs, _MERGED)
     with ProgressLine() as progress:
         audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
-    if judging.save:
-        store.save(audit, judging.save_path("merged"))
-    if judging.share:
+    if judging.share:  # first, since it may still refuse
         from fp4audit import scrub
 
         scrub.pack(paths, judging.share)
+    if judging.save:
+        store.save(audit, judging.save_path(_MERGED))
     judging.conclude(audit, settings)

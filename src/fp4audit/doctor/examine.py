@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from fp4audit import limits
 from fp4audit.attribution.from_run import audit_run
 from fp4audit.audit.model import Audit
 from fp4audit.capture import nsys
@@ -17,7 +18,6 @@ from fp4audit.kernels.classifier import Classifier
 from fp4audit.policy.settings import Settings
 from fp4audit.probe.events import Plan
 from fp4audit.readers.run_folder import RunFolder, unpacked_runs
-from fp4audit.readers.unpack import open_contents
 
 _TIMEOUT_S = 300
 _NO_TORCH = "not installed; name the job's interpreter with --python"
@@ -35,7 +35,8 @@ def record(
 
 
 def examine_archive(path: Path, settings: Settings) -> list[Result]:
-    with open_contents(path) as contents, unpacked_runs(path, contents) as runs:
+    limits.require_small_file(path, limits.DOCTOR_ARCHIVE_BYTES, "an archive of `doctor`")
+    with unpacked_runs(path) as runs:
         if len(runs) > 1 or not (runs[0] / DOCTOR_FACTS).is_file():
             raise InputError(f"{path}: `doctor` did not write it; give it to `fp4audit report`")
         return examine(runs[0], settings)
@@ -43,8 +44,9 @@ def examine_archive(path: Path, settings: Settings) -> list[Result]:
 
 def examine(folder: Path, settings: Settings) -> list[Result]:
     audit = audit_run(folder, Classifier(settings.kernels))
+    stored = limits.read_small_file(folder / DOCTOR_FACTS, limits.RUN_FILE_BYTES, "facts")
     try:
-        facts = msgspec.json.decode((folder / DOCTOR_FACTS).read_bytes(), type=Facts)
+        facts = msgspec.json.decode(stored, type=Facts)
     except msgspec.DecodeError as error:
         raise InputError(f"the run's {DOCTOR_FACTS} is damaged: {error}") from error
     results = [*_environment(audit, facts), _profiler(audit)]

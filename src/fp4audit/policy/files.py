@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fp4audit import limits
 from fp4audit.data import RULES_DIR, tomllib
 from fp4audit.errors import InputError
 from fp4audit.policy.near_misses import is_mentioned, misnamed_files, misplaced_keys
@@ -16,6 +17,12 @@ from fp4audit.wording import say
 FILE_NAME, PYPROJECT = "fp4audit.toml", "pyproject.toml"
 # Windows PowerShell's `>` writes UTF-16, and older editors there write the ANSI code page.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# One that is not closed ends where it must, and is the parser's to refuse.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"{0,5}|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'''
+    r"""|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*""",
+    re.DOTALL,
+)
 
 
 def presets() -> list[str]:
@@ -104,10 +111,25 @@ def _tool_table(path: Path, document: dict[str, object]) -> object:
 
 def _read_toml(path: Path) -> dict[str, object]:
     text = _read_text(path)
+    _require_modest(path, text)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}{_culprit(text, error)}") from error
+
+
+def _require_modest(path: Path, text: str) -> None:
+    """The parser's memory grows with the square of a key's parts, and by a kilobyte a table."""
+    bare = _STRING_OR_COMMENT.sub("_", text)
+    parts = 1 + max(run.count(".") for run in re.split(r"[^\w. \t-]+", bare))
+    longest = max(map(len, re.findall(r"[\w-]+", bare)), default=0)
+    items = sum(map(bare.count, "=.[{"))
+    for count, limit, what in (
+        (parts, limits.KEY_PARTS, "parts of a dotted key"),
+        (longest, limits.BARE_WORD_CHARACTERS, "characters of a key or number"),
+        (items, limits.SETTINGS_ITEMS, "keys, tables and lists"),
+    ):
+        limits.require_at_most(count, limit, f"{path}: {what}")
 
 
 def _culprit(text: str, error: Exception) -> str:
@@ -124,7 +146,7 @@ def _read_text(path: Path) -> str:
     from charset_normalizer import from_bytes  # slow to import, and many runs have no settings
 
     try:
-        data = path.read_bytes()
+        data = limits.read_small_file(path, limits.SETTINGS_BYTES, "settings")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()

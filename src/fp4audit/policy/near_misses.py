@@ -7,6 +7,7 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from fp4audit import limits
 from fp4audit.data import load_rules
 from fp4audit.precision import BITS
 
@@ -30,7 +31,9 @@ def misnamed_files(folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
             name = path.name
             if name in ("setup.cfg", "tox.ini"):
-                if any(map(_is_near, _SECTION.findall(path.read_text(errors="replace")))):
+                with path.open(errors="replace") as file:
+                    sections = _SECTION.findall(file.read(limits.SETTINGS_BYTES))
+                if any(map(_is_near, sections)):
                     yield path
             elif (match := _FILE.fullmatch(name.strip())) and _is_near(match[1]):
                 # Where letter case does not count, FP4Audit.toml is the file itself.

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from fp4audit import limits
 from fp4audit.audit.model import PASSES
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
@@ -30,6 +31,9 @@ def refine(settings: Settings, table: Table) -> Settings:
     if "ranks" in table.values:
         settings = replace(settings, ranks=_ranks(table))
     rules = settings.rule_names
+    rows = (*table.tables("precision"), *table.tables("allow"))
+    patterns = sum(len(row.texts("modules")) for row in rows)
+    limits.require_at_most(patterns, limits.PATTERNS, f"{table.place}: patterns")
     entries = [
         _expectation(row, f"[[precision]] {number} of {source}")
         for number, row in enumerate(table.tables("precision"), start=1)
@@ -51,10 +55,12 @@ def refine(settings: Settings, table: Table) -> Settings:
 
 def _ranks(table: Table) -> frozenset[int]:
     text = str(table.values["ranks"]).strip("[]")
-    spans = [re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part) for part in text.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
+    spans = [re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(s[1]), int(s[2] or s[1]) + 1) if s else range(0) for s in spans]
     if not all(ranges):
         table.refuse(f"ranks must be numbers and rising ranges, such as 0,8-15, not {text!r}")
+    count = max(sum(map(len, ranges)), *(each[-1] + 1 for each in ranges))
+    limits.require_at_most(count, limits.WORLD_SIZE, f"{table.place}: ranks")
     return frozenset(rank for each in ranges for rank in each)
 
 
@@ -118,9 +124,12 @@ def _rule_settings(
 
 def _kernels(table: Table) -> list[dict[str, object]]:
     signatures = [row.values for row in table.tables("kernel")]
+    limits.require_at_most(len(signatures), limits.SIGNATURES, f"{table.place}: kernel signatures")
     try:
         if signatures:
             Classifier(signatures)
     except InputError as error:
         table.refuse(str(error))
+    except RecursionError:
+        table.refuse("a kernel signature's pattern is nested too deeply")
     return signatures

@@ -6,7 +6,7 @@ from enum import Enum
 from fp4audit import sqlite_file
 from fp4audit.readers import kernel_summary, profiler_table
 from fp4audit.readers.lines import without_colours, without_margin
-from fp4audit.readers.unpack import Contents
+from fp4audit.readers.unpack import ZIP_MAGIC, Contents
 
 # An object's first key or an array of objects. A log's "[2026-" or "[rank0]" is neither.
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|$)|\[\s*(?:[\[\]{]|$))')
@@ -22,6 +22,7 @@ class Format(Enum):
     PROFILER_TABLE = "profiler-table"
     TEXT = "text"
     TAR = "tar"
+    ZIP = "zip"
     BINARY = "binary"
 
 
@@ -35,6 +36,8 @@ def detect(contents: Contents) -> Format:
         return Format.NSYS_REPORT
     if head[_TAR_MAGIC] == b"ustar":
         return Format.TAR
+    if head.startswith(ZIP_MAGIC):
+        return Format.ZIP
     text = head.decode(contents.encoding, errors="replace")
     if "\0" in text[:1024]:
         return Format.BINARY

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-LONGEST_VALUE = 32 << 20
+from fp4audit import limits
+
 _CHUNK = 1 << 20
 # With this much text ahead, a number cannot be mistaken for its own first digits.
 _AHEAD = 1 << 12
@@ -104,8 +105,9 @@ class JsonStream:
 
     def _read_more_of_value(self) -> None:
         held = len(self._text) - self._at
-        if held > LONGEST_VALUE:
-            raise self._damaged(f"a value is longer than {LONGEST_VALUE >> 20} MiB", self._at)
+        if held > limits.LINE_BYTES:
+            longest = limits.in_units(limits.LINE_BYTES)
+            raise self._damaged(f"a value is longer than {longest}", self._at)
         if not self._read(max(held, _CHUNK)):
             raise _cut_short()
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from fp4audit import limits
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.readers.lines import pasted_lines
 
 _ADVICE = "make one with `nsys stats -r cuda_gpu_kern_sum --format csv`"
-# Far more than the distinct kernels of any job, and little enough to hold in memory.
-_MOST_ROWS, _MOST_CHARACTERS = 100_000, 32 << 20
 _DELIMITERS, _BLANKS = ",;\t|", " "
 _TITLE = re.compile(r"(?:(?:Total|Kernel|Num) )?\w+(?: ?\(\S+\))?", re.IGNORECASE)
 _RULE = re.compile(r"[-+=:|\s]*")
@@ -99,10 +98,10 @@ def parse(path: Path, file: TextIO) -> Summary:
 
 
 def require_modest(path: Path, rows: int, characters: int) -> None:
-    if rows > _MOST_ROWS or characters > _MOST_CHARACTERS:
+    if rows > limits.TABLE_ROWS or characters > limits.TABLE_BYTES:
         raise InputError(
-            f"{path}: too large for a table of kernels, with over {_MOST_ROWS:,} rows or "
-            f"{_MOST_CHARACTERS >> 20} MiB; give the trace itself"
+            f"{path}: too large for a table of kernels, with over {limits.TABLE_ROWS:,} rows or "
+            f"{limits.TABLE_BYTES >> 20} MiB; give the trace itself"
         )
 
 

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from fp4audit import limits
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.readers.json_stream import JsonStream, MalformedError
@@ -26,7 +27,6 @@ Event = dict[str, Any]
 _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo", "baseTimeNanoseconds")
 _MODULE_CALL = "nn.Module: "
 _COLLECTIVE = "record_param_comms"
-_MOST_RANKS = 1 << 20
 # What a value of the wrong type or size raises.
 _DAMAGE = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
@@ -229,6 +229,6 @@ def _created(trace: Trace, base_ns: int) -> str | None:
 
 def _whole(holder: Event, key: str) -> int | None:
     number = int(float(value)) if (value := holder.get(key)) is not None else ABSENT
-    if number > _MOST_RANKS:
+    if number > limits.WORLD_SIZE:
         raise ValueError(f"{key} is {number}")
     return number if number >= 0 else None

@@ -1,26 +1,30 @@
 """Reads a run folder: its manifest, the probe's record of each process, traces and logs."""
 
 import json
-import shutil
-import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path
 from typing import TypeVar, cast
 
 import msgspec
 
+from fp4audit import limits
 from fp4audit.capture.run_folder import FORMAT_VERSION, JOB_LOG, MANIFEST, NSYS_EXPORT, Manifest
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.probe import events
 from fp4audit.probe.events import Event, Problem, Process, Step
 from fp4audit.readers import kineto, nsys_sqlite
+from fp4audit.readers.archives import unpacked
+from fp4audit.readers.formats import Format, detect
 from fp4audit.readers.trace import Trace
-from fp4audit.readers.unpack import Contents, scratch_for
+from fp4audit.readers.unpack import open_contents
+from fp4audit.wording import say, some
 
 Kind = TypeVar("Kind", bound=Event)
+_LONGEST_PIECE = 1 << 16  # of a log's line, which may be endless
 
 
 @dataclass
@@ -92,37 +96,23 @@ def read_trace(path: Path) -> Trace:
 
 
 @contextmanager
-def unpacked_runs(path: Path, contents: Contents) -> Iterator[list[Path]]:
-    """The run folders in a tar archive. Only plain files are taken, and none leaves the folder."""
-    with scratch_for(path) as scratch:
-        try:
-            with tarfile.open(fileobj=contents, mode="r|") as archive:
-                for member in archive:
-                    if member.isfile() and not member.issparse():
-                        _extract(archive, member, scratch)
-            contents.read()  # which tests a compressed file's checksum
-        except tarfile.TarError as error:
-            raise InputError(f"{path}: the tar archive is cut short or damaged: {error}") from error
-        if not (runs := sorted(file.parent for file in scratch.rglob(MANIFEST))):
-            raise UnrelatedFileError(
-                f"{path}: a tar archive that holds no run of `check`; unpack it and name its "
-                "files or their folder"
-            )
-        yield runs
-
-
-def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    parts = (part for part in PurePosixPath(member.name).parts if part.strip("./"))
-    target = folder.joinpath(*parts)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source := archive.extractfile(member):
-        with target.open("wb") as file:
-            shutil.copyfileobj(source, file)
+def unpacked_runs(path: Path) -> Iterator[list[Path]]:
+    """The run folders in an archive, for a command that takes nothing else of it."""
+    with open_contents(path) as contents:
+        if detect(contents) not in (Format.TAR, Format.ZIP):
+            raise UnrelatedFileError(f"{path}: not an archive, so it holds no run")
+        with unpacked(path, contents) as folder:
+            if not (runs := sorted(file.parent for file in folder.rglob(MANIFEST))):
+                raise UnrelatedFileError(f"{path}: the archive holds no run")
+            others = (f for f in folder.rglob("*") if not f.is_dir() and f.parent not in runs)
+            if names := some(str(file.relative_to(folder)) for file in others):
+                say(f"left out of {path}, as part of no run: {names}")
+            yield runs
 
 
 def _read_manifest(path: Path) -> Manifest:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(limits.read_small_file(path, limits.RUN_FILE_BYTES, "a manifest"))
         if (version := document["format"]) > FORMAT_VERSION:
             raise InputError(
                 f"{path.parent}: recorded by a newer fp4audit (format {version}; this one reads "
@@ -135,8 +125,7 @@ def _read_manifest(path: Path) -> Manifest:
 
 def _read_record(path: Path) -> ProcessRecord:
     record = ProcessRecord(int(path.stem))
-    # The last line is unfinished if the job was killed as it wrote.
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+    for number, line in enumerate(_finished_lines(path), start=1):
         try:
             fields = json.loads(line)
             record.add(msgspec.convert(fields, events.EVENTS[fields["event"]], str_keys=True))
@@ -146,7 +135,17 @@ def _read_record(path: Path) -> ProcessRecord:
     return record
 
 
+def _finished_lines(path: Path) -> Iterator[bytes]:
+    """The last line is unfinished if the job was killed as it wrote."""
+    with path.open("rb") as file:
+        for line in iter(partial(file.readline, limits.LINE_BYTES + 1), b""):
+            if len(line) > limits.LINE_BYTES:
+                raise limits.too_large(path, limits.LINE_BYTES, "an event")
+            if line.endswith(b"\n"):
+                yield line
+
+
 def _lines(paths: list[Path]) -> Iterator[str]:
     for path in paths:
         with path.open(errors="replace") as file:
-            yield from file
+            yield from iter(partial(file.readline, _LONGEST_PIECE), "")

@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +16,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
+from fp4audit import limits
 from fp4audit.errors import InputError
+from fp4audit.files import scratch_folder
 from fp4audit.readers.progress import Progress, ignore
 
 if sys.version_info >= (3, 14):
@@ -25,10 +26,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-# Real traces pack 5 to 80 times; a file made to fill a disk packs a thousand times and more.
-MOST_RATIO = 200
-ALWAYS_ALLOWED_BYTES = 256 << 20
-MOST_BYTES = 64 << 30
+ZIP_MAGIC = b"PK\x03\x04"
 HEAD_BYTES = 1 << 16
 
 
@@ -42,12 +40,14 @@ def open_contents(path: Path, progress: Progress = ignore) -> Iterator["Contents
             magic = file.peek(8)
             packed = stack.enter_context(_Counter(file, lambda read: progress(read / max(size, 1))))
             unpack = next((by for start, by in _FORMATS.items() if magic.startswith(start)), None)
-            if unpack is None:
-                yield Contents(packed, path if path.is_file() else None)
+            if not (unpacked := unpack and unpack(packed)):
+                yield Contents(packed, path if path.is_file() else None, size)
             else:
-                unpacked = stack.enter_context(unpack(packed))
-                limited = _Counter(unpacked, lambda read: _check_limit(path, read, packed.count))
-                yield Contents(limited, None)
+                limited = _Counter(
+                    stack.enter_context(unpacked),
+                    lambda read: require_modest_expansion(path, read, packed.count),
+                )
+                yield Contents(limited, None, size)
     except EOFError as error:
         raise InputError(f"{path}: the compressed file is cut short; copy it again") from error
     except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError, zstd.ZstdError) as e:
@@ -59,21 +59,22 @@ def open_contents(path: Path, progress: Progress = ignore) -> Iterator["Contents
 @contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
     """A temporary folder. Errors about a file in it name the user's file instead."""
-    with tempfile.TemporaryDirectory(prefix="fp4audit-") as folder:
+    with scratch_folder() as folder:
         try:
-            yield Path(folder)
+            yield folder
         except InputError as error:
-            inner = re.escape(folder) + r"(/trace\.[\w-]+)?"
+            inner = re.escape(str(folder)) + r"(/trace\.[\w-]+|/members)?"
             raise type(error)(re.sub(inner, lambda _: str(path), str(error))) from error
 
 
 class Contents(io.BufferedReader):
     """A stream whose first bytes can be looked at before it is read."""
 
-    def __init__(self, raw: "_Counter", plain_file: Path | None) -> None:
+    def __init__(self, raw: "_Counter", plain_file: Path | None, size: int) -> None:
         super().__init__(raw, HEAD_BYTES)
         self.head = self.peek(HEAD_BYTES)
         self.encoding = json.detect_encoding(self.head)
+        self.size = size  # as stored; 0 for a pipe
         self._plain_file = plain_file
 
     def as_file(self, target: Path) -> Path:
@@ -116,16 +117,18 @@ class _Counter(io.RawIOBase):
         return len(data)
 
 
-def _check_limit(path: Path, unpacked: int, packed: int) -> None:
-    if unpacked > min(max(MOST_RATIO * packed, ALWAYS_ALLOWED_BYTES), MOST_BYTES):
+def require_modest_expansion(path: Path, unpacked: int, packed: int) -> None:
+    ratio, least, most = limits.UNPACKED_RATIO, limits.UNPACKED_ALWAYS_BYTES, limits.UNPACKED_BYTES
+    if unpacked > min(max(ratio * packed, least), most):
         raise InputError(
-            f"{path}: unpacks past the limit of {MOST_RATIO} times its size (at least "
-            f"{ALWAYS_ALLOWED_BYTES >> 20} MiB, at most {MOST_BYTES >> 30} GiB). If you trust the "
-            "file, unpack it yourself."
+            f"{path}: unpacks past the limit of {ratio} times its size (at least "
+            f"{limits.in_units(least)}, at most {limits.in_units(most)}). If you trust the file, "
+            "unpack it yourself."
         )
 
 
-def _only_member(file: _Counter) -> IO[bytes]:
+def _only_member(file: _Counter) -> IO[bytes] | None:
+    """None for a zip archive of several files, which is then read from its start."""
     try:
         archive = zipfile.ZipFile(cast(IO[bytes], file))
         members = [
@@ -133,9 +136,10 @@ def _only_member(file: _Counter) -> IO[bytes]:
             for member in archive.infolist()
             if not (member.is_dir() or member.filename.startswith("__MACOSX/"))
         ]
-        if len(members) != 1:
-            raise zipfile.BadZipFile(f"it holds {len(members)} files; unzip it and name them")
-        return archive.open(members[0])
+        if len(members) == 1:
+            return archive.open(members[0])
+        file.seek(0)
+        return None
     except (RuntimeError, ValueError) as error:  # a password, an unknown method, a bad offset
         raise zipfile.BadZipFile(error) from error
 
@@ -145,5 +149,5 @@ _FORMATS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
-    b"PK\x03\x04": _only_member,
+    ZIP_MAGIC: _only_member,
 }

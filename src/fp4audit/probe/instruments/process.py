@@ -11,7 +11,7 @@ from ..events import INSPECTED, Process
 from ..instrument import Instrument
 from ..record import Record
 
-# The only part of the environment that is ever recorded.
+# With the names of the launch, the only part of the environment that is ever recorded.
 PRECISION_SETTINGS = re.compile(
     r"NVTE_(BACKWARD_OVERRIDE|(NVFP4|FP8|DPA)_\w+|(FLASH|FUSED|UNFUSED)_ATTN|DISABLE_NVRTC"
     r"|CUTEDSL_FUSED_GROUPED_MLP|DISABLE_CUTEDSL_WGRAD_FUSED_GROUPED_MLP"
@@ -70,6 +70,7 @@ def _describe() -> Process:
         versions={name: str(version) for name, version in versions.items() if version},
         settings={k: v for k, v in os.environ.items() if PRECISION_SETTINGS.fullmatch(k)},
     )
+    process.settings |= _launch()
     if torch.cuda.is_initialized():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         process.gpu, process.gpu_uuid = gpu.name, str(getattr(gpu, "uuid", ""))
@@ -77,6 +78,19 @@ def _describe() -> Process:
         process.gpu_bytes = gpu.total_memory
         process.allocator_peak_bytes = torch.cuda.max_memory_allocated()
     return process
+
+
+def _launch() -> dict[str, str]:
+    """What Slurm and torchrun give to all ranks of one launch alike."""
+    names = []
+    if "SLURM_JOB_ID" in os.environ:
+        names += ["SLURM_JOB_ID", "SLURM_RESTART_COUNT"]
+        # A job may be started by one srun for each node.
+        if os.environ.get("SLURM_STEP_NUM_TASKS") != "1":
+            names.append("SLURM_STEP_ID")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        names += ["TORCHELASTIC_RUN_ID", "MASTER_PORT"]
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _rank_and_world_size() -> tuple[int, int]:

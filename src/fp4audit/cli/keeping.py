@@ -1,0 +1,139 @@
+"""Saves what a check leaves: its audit, the job's log, and on request its run."""
+
+import glob
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fp4audit.capture import destinations
+from fp4audit.capture.earlier import Earlier
+from fp4audit.capture.kept_run import keep
+from fp4audit.capture.log_redaction import copy_redacted, secrets_of_job
+from fp4audit.capture.run_folder import JOB_LOG, KEPT_SUFFIX, LOG_SUFFIX, holds_runs
+from fp4audit.cli.judging import Judging
+from fp4audit.cli.output import RUNS_FOLDER
+from fp4audit.errors import InputError
+from fp4audit.files import written_whole
+from fp4audit.wording import say
+
+if TYPE_CHECKING:
+    from fp4audit.audit.model import Audit
+
+
+class Keeper:
+    def __init__(self, judging: Judging, command: list[str], keep_trace: bool = False) -> None:
+        self._judging, self._command, self._keep_trace = judging, command, keep_trace
+        self._earlier = Earlier()
+        self._audits: list[Path] = []  # those that were set aside
+        self.stem = f"{socket.gethostname()}-rank"
+
+    def set_earlier_audits_aside(self, inputs: Iterable[Path]) -> None:
+        """Before all else, so that none is taken for the audit of a check that fails."""
+        if not self._judging.save:
+            return
+        paths = [path := self._judging.save_path(self.stem)]
+        if self._judging.saves_in_folder:  # which other nodes share
+            paths = sorted(path.parent.glob(f"{glob.escape(self.stem)}[0-9]*{path.suffix}"))
+        in_use = destinations.files_in_use(inputs)
+        for path in filter(destinations.is_audit, paths):
+            if destinations.identity(path) not in in_use:
+                self._audits.append(path)
+                self._earlier.set_aside(path)
+                if destinations.identity(log := path.with_suffix(LOG_SUFFIX)) not in in_use:
+                    self._earlier.set_aside(log)
+
+    def tell_of_earlier(self) -> None:
+        self._earlier.tell()
+
+    def keep(self, audit: "Audit", folder: Path, runs: list[Path], steps: int) -> None:
+        """Only a run that measured all of its `steps` makes up for the files of an earlier one."""
+        from fp4audit import scrub
+
+        if not (path := self._save(audit)):
+            return
+        say(f"saved the audit as {path}")
+        held = self._rejoin_rehearsals(audit, path)
+        secrets = secrets_of_job(logs := [run / JOB_LOG for run in runs], self._command)
+        saves = [partial(_save_log, logs, path, secrets)]
+        if self._keep_trace or (audit.run.gpu and audit.ranks and not audit.kernels):
+            saves.append(partial(self._save_run, folder, path, secrets))
+        if share := self._judging.share:
+            saves.append(partial(scrub.pack, runs, share, self._command, self._earlier))
+        has_all = True
+        for save in saves:
+            try:
+                save()
+            except (OSError, InputError) as error:
+                say(f"could not keep the job's output or trace: {error}")
+                has_all = False
+        if has_all and audit.has_measured(steps):
+            for replaced in self._earlier.places.keys() - held:
+                self._earlier.delete(replaced)
+
+    def _save(self, audit: "Audit") -> Path | None:
+        """Anywhere, if need be. A run that is lost would have to be paid for again."""
+        from fp4audit.audit import store
+
+        meant = (each.number for each in audit.rehearsal if each.meant)
+        node = f"{self.stem}{audit.ranks[0].rank if audit.ranks else min(meant, default=0)}"
+        dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
+        wanted = self._judging.save_path(node) if self._judging.save else RUNS_FOLDER / dated
+        for place in (wanted, None):
+            try:
+                path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
+                destinations.require_replaceable(path, destinations.AUDIT)
+                store.save(audit, path)
+                return path
+            except (InputError, OSError) as error:
+                say(str(error))
+        return None
+
+    def _rejoin_rehearsals(self, audit: "Audit", saved: Path) -> set[Path]:
+        """Bring back this job's rehearsals of other ranks. Returns the files to stay set aside."""
+        from fp4audit.attribution.same_job import Origin, other_jobs
+        from fp4audit.audit import store
+
+        held: set[Path] = set()
+        if not (audit.rehearsal and self._judging.saves_in_folder):
+            return held
+        ranks = {rank.rank for rank in audit.ranks}
+        for path in filter(self._earlier.places.__contains__, self._audits):
+            files = (path, path.with_suffix(LOG_SUFFIX))
+            try:
+                earlier = store.load(self._earlier.places[path])
+            except InputError:
+                held.update(files)
+                continue
+            if (own := {rank.rank for rank in earlier.ranks}) <= ranks:
+                continue
+            held.update(files)
+            is_alike = earlier.rehearsal and earlier.run.world_size == audit.run.world_size
+            origins = [Origin.of("", each) for each in (earlier, audit)]
+            if is_alike and own.isdisjoint(ranks) and path != saved and not other_jobs(origins):
+                for file in files:
+                    self._earlier.restore(file)
+                say(f"{path} holds other ranks of this job, and stays")
+        return held
+
+    def _save_run(self, folder: Path, audit_path: Path, secrets: set[str]) -> None:
+        target = audit_path.with_suffix(KEPT_SUFFIX)
+        if not self._keep_trace:  # an unread trace stays out of the folder that is uploaded
+            target = Path(tempfile.mkdtemp(prefix="fp4audit-"), target.name)
+        elif holds_runs(target):
+            self._earlier.set_aside(target)
+        try:
+            kept = keep(folder, target, secrets)
+        finally:
+            self._earlier.restore(target)  # unless its place is taken now
+        say(f"kept the run in {kept}; nsys's trace holds the environment, which --share leaves out")
+
+
+def _save_log(logs: list[Path], audit_path: Path, secrets: set[str]) -> None:
+    if audit_path.is_file():  # not beside a device or a pipe
+        with written_whole(audit_path.with_suffix(LOG_SUFFIX), private=True) as draft:
+            copy_redacted(logs, draft, secrets)
