@@ -17,7 +17,7 @@ from output_support import (
     waive,
     with_markup_everywhere,
 )
-from support import EXAMPLES, fp4audit, real, recording, saved
+from support import EXAMPLES, ROOT, fp4audit, real, recording, saved
 from traces import export_of
 
 from fp4audit.render.formats import REPORT
@@ -140,6 +140,27 @@ def test_standard_output_is_the_document_alone(run, tmp_path, format_name):
 
     assert result.code == 1
     assert result.stdout == run("fallback")[1][suffix]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("report", real("two_ranks")),
+        ("report", real("stale_transpose")),
+        ("compare", real("bf16_nothing_requested"), real("clean_current")),
+        ("bench", ROOT / "tests/data/bench/clean_bf16.bench.json", "--total-steps", 9000),
+    ],
+    ids=["ranks", "numbers", "compare", "bench"],
+)
+def test_a_page_has_every_figure_of_the_text(tmp_path, arguments):
+    figure = re.compile(r"[+-]?\d[\d,]*\.\d+[%x]?|\d+%")
+
+    result = fp4audit(*arguments, "-o", tmp_path / "page.html")
+
+    body = (tmp_path / "page.html").read_text().partition("<main>")[2]
+    in_text = set(figure.findall(result.stdout))
+    assert len(in_text) > 10
+    assert in_text <= set(figure.findall(re.sub(r"<[^>]*>", " ", body)))
 
 
 def test_a_finding_points_at_the_users_line_from_the_top_of_the_repository(tmp_path):

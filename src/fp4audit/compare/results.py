@@ -33,7 +33,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Part:
+class StepPart:
     """A share of the step. A waterfall's parts add up to each run's whole step."""
 
     key: str  # kernels, quantization, high-precision, other or idle
@@ -41,7 +41,7 @@ class Part:
     base_us: float
     candidate_us: float
     speedup_so_far: float | None  # of this part together with those before it
-    parts: tuple["Part", ...] = ()  # which add up to it
+    parts: tuple["StepPart", ...] = ()  # which add up to it
 
     @property
     def change_us(self) -> float:
@@ -115,7 +115,7 @@ class Memory:
 class Comparison(Judgement):
     base: Side
     candidate: Side
-    waterfall: list[Part]  # empty if either run lacks timed steps
+    waterfall: list[StepPart]  # empty if either run lacks timed steps
     layers: list[LayerChange]  # changes of precision first, then by time gained or lost
     memory: Memory
     max_slowdown: float | None = None  # percent

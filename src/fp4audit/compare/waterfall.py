@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from fp4audit.audit.model import Gemm
-from fp4audit.compare.results import Part
+from fp4audit.compare.results import StepPart
 from fp4audit.compare.runs import View
 from fp4audit.figures.budget import step_budget
 from fp4audit.precision import is_low
@@ -24,7 +24,7 @@ _OTHER_WORK = {
 }
 
 
-def waterfall(base: View, candidate: View, is_same_work: bool) -> list[Part]:
+def waterfall(base: View, candidate: View, is_same_work: bool) -> list[StepPart]:
     before, after = _parts(base, candidate), _parts(candidate, base)
     if not (before and after):
         return []
@@ -34,13 +34,13 @@ def waterfall(base: View, candidate: View, is_same_work: bool) -> list[Part]:
         candidate_sum += after[key]
         so_far = base_sum / candidate_sum if is_same_work and base_sum and candidate_sum else None
         split = _other_work(before, after) if key == "other" else ()
-        parts.append(Part(key, title, before[key], after[key], so_far, split))
+        parts.append(StepPart(key, title, before[key], after[key], so_far, split))
     return parts
 
 
-def _other_work(before: dict[str, float], after: dict[str, float]) -> tuple[Part, ...]:
+def _other_work(before: dict[str, float], after: dict[str, float]) -> tuple[StepPart, ...]:
     parts = (
-        Part(role, title, before[f"other {role}"], after[f"other {role}"], None)
+        StepPart(role, title, before[f"other {role}"], after[f"other {role}"], None)
         for role, title in _OTHER_WORK.items()
     )
     return tuple(part for part in parts if part.base_us or part.candidate_us)

@@ -22,7 +22,7 @@ from fp4audit.render.document import (
     Section,
 )
 from fp4audit.render.escaping import SafeLines
-from fp4audit.render.terminal_table import plain, table_lines
+from fp4audit.render.terminal_table import indented, plain, table_lines
 from fp4audit.wording import count
 
 _COLOURS = {"pass": "green", "advice": "green", "fail": "red", "error": "red", "note": "cyan"}
@@ -158,8 +158,7 @@ def _wrapped(console: Console, text: Text) -> Iterator[Text]:
     """Wraps a title, and indents its further lines so that only titles stand at the margin."""
     yield (first := text.wrap(console, console.width)[0])
     if rest := text.plain[len(first) :].lstrip():
-        for line in text[-len(rest) :].wrap(console, max(console.width - 2, 20)):
-            yield Text.assemble("  ", line)
+        yield from indented(console, text[-len(rest) :], 2)
 
 
 def _style(verdict_or_severity: str) -> str:

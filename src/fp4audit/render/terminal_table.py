@@ -18,6 +18,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def indented(console: Console, text: Text, indent: int) -> Iterator[Text]:
+    for line in text.wrap(console, max(console.width - indent, 20)):
+        yield Text.assemble(" " * indent, line)
+
+
 def table_lines(console: Console, table: Table, indent: int) -> Iterator[Text]:
     """Fits a table to the width: first its gaps narrow, and then its tags lose their details."""
     rows = [TableRow(table.headings[0], table.headings[1:]), *table.rows]
@@ -38,24 +43,21 @@ def table_lines(console: Console, table: Table, indent: int) -> Iterator[Text]:
     bar_width = min(room - label_width - gap, _WIDEST_BAR)
     # Without colours, only bars of one segment can be read.
     has_bars = bar_width >= _NARROWEST_BAR and all(len(bar.segments) == 1 for bar in table.bars)
-    margin = " " * indent
     for row, (above, label), lines in zip(rows, labels, cells, strict=True):
         style = "dim" if row is rows[0] or not row.cells else ""
         if not row.cells or label.cell_len > label_width:
             above, label = [*above, label], Text()
         for each in above:
-            for part in each.wrap(console, max(console.width - indent, 20)):
-                yield Text.assemble(margin, part, style=style)
+            yield from indented(console, Text.assemble(each, style=style), indent)
         for line in lines:
             padded = [_padded(label, label_width, to_the_left=True)]
             padded += [_padded(cell, widths[at], at in table.left) for at, cell in enumerate(line)]
             if row.bar and has_bars:
                 padded.append(_bar(console, row.bar, bar_width / table.scale))
-            yield Text.assemble(margin, Text(" " * gap).join(padded), style=style)
+            yield Text.assemble(" " * indent, Text(" " * gap).join(padded), style=style)
             label = Text()
     if footnote := table.footnote(with_details):
-        for part in plain(footnote, "dim").wrap(console, max(console.width - indent, 20)):
-            yield Text.assemble(margin, part)
+        yield from indented(console, plain(footnote, "dim"), indent)
 
 
 def _label(row: TableRow) -> Text:

@@ -11,6 +11,7 @@ from fp4audit.render.document import (
     Bar,
     Document,
     Fact,
+    PageOnly,
     Section,
     Segment,
     Table,
@@ -20,18 +21,7 @@ from fp4audit.render.document import (
 from fp4audit.render.summary import constructed_notice
 from fp4audit.wording import count, duration, ratio, short_kernel, some
 
-_HEADINGS = (
-    "ms",
-    *map(str.title, PASSES),
-    "Total",
-    "+/-",
-    "TFLOP/s",
-    "Peak",
-    "/BF16",
-    "/FP8",
-    "Casts",
-    "D/F",
-)
+_RATES = ("+/-", "TFLOP/s", "Peak", "/BF16", "/FP8", "Casts", "D/F")
 _LEGEND = (
     "+/- is half the range of the rounds; /BF16 and /FP8 are the speedups over BF16 and the best "
     "8-bit recipe; Casts is autocast less pre-quantized; D/F is Dgrad over Fprop"
@@ -102,7 +92,7 @@ def _figures(figures: list[Figure]) -> Table:
     for mode in MODES:
         if own := in_mode(figures, mode):
             rows += [TableRow(mode), *map(_figure_row, own)]
-    return Table(_HEADINGS, rows)
+    return Table(("ms", *map(str.title, PASSES), "Total", *_RATES), rows)
 
 
 def _figure_row(figure: Figure) -> TableRow:
@@ -122,15 +112,20 @@ def _figure_row(figure: Figure) -> TableRow:
     return TableRow(label, cells, Bar([lane]), is_inner=True)
 
 
-def _totals(result: BenchResult) -> Iterator[Section]:
+def _totals(result: BenchResult) -> Iterator[Section | PageOnly]:
     workload = result.record.workload
     whole = "A step's linear layers" if workload.job else "All shapes"
     if workload.layers:
         whole = count(workload.layers, "layer")
-    if len(result.shapes) > 1 or workload.job:
-        yield Section(
-            "One layer" if result.layer else whole, table=_figures(result.layer or result.model)
-        )
+    if result.layer:
+        yield Section("One layer", table=_figures(result.layer))
+        yield lambda: [Section(whole, table=_figures(result.model), is_folded=True)]
+    elif len(result.shapes) > 1 or workload.job:
+        yield Section(whole, table=_figures(result.model))
+    yield _speedups(result, whole)
+
+
+def _speedups(result: BenchResult, whole: str) -> Section:
     rows = []
     for mode, winner in result.winners.items():
         rows.append(TableRow(mode))
@@ -149,7 +144,7 @@ def _totals(result: BenchResult) -> Iterator[Section]:
         *_four_against_eight_bits(result),
     ]
     table = Table(("", "ms", "Fprop", "All", ""), rows)
-    yield Section("Speedup over BF16", f"{whole}.", table, facts, is_summary=True)
+    return Section("Speedup over BF16", f"{whole}.", table, facts, is_summary=True)
 
 
 def _four_against_eight_bits(result: BenchResult) -> Iterator[Fact]:
