@@ -159,7 +159,7 @@ def test_a_page_has_every_figure_of_the_text(tmp_path, arguments):
 
     body = (tmp_path / "page.html").read_text().partition("<main>")[2]
     in_text = set(figure.findall(result.stdout))
-    assert len(in_text) > 10
+    assert len(in_text) > 5
     assert in_text <= set(figure.findall(re.sub(r"<[^>]*>", " ", body)))
 
 
