@@ -15,7 +15,7 @@ from traffic import EVERY_WAY, FOLDER, as_if_alone, audit_of, moved, replicas, r
 
 from fp4audit import api
 from fp4audit.attribution import from_trace
-from fp4audit.attribution.picture import Picture
+from fp4audit.attribution.step_timeline import TimelineBuilder
 from fp4audit.audit.model import ON_HOST, Collective
 
 WIDE, SLOW, HOST = "high-precision-communication", "slow-rank", "host-bound"
@@ -341,7 +341,9 @@ def test_a_timeline_draws_a_gemms_further_kernels_in_its_precision(tmp_path, mon
         trace.kernel(FP8, 4000).kernel("void cublasLt::splitKreduce_kernel<32, 16>(int)", 4000)
     # A probed layer's row names only one of the kernels that its ragged shapes take.
     monkeypatch.setattr(
-        from_trace, "Picture", lambda *given: Picture(*given[:3], gemms=[], purposes={})
+        from_trace,
+        "TimelineBuilder",
+        lambda *given: TimelineBuilder(*given[:3], gemms=[], purposes={}),
     )
 
     (line,) = api.report(trace.save(tmp_path)).audit.timelines

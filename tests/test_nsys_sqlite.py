@@ -84,8 +84,8 @@ def test_recorded_processes_whose_correlation_ids_collide(tmp_path):
 
 def test_recorded_whole_graph_tracing_is_a_gap(tmp_path):
     trace = read(export_of("public_gb200_graph_only", tmp_path))
-    (gap,) = trace.gaps
-    assert "--cuda-graph-trace=node" in gap
+    ((_, fix),) = trace.gaps
+    assert "--cuda-graph-trace=node" in fix
     assert (len(trace.kernels), trace.compute_capability) == (0, "10.0")
 
 
@@ -184,7 +184,7 @@ def test_ranges_need_no_kernel_table(tmp_path):
 )
 def test_only_lost_events_are_a_gap(tmp_path, severity, text, is_gap):
     gaps = read(export(tmp_path, diagnostics=[(severity, text)])).gaps
-    assert [text.rstrip(".") in gap for gap in gaps] == [True] * is_gap
+    assert [text.rstrip(".") in lack for lack, _ in gaps] == [True] * is_gap
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from fp4audit.data import tomllib
 from fp4audit.patterns import Pattern, exact_patterns, short_patterns
 from fp4audit.toml_text import toml_list
+from fp4audit.wording import fold
 
 SEGMENTS = st.sampled_from(["a", "b", "0", "1", "2", "10", "01", "1-2", "*", "", "{a, b}"])
 ODD_SEGMENTS = st.text(st.characters(codec="utf-8"), max_size=3) | st.text(
@@ -41,3 +42,15 @@ def test_written_patterns_match_their_modules_and_no_other(chosen, others):
         patterns = list(map(Pattern.parse, tomllib.loads(f"x = {toml_list(texts)}")["x"]))
 
         assert {m for m in chosen | others if any(p.matches(m) for p in patterns)} == chosen
+
+
+@pytest.mark.parametrize(
+    ("modules", "folded"),
+    [
+        (["a.0.e.0.w", "a.0.e.1.w", "a.1.e.0.w", "a.1.e.1.w"], ["a.{0-1}.e.{0-1}.w"]),
+        (["head", "a.3.mlp.fc1", "a.3.attn"], ["a.3.{mlp.fc1, attn}", "head"]),
+        (["a.01.w", "a.02.w"], ["a.{01,02}.w"]),
+    ],
+)
+def test_reports_and_settings_fold_names_alike(modules, folded):
+    assert fold(modules) == exact_patterns(modules) == folded

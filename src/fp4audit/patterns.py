@@ -5,18 +5,17 @@ names, as reports write them. `\` makes the next character plain, as every other
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fp4audit import limits
 from fp4audit.errors import InputError
-from fp4audit.wording import spans
+from fp4audit.wording import fold
 
 _PART = re.compile(r"\{(?P<choices>(?:\\.|[^\\{}])*)\}|(?P<text>(?:\\.|[^\\{}])+)", re.DOTALL)
 _CHOICE = re.compile(r"(?:^|,)\s*((?:\\.|[^\\,])*?)\s*(?=,|\Z)", re.DOTALL)
 _CHARACTER = re.compile(r"(\*+)|\\?(.)", re.DOTALL)
-_NUMBER = re.compile(r"0|[1-9][0-9]{0,3}")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-|\.\.)([0-9]{1,9})")
 
 
@@ -77,7 +76,7 @@ def _decades(numbers: range) -> Iterator[str]:
 
 def exact_patterns(modules: Iterable[str]) -> list[str]:
     """Few patterns that match these modules and no other that could exist."""
-    return _fold(_segments(module) for module in modules)
+    return fold(".".join(_segments(module)) for module in modules)
 
 
 def short_patterns(modules: Collection[str], among: Collection[str]) -> list[str]:
@@ -90,7 +89,7 @@ def short_patterns(modules: Collection[str], among: Collection[str]) -> list[str
         stem = next(whole, None)
         return (*stem, "*") if stem else _segments(module)
 
-    return _fold(map(path, modules))
+    return fold(".".join(path(module)) for module in modules)
 
 
 def _segments(module: str) -> tuple[str, ...]:
@@ -101,32 +100,3 @@ def _segments(module: str) -> tuple[str, ...]:
 def _stems(module: str) -> Iterator[tuple[str, ...]]:
     segments = _segments(module)
     return (segments[:length] for length in range(1, len(segments)))
-
-
-def _fold(paths: Iterable[tuple[str, ...]]) -> list[str]:
-    """Joins paths that differ in one number, and then those that differ in their last name."""
-    folded = list(dict.fromkeys(paths))
-    for position in reversed(range(max(map(len, folded), default=0))):
-        folded = _join_numbers(folded, position)
-    names: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
-    for path in folded:
-        stands_alone = len(path) == 1 or path[-1].startswith(("{", "*"))
-        names[path[:-1], path[-1] if stands_alone else ""].append(path[-1])
-    return [".".join((*stem, _braced(ends, ", ".join(ends)))) for (stem, _), ends in names.items()]
-
-
-def _join_numbers(paths: list[tuple[str, ...]], position: int) -> list[tuple[str, ...]]:
-    numbers: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[str]] = defaultdict(list)
-    for path in paths:
-        if position < len(path) and _NUMBER.fullmatch(path[position]):
-            numbers[path[:position], path[position + 1 :]].append(path[position])
-        else:
-            numbers[path, None] = []
-    return [
-        before if after is None else (*before, _braced(found, spans(map(int, found))), *after)
-        for (before, after), found in numbers.items()
-    ]
-
-
-def _braced(choices: list[str], joined: str) -> str:
-    return joined if len(choices) == 1 else "{" + joined + "}"

@@ -10,6 +10,7 @@ from contextlib import suppress
 Say = Callable[[str], None]
 # A number that is a whole segment of a module path.
 INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
+_PLAIN_NUMBER = re.compile(r"0|[1-9][0-9]{0,3}")
 
 
 def count(number: int, noun: str) -> str:
@@ -71,27 +72,46 @@ def split_index(module: str) -> tuple[str, int | None, str]:
 
 
 def fold(modules: Iterable[str]) -> list[str]:
-    """Module paths with what they share written once: "layers.{0-3}.{fc1, fc2}"."""
-    indices: dict[tuple[str, str], list[int]] = defaultdict(list)
-    folded = []
-    for module in dict.fromkeys(modules):
-        head, index, tail = split_index(module)
-        if index is None:
-            folded.append(module)
+    """Module paths with what they share written once: "layers.{0-3}.experts.{0-7}.{fc1, fc2}"."""
+    paths = [tuple(module.split(".")) for module in dict.fromkeys(modules)]
+    for position in reversed(range(max(map(len, paths), default=0))):
+        paths = _join_numbers(paths, position)
+    tails: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    whole = []
+    for path in paths:
+        # Braces do not nest, so a tail begins after the last of them, or else the first number.
+        numbered = (at for at, part in enumerate(path, 1) if INDEX.fullmatch(part))
+        braced = (at for at, part in enumerate(path, 1) if part.startswith("{"))
+        end = max(braced, default=next(numbered, 0))
+        if 0 < end < len(path):
+            tails[path[:end]].append(".".join(path[end:]))
         else:
-            indices[head, tail].append(index)
-    tails: dict[str, list[str]] = defaultdict(list)
-    for (head, tail), numbers in indices.items():
-        stem = head + (str(numbers[0]) if len(numbers) == 1 else "{" + spans(numbers) + "}")
-        if tail:
-            tails[stem].append(tail[1:])
+            whole.append(".".join(path))
+    return [".".join((*stem, _braced(own, ", ".join(own)))) for stem, own in tails.items()] + whole
+
+
+def _join_numbers(paths: list[tuple[str, ...]], position: int) -> list[tuple[str, ...]]:
+    """Joins the paths that differ only in a number at this position."""
+    numbers: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[str]] = defaultdict(list)
+    for path in paths:
+        if position < len(path) and INDEX.fullmatch(path[position]):
+            numbers[path[:position], path[position + 1 :]].append(path[position])
         else:
-            folded.append(stem)
-    braced = [
-        f"{stem}.{ends[0] if len(ends) == 1 else '{' + ', '.join(ends) + '}'}"
-        for stem, ends in tails.items()
+            numbers[path, None] = []
+    return [
+        before if after is None else (*before, _braced(found, _ranges(found)), *after)
+        for (before, after), found in numbers.items()
     ]
-    return braced + folded
+
+
+def _ranges(numbers: list[str]) -> str:
+    """A range stands for plain numbers, so such as "007" are listed."""
+    is_plain = all(map(_PLAIN_NUMBER.fullmatch, numbers))
+    return spans(map(int, numbers)) if is_plain else ",".join(numbers)
+
+
+def _braced(choices: list[str], joined: str) -> str:
+    return joined if len(choices) == 1 else "{" + joined + "}"
 
 
 def say(message: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from fp4audit.attribution.casts import owners_of_casts
 from fp4audit.attribution.ranges import innermost
 from fp4audit.audit.model import ROLES
 from fp4audit.kernels.classifier import Classifier, KernelClass
@@ -17,7 +18,7 @@ from fp4audit.readers.trace import ABSENT, Column, Trace
 class Label:
     kind: str
     number: int
-    weight_casts: tuple[int, ...]
+    related: tuple[int, ...]  # a GEMM's weight casts; the further collectives of a batch
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Attributor:
         """The collectives that each range of a process carries."""
         found = np.flatnonzero((self._kinds == "collective") & (self.trace.ranges.process == pid))
         labels = {index: self._label(index) for index in found.tolist()}
-        return {index: (each.number, *each.weight_casts) for index, each in labels.items()}
+        return {index: (each.number, *each.related) for index, each in labels.items()}
 
     def attribute(
         self, pid: int, window: tuple[int, int] | None, *, is_alone: bool = False
@@ -102,47 +103,45 @@ class Attributor:
         return "gemm"
 
     def _group(self, indices: list[int], roles: list[str]) -> tuple[list[GemmCall], list[int]]:
-        """A cast belongs to the GEMM that named it as its weight's, else to the next GEMM.
-
-        One that is tagged "after-gemm" belongs to the GEMM before it.
-        """
+        """A cast belongs to the call that encloses it or names it as its weight's, if any does."""
         kernels = self.trace.kernels
         calls: dict[tuple[int, int], GemmCall] = {}
+        firsts: list[int] = []  # the first kernel of each call
+        others: list[int] = []  # attention, and GEMM kernels outside every call
         stray: list[int] = []
-        waiting: list[int] = []
-        latest_casts: list[int] = []
+        loose: list[int] = []
         # Cast numbers are a process's own.
         enclosing_ranges = set(self._call_range[indices].tolist()) - {ABSENT}
-        weight_casts = {n for index in enclosing_ranges for n in self._label(index).weight_casts}
-        waiting_weights: dict[int, list[int]] = defaultdict(list)
-        thread = None
+        weight_casts = {n for index in enclosing_ranges for n in self._label(index).related}
+        waiting: dict[int, list[int]] = defaultdict(list)
         for kernel, role in zip(indices, roles, strict=True):
-            # Casts just before attention are attention's own.
-            if kernels.origin_thread[kernel] != thread or role == "attention":
-                thread, waiting, latest_casts = kernels.origin_thread[kernel], [], []
             enclosing = int(self._call_range[kernel])
             label = None if enclosing == ABSENT else self._label(enclosing)
             if label and label.kind == "gemm":
                 is_replay = kernels.launched[kernel] != kernels.origin_time[kernel]
                 key = (enclosing, int(kernels.launched[kernel]) if is_replay else 0)
                 if key not in calls:
-                    for number in label.weight_casts:
-                        waiting += waiting_weights.pop(number, [])
-                    calls[key] = GemmCall(label.number, bool(label.weight_casts), casts=waiting)
-                    latest_casts, waiting = waiting, []
+                    casts = [cast for number in label.related for cast in waiting.pop(number, [])]
+                    calls[key] = GemmCall(label.number, bool(label.related), casts=casts)
+                    firsts.append(kernel)
                 if role != "communication":
                     call = calls[key]
                     (call.casts if role == "quantization" else call.kernels).append(kernel)
-            elif role == "gemm":
-                latest_casts, waiting = [], []
-                if "epilogue" not in self.class_of(kernel).tags:
+            elif role in ("gemm", "attention"):
+                others.append(kernel)
+                if role == "gemm" and "epilogue" not in self.class_of(kernel).tags:
                     stray.append(kernel)
             elif label and label.number in weight_casts and role == "quantization":
-                waiting_weights[label.number].append(kernel)
+                waiting[label.number].append(kernel)
             elif role == "quantization" and "step-level" not in self.class_of(kernel).tags:
-                follows = "after-gemm" in self.class_of(kernel).tags
-                (latest_casts if follows else waiting).append(kernel)
-        return [call for call in calls.values() if call.kernels], stray
+                loose.append(kernel)
+        found = list(calls.values())
+        follows = np.array(["after-gemm" in self.class_of(cast).tags for cast in loose], bool)
+        owners = owners_of_casts(kernels, _column(firsts), _column(others), _column(loose), follows)
+        for cast, owner in zip(loose, owners.tolist(), strict=True):
+            if owner != ABSENT:
+                found[owner].casts.append(cast)
+        return [call for call in found if call.kernels], stray
 
     def _enclosing(self, wanted: NDArray[np.bool_]) -> Column:
         kernels = self.trace.kernels
@@ -154,9 +153,13 @@ class Attributor:
         return label
 
 
+def _column(kernels: list[int]) -> Column:
+    return np.array(kernels, dtype=np.int64)
+
+
 def _parse(name: str) -> Label | None:
     match = LABEL.fullmatch(name)
     if match is None:
         return None
-    casts = tuple(map(int, match[3].split(","))) if match[3] else ()
-    return Label(match[1], int(match[2]), casts)
+    related = tuple(map(int, match[3].split(","))) if match[3] else ()
+    return Label(match[1], int(match[2]), related)

@@ -175,5 +175,5 @@ def _no_kernels(manifest: Manifest, trainers: list[ProcessRecord]) -> Gap:
     if manifest.hardware_tracing:
         advice = "Its hardware tracing is known to do so on Blackwell; trace cuda-sw, not cuda."
         return Gap(message, advice)
-    cause = "An nsys that is older than the driver or the GPU does so. " * (other == "torch")
+    cause = "An nsys that is older than the driver or the GPU does so. " if other == "torch" else ""
     return Gap(message, f"{cause}Run `fp4audit doctor`, or try --profiler {other}.")

@@ -11,9 +11,9 @@ from fp4audit.attribution.collectives import of_process
 from fp4audit.attribution.diagnosis import diagnose
 from fp4audit.attribution.gemm_rows import gemm_rows
 from fp4audit.attribution.merge import add_new, merge
-from fp4audit.attribution.picture import Picture
 from fp4audit.attribution.rehearsal import add_rehearsal
 from fp4audit.attribution.samples import add_samples
+from fp4audit.attribution.step_timeline import TimelineBuilder
 from fp4audit.attribution.timeline import NS_PER_US, busy_us, kernel_totals
 from fp4audit.attribution.traffic import Traffic
 from fp4audit.attribution.unrecognised import unrecognised_kernels
@@ -86,7 +86,7 @@ def _attributors(audit: Audit, folder: RunFolder, classifier: Classifier) -> lis
             audit.gaps.append(Gap(f"The trace cannot be read: {without_paths(str(error))}"))
             continue
         audit.run.versions |= {"profiler": trace.producer} if trace.producer else {}
-        audit.gaps += map(Gap, trace.gaps)
+        audit.gaps += (Gap(*each) for each in trace.gaps)
         attributors.append(Attributor(trace, classifier))
     return attributors
 
@@ -152,8 +152,8 @@ def _add_rank(
     traffic = Traffic(attributor.trace, found.kernels, found.roles)
     audit.collectives += of_process(record, attributor, traffic, measured, window)
     steps = {record.as_counted(step): (step_ends[step - 1], step_ends[step]) for step in measured}
-    picture = Picture(attributor.trace, found.kernels, found.roles, gemms, traffic.purposes)
-    audit.timelines += picture.of_middle_step(rank.rank, steps)
+    builder = TimelineBuilder(attributor.trace, found.kernels, found.roles, gemms, traffic.purposes)
+    audit.timelines += builder.of_middle_step(rank.rank, steps)
     if plan.numerics:
         audit.numerics += numerics.numbers(record, layers, gemms)
         audit.updates += numerics.updates(record, layers)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fp4audit.attribution.casts import owners_of_casts
+from fp4audit.attribution.enclosing_ranges import EnclosingRanges, Mask, distinct_rows
 from fp4audit.attribution.operators import Product
-from fp4audit.attribution.picture import Picture
 from fp4audit.attribution.profiled import Profiled
-from fp4audit.attribution.surroundings import Mask, Surroundings, distinct_rows
+from fp4audit.attribution.step_timeline import TimelineBuilder
 from fp4audit.attribution.timeline import NS_PER_US, busy_us, kernel_totals
 from fp4audit.attribution.traffic import Traffic
 from fp4audit.audit.model import PASSES, ROLES, Audit, Gap, Gemm, Layer, Note, Rank, Run
@@ -31,18 +32,13 @@ def audit_trace(trace: Trace, source: str, classifier: Classifier) -> Audit:
     run.world_size, run.created = trace.world_size, trace.created
     run.profiler = "torch" if source == "kineto" else source
     run.versions = {"profiler": trace.producer} if trace.producer else {}
-    audit = Audit(run, gaps=[_gap(text) for text in trace.gaps])
+    audit = Audit(run, gaps=[Gap(*each) for each in trace.gaps])
     if len(trace.kernels):
         _Attribution(trace, classifier).add_to(audit)
     elif not audit.gaps:
         advice = f"Capture again with {_CAPTURE_AGAIN[source]}, over whole training steps."
         audit.gaps.append(Gap("The trace holds no kernels.", advice))
     return audit
-
-
-def _gap(text: str) -> Gap:
-    message, _, fix = text.rpartition("; ")
-    return Gap(f"{message}.", f"{fix[0].upper()}{fix[1:]}.") if message else Gap(text)
 
 
 def role_of(named: KernelClass, around: str | None) -> str:
@@ -58,7 +54,7 @@ class _Attribution:
     def __init__(self, trace: Trace, classifier: Classifier) -> None:
         self._trace, self._kernels = trace, trace.kernels
         self._classes = [classifier.classify(name) for name in trace.kernel_names]
-        self._around = around = Surroundings(trace)
+        self._around = around = EnclosingRanges(trace)
         self._call = around.enclosing(slice(None), lambda meaning: meaning.role)
         call_roles = np.array([_RANGE_ROLES.index(each.role) for each in around.meanings], np.int8)
         table = [[ROLES.index(role_of(c, role)) for role in _RANGE_ROLES] for c in self._classes]
@@ -83,8 +79,8 @@ class _Attribution:
             steps, traffic = profiled.steps(pid), Traffic(self._trace, own, self._roles[own])
             audit.collectives += traffic.rows(rank, len(steps), *profiled.flows(pid))
             gemms = [gemm for gemm in audit.gemms if gemm.rank == rank]
-            picture = Picture(self._trace, own, self._roles[own], gemms, traffic.purposes)
-            audit.timelines += picture.of_middle_step(rank, steps)
+            builder = TimelineBuilder(self._trace, own, self._roles[own], gemms, traffic.purposes)
+            audit.timelines += builder.of_middle_step(rank, steps)
         if len(pids) > 1:
             listed = some(("unknown" if pid == ABSENT else str(pid) for pid in pids), 8)
             audit.notes.append(Note(f"Ranks number a trace's processes in order of pid: {listed}."))
@@ -147,28 +143,14 @@ class _Attribution:
         return np.delete(candidates, followers), np.delete(time, followers)
 
     def _casts(self, own: Column, gemms: Column) -> Column:
-        """For each GEMM, the time of the casts that its thread launched since the one before.
-
-        Casts just before attention are attention's own, and some follow their GEMM.
-        """
+        """For each GEMM, the time of its casts."""
         kernels, roles = self._kernels, self._roles[own]
-        is_cast = (roles == _QUANTIZATION) & ~self._tagged("step-level", own)
-        events = np.concatenate([gemms, own[roles == _ATTENTION], own[is_cast]])
-        first_cast = len(events) - int(is_cast.sum())
-        # Launch order on each thread; within the replay of a graph, the order of its capture.
-        thread = kernels.origin_thread[events]
-        order = np.lexsort((kernels.origin_time[events], kernels.launched[events], thread))
-        is_owner = order < first_cast
-        owners, casts = order[is_owner], events[order[~is_owner]]
-        # Each cast's owner is the next one, or the one before it.
-        nth: Column = np.cumsum(is_owner)[~is_owner] - self._tagged("after-gemm", casts)
-        owner = owners.take(nth, mode="clip")
-        is_owned = (
-            (nth >= 0) & (nth < len(owners)) & (thread[owner] == kernels.origin_thread[casts])
-        )
-        totals = np.zeros(first_cast, dtype=np.int64)
-        np.add.at(totals, owner, (kernels.end[casts] - kernels.start[casts]) * is_owned)
-        return np.where(kernels.origin_thread[gemms] == ABSENT, 0, totals[: len(gemms)])
+        casts = own[(roles == _QUANTIZATION) & ~self._tagged("step-level", own)]
+        follows = self._tagged("after-gemm", casts)
+        owner = owners_of_casts(kernels, gemms, own[roles == _ATTENTION], casts, follows)
+        owned, totals = casts[owner != ABSENT], np.zeros(len(gemms), dtype=np.int64)
+        np.add.at(totals, owner[owner != ABSENT], kernels.end[owned] - kernels.start[owned])
+        return totals
 
     def _tagged(self, tag: str, kernels: Column) -> Mask:
         has_tag = np.array([tag in named.tags for named in self._classes])

@@ -84,7 +84,11 @@ def _flow(match: re.Match[str], around: list[str]) -> Flow | None:
         return None
     module = next((served[1] for name in around if (served := _SERVED.match(name))), None)
     traits = [trait for trait, pattern in _TRAITS.items() if any(map(pattern.match, around))]
-    traits += ["small"] * (int(match["elements"]) * bits < 8 * SMALL_BYTES)
-    traits += ["owned"] * bool(module) + ["uneven"] * match["name"].endswith("allv")
+    holds = {
+        "small": int(match["elements"]) * bits < 8 * SMALL_BYTES,
+        "owned": bool(module),
+        "uneven": match["name"].endswith("allv"),
+    }
+    traits += [trait for trait in holds if holds[trait]]
     size, group = int(match["size"]), match["group"]
     return Flow(Collective(0, op, type_, bits, size, group, True, None, around, traits), module)

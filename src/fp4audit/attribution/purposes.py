@@ -12,7 +12,7 @@ def purpose_of(call: Collective) -> tuple[str, str | None]:
     """Its purpose, and the scheme of parallelism."""
     context = " ".join([*call.callers, f"group {call.group}"])
     is_integer = "int" in call.type and call.bits > 8
-    traits = {*call.traits, *["integer"] * is_integer}
+    traits = {*call.traits, "integer"} if is_integer else set(call.traits)
     for row in load_rules("collectives")["purpose"]:
         if (
             re.fullmatch(row.get("op", ".*"), call.op)

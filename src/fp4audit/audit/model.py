@@ -362,8 +362,9 @@ class Collective:
 
     @property
     def modules(self) -> list[str]:
-        name = self.module or ""
-        return [name.replace("*", n, 1) for n in self.blocks.split()] or [name] * bool(name)
+        if not self.module:
+            return []
+        return [self.module.replace("*", n, 1) for n in self.blocks.split()] or [self.module]
 
     def per_step(self, total: float | None) -> float:
         return (total or 0) / (self.steps or 1)

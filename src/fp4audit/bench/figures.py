@@ -76,7 +76,8 @@ def total_figures(shapes: Sequence[Shape], timings: Timings, per: int = 1) -> li
                 if baseline := timings.of(shape.name, BF16, mode):
                     own = timings.of(shape.name, recipe, mode)
                     has_run |= own is not None
-                    total.in_bf16 += [shape.name] * (own is None and not shape.kept_high)
+                    if own is None and not shape.kept_high:
+                        total.in_bf16.append(shape.name)
                     total.add(shape, {p: n / per for p, n in shape.calls.items()}, own or baseline)
             if has_run:
                 sums[recipe, mode] = total

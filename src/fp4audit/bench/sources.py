@@ -78,7 +78,7 @@ def _derived(fields: Mapping[str, Any], config: Path | None, notes: list[str]) -
     model = Architecture(**fields)
     if "sequence_length" not in fields:
         notes = [*notes, f"The gain depends on the tokens: give {_option('sequence_length')}."]
-    gating = "gated " * model.gated_mlp
+    gating = "gated " if model.gated_mlp else ""
     sizes = f"hidden {model.hidden_size}, {gating}intermediate {model.intermediate_size}"
     return workload_of(model, f"{config}: {sizes}" if config else sizes, notes)
 

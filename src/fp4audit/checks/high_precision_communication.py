@@ -68,7 +68,8 @@ def _excesses(case: Case, rank: int, rows: list[Collective]) -> Iterator[_Excess
     for _, _, gemms in by_layer(case.by_rank.get(rank, [])):
         if (layer := case.intent.layer_of(gemms[0])) and layer.kind == "linear" and gemms[0].flops:
             every.append(gemms[0])
-            low += gemms[:1] * all(is_low(gemm.executed) for gemm in gemms)
+            if all(is_low(gemm.executed) for gemm in gemms):
+                low.append(gemms[0])
     for at, part, users in (*_of_weights(case, rows, every, low), *_of_activations(rows, low)):
         bits = rows[at].bits or 0
         if users and bits > 8 and (fix := _offer(case, rows[at], users[0])):

@@ -82,6 +82,7 @@ def _by_cause(case: Case) -> Results:
             evidence=_evidence(audit, gemms, intent),
             cost=fallback_cost(audit, gemms, requested, case.timed_steps),
             fix=f"{words['fix'].format(**facts)}; {case.waiver_advice.sentence(RULE, where)}",
+            brief_fix=words["brief_fix"].format(**facts),
         )
 
 
@@ -164,7 +165,7 @@ def _by_share(case: Case) -> Results:
             cause=f"more than the {fails:.0%} that is allowed for GEMMs of no known layer",
             evidence=(
                 f"requested by {intent.default.asked_by}",
-                *[f"executed as {kernels}"] * bool(failing[0].kernel),
+                *([f"executed as {kernels}"] if failing[0].kernel else []),
                 *quoted_lines(audit, "dequantized-weights", "recipe-changed"),
             ),
             fix=advice,

@@ -63,6 +63,7 @@ def _outside_layers(case: Case, step: WholeStep) -> Results:
             Where(ranks=(step.rank.rank,)),
             cause=words["text"],
             fix=words["fix"],
+            brief_fix=words["brief_fix"],
         )
 
 
@@ -89,6 +90,7 @@ def _in_layers(case: Case) -> Results:
         evidence=_evidence(by_rank[worst]),
         cost=f"{duration(casts[worst])} of casts in {duration(busy[worst])} of kernels a step",
         fix=words["fix"],
+        brief_fix=words["brief_fix"],
     )
 
 

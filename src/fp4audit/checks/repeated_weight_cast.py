@@ -40,4 +40,5 @@ def check(case: Case) -> Results:
                 f"{first.module}: {first.weight_casts} weight casts in {steps[first.rank]} steps",
             ),
             fix=words["fix"],
+            brief_fix=words["brief_fix"],
         )

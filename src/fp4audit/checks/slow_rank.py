@@ -54,7 +54,7 @@ def check(case: Case) -> Results:
             yield Finding(
                 RULE,
                 f"{count(len(peers) - len(slow), 'rank')} waited for "
-                f"rank{'s' * (len(slow) > 1)} {some(spans(slow).split(','), 4)}",
+                f"{'ranks' if len(slow) > 1 else 'rank'} {some(spans(slow).split(','), 4)}",
                 Where(ranks=tuple(slow)),
                 cause=cause,
                 evidence=(
@@ -102,5 +102,5 @@ def _lower_clock(audit: Audit, slow: int, others: set[int]) -> str:
     if not 0 < own < _LOWER_CLOCK * usual:
         return ""
     reasons = some(r for s in samples if s.rank == slow for r in s.throttled.split(",") if r)
-    held = f", held back by {reasons}" * bool(reasons)
+    held = f", held back by {reasons}" if reasons else ""
     return f"; its clock is {own:.0f} MHz to their {usual:.0f}{held}"

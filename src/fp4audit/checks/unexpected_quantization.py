@@ -12,14 +12,13 @@ and for any low precision under `--expect bf16`.
 
 from collections import defaultdict
 
-from fp4audit.audit.model import Gemm
+from fp4audit.audit.model import Gemm, Layer
 from fp4audit.policy.settings import Waiver
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where, since
 from fp4audit.wording import count, short_kernel, some, split_index
 
 RULE = "unexpected-quantization"
-_WGRAD_SETTING = "Megatron's fp8_wgrad"
 
 
 def check(case: Case) -> Results:
@@ -32,7 +31,7 @@ def check(case: Case) -> Results:
     for (executed, requested, is_named, _), gemms in groups.items():
         where = Where.of(gemms)
         what = count(len(where.modules), "layer") if is_named else "GEMMs of no known layer"
-        is_ignored = all(intent.of(gemm).asked_by == _WGRAD_SETTING for gemm in gemms)
+        is_ignored = all(_ignores_its_wgrad_setting(gemm, intent.layer_of(gemm)) for gemm in gemms)
         words = case.stack.words("wgrad-ignored" if is_ignored else "overquantized")
         module = gemms[0].module or ""
         fix = words["fix"].format(
@@ -53,6 +52,12 @@ def check(case: Case) -> Results:
             ),
             fix=f"{fix}; {advice.sentence(RULE, where)}" if is_named else fix,
         )
+
+
+def _ignores_its_wgrad_setting(gemm: Gemm, layer: Layer | None) -> bool:
+    """Transformer Engine has no way to keep Wgrad alone high, whatever a framework declares."""
+    is_declared = layer is not None and layer.declared_passes == gemm.pass_ == "wgrad"
+    return is_declared and gemm.backend == "te"
 
 
 def _cause(gemms: list[Gemm]) -> str | None:

@@ -101,6 +101,7 @@ def _outside_layers(case: Case, classifier: Classifier) -> Results:
             evidence=(f"executed as {kernel_family(own[0].name)}",),
             cost=None if worst.shares_gpu else cost,
             fix=words["fix"],
+            brief_fix=words["brief_fix"],
         )
 
 

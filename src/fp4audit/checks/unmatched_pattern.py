@@ -31,7 +31,8 @@ def findings_on(rule: str, selections: Sequence[Selection], case: Case) -> Resul
         yield unjudged
     elif selections and audit.gemms and not (audit.gaps or case.missing_ranks):
         for selection, pattern in unmatched(selections, audit):
-            passes = f" in {' or '.join(map(str.title, selection.passes))}" * bool(selection.passes)
+            names = " or ".join(map(str.title, selection.passes))
+            passes = f" in {names}" if names else ""
             yield Finding(
                 rule,
                 f"{toml_string(pattern.text)} matches no layer{passes}",

@@ -35,7 +35,7 @@ def check(case: Case) -> Results:
         where, words = diagnosis.where(rows), case.stack.words(cause.topic, "numerics")
         worst = max(rows, key=lambda row: (row.error or 0) - (row.recipe_error or 0))
         evidence = [numbers.describe(worst), numbers.describe_scale(worst) if cause.harm else None]
-        if staleness := max(row.staleness or 0 for row in rows) * (cause.topic == "stale-weights"):
+        if cause.topic == "stale-weights" and (staleness := max(r.staleness or 0 for r in rows)):
             evidence.append(f"a cached weight is {staleness:.1f} times as far off as a new cast")
         names = {"harm": cause.harm, "margin": diagnosis.margin, "gain": f"{worst.gain or 0:.3g}"}
         yield Finding(

@@ -55,8 +55,10 @@ def load_of(rows: Iterable[Collective], domain: float) -> Load:
     for row in rows:
         if row.group_size:
             for link, share in enumerate(_shares(row, row.group_size, domain)):
-                sent[link] += share * row.per_step(row.bytes) * (row.op != "recv")
-                received[link] += share * row.per_step(row.bytes) * (row.op != "send")
+                if row.op != "recv":
+                    sent[link] += share * row.per_step(row.bytes)
+                if row.op != "send":
+                    received[link] += share * row.per_step(row.bytes)
     return Load(*map(max, sent, received))
 
 
@@ -69,8 +71,8 @@ def _shares(row: Collective, ranks: int, domain: float) -> tuple[float, float]:
     if row.op == "all_to_all":
         return (near - 1) / ranks, far
     # What a domain lacks crosses the network once, shared among its GPUs, which pass it on.
-    whole, network = (
-        (1.0, bool(far) / near) if row.op == "broadcast" else (1 - 1 / ranks, far / near)
-    )
+    whole, network = 1 - 1 / ranks, far / near
+    if row.op == "broadcast":
+        whole, network = 1.0, 1 / near if far else 0.0
     passes = 2 if row.op == "all_reduce" else 1
     return passes * (whole - network), passes * network

@@ -120,10 +120,8 @@ class _Events:
             process[:] = hosts[0]
         gaps = []
         if np.any((ids[1:] == ids[:-1]) & (pids[1:] != pids[:-1]) & (ids[1:] != ABSENT)):
-            gaps.append(
-                "The trace is a merge of several processes whose kernels cannot be told apart;"
-                " give each process's own file"
-            )
+            lack = "The trace is a merge of several processes whose kernels cannot be told apart."
+            gaps.append((lack, "Give each process's own file."))
         kernels = Kernels(name, process, start, end, launched, thread, launched)
         return Trace(list(self._kernel_names), kernels, list(self._range_names), ranges, gaps=gaps)
 

@@ -163,13 +163,11 @@ def _gpu(export: Database) -> tuple[str | None, str | None]:
     return next(iter(gpus.values()), (None, None))
 
 
-def _gaps(export: Database) -> list[str]:
+def _gaps(export: Database) -> list[tuple[str, str]]:
     gaps = []
     if export.rows(WHOLE_GRAPHS, "1", "LIMIT 1"):
-        gaps.append(
-            "CUDA graphs were traced as a whole, which hides the kernels in them;"
-            " capture again with `nsys profile --cuda-graph-trace=node`"
-        )
+        lack = "CUDA graphs were traced as a whole, which hides the kernels in them."
+        gaps.append((lack, "Capture again with `nsys profile --cuda-graph-trace=node`."))
     diagnostics = export.rows(
         DIAGNOSTICS,
         "DISTINCT CAST(text AS TEXT)",
@@ -177,8 +175,6 @@ def _gaps(export: Database) -> list[str]:
     )
     if losses := [text for (text,) in diagnostics if LOST_EVENTS.search(text)]:
         first_sentence = " ".join(losses[0].split()).partition(".")[0]
-        gaps.append(
-            f"Nsight Systems lost events ({first_sentence}); capture fewer steps,"
-            " and synchronize the GPU before the capture stops"
-        )
+        fix = "Capture fewer steps, and synchronize the GPU before the capture stops."
+        gaps.append((f"Nsight Systems lost events ({first_sentence}).", fix))
     return gaps

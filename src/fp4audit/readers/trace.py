@@ -67,7 +67,7 @@ class Trace:
     compute_capability: str | None = None  # "9.0"
     producer: str | None = None  # "Nsight Systems 2025.3.1"
     # Evidence that the profiler lost or could not see, each with how to capture it.
-    gaps: list[str] = field(default_factory=list)
+    gaps: list[tuple[str, str]] = field(default_factory=list)  # what is missing, and the fix
     # Where the file says which process of a distributed job it is of.
     rank: int | None = None
     world_size: int | None = None

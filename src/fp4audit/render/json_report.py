@@ -67,6 +67,7 @@ def write_error(message: str, out: TextIO) -> None:
 
 def _finding(finding: Finding) -> dict[str, object]:
     fields = asdict(finding)
+    del fields["brief_fix"]
     return {"rule": finding.rule, "severity": finding.severity, **fields.pop("where"), **fields}
 
 

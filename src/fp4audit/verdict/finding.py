@@ -38,6 +38,7 @@ class Finding:
     cost: str | None = None
     fix: str | None = None
     severity: str = "warning"  # replaced by the rule's setting
+    brief_fix: str | None = None  # `fix` without its caveats and its waiver, where room is short
 
 
 @dataclass(frozen=True)

@@ -103,12 +103,14 @@ def _largest(kernels: list[KernelTime]) -> str:
 
 
 def _fix(report: Report, key: str) -> str:
-    """The first of the alternatives."""
+    """That of a finding on this part of the step, or else the general advice."""
     findings = [f for f in report.findings if f.severity != "note"]
     if key == "casts":  # those outside the layers name none
         findings = [f for f in findings if f.where.modules]
-    fixes = (f.fix for rule in _RULES.get(key, ()) for f in findings if f.rule == rule and f.fix)
-    return next(fixes, report.stack.words(_topic(report, key))["fix"]).partition("; ")[0]
+    fixes = (
+        f.brief_fix or f.fix for rule in _RULES.get(key, ()) for f in findings if f.rule == rule
+    )
+    return next(filter(None, fixes), report.stack.words(_topic(report, key))["brief_fix"])
 
 
 def _topic(report: Report, key: str) -> str:

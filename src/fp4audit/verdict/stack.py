@@ -24,7 +24,9 @@ class Stack:
         if TORCHTITAN in run.versions or re.search(r"-m torchtitan\b", run.command or ""):
             return TORCHTITAN
         is_converted = any(layer.converted and not layer.quantized_weight for layer in layers)
-        is_asked = any(TORCHAO in request.detail for request in self._audit.requests)
+        # Its filter may leave out every layer. A framework that asks for TE's brings a recipe.
+        origins = {request.origin for request in self._audit.requests}
+        is_asked = TORCHAO in run.versions and origins == {"framework"}
         return TORCHAO if is_converted or is_asked else None
 
     @cached_property
@@ -42,9 +44,11 @@ class Stack:
         return "host-with-graphs" if any(gemm.captured for gemm in self._audit.gemms) else "host"
 
     def words(self, topic: str, file: str = "causes") -> dict[str, str]:
-        """A topic's `text` and `fix` in a file of `rules/`, as this framework has them."""
+        """A topic's `text`, `fix` and `brief_fix` in a file of `rules/`, for this framework."""
         words = load_rules(file)[topic]
         own = words.get(self.framework, {})
         if self.options.get("torchtitan.settings") == "config":
             own = own | words.get("torchtitan-config", {})
-        return {**words, **own}
+        words = {**words, **own}
+        parts = [words["fix"]] if isinstance(words["fix"], str) else words["fix"]
+        return words | {"fix": "; ".join(parts), "brief_fix": parts[0]}

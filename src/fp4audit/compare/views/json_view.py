@@ -7,6 +7,7 @@ from fp4audit.compare.results import Comparison
 from fp4audit.render.escaping import to_json
 
 SCHEMA = 1
+_LEFT_OUT = ("where", "brief_fix")
 
 
 def write(comparison: Comparison, out: TextIO) -> None:
@@ -18,7 +19,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
         "unequal_work": comparison.unequal_work,
         "max_slowdown": comparison.max_slowdown,
         "findings": [
-            {key: value for key, value in asdict(finding).items() if key != "where"}
+            {key: value for key, value in asdict(finding).items() if key not in _LEFT_OUT}
             for finding in comparison.findings
         ],
         "gaps": [asdict(gap) for gap in comparison.gaps],

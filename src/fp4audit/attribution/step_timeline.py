@@ -19,7 +19,7 @@ SLOTS = 800
 
 
 @dataclass
-class Picture:
+class TimelineBuilder:
     trace: Trace
     kernels: Column  # of one process
     roles: NDArray[np.integer]

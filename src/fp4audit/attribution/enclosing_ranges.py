@@ -27,7 +27,7 @@ class Owner(NamedTuple):
     type: str | None = None
 
 
-class Surroundings:
+class EnclosingRanges:
     """Kernels are given as indices into the trace."""
 
     def __init__(self, trace: Trace) -> None:
