@@ -266,3 +266,18 @@ def test_rehearsals_of_other_ranks_add_up_in_one_folder():
 
     assert {gemm.rank for gemm in api.report("audits").gemms()} == {0, 7}
     assert not Path("audits", EARLIER).exists()
+
+
+@needs_torch
+def test_earlier_run_is_kept_out_of_the_way_until_a_whole_one_replaces_it():
+    line = (*CHECK, "--save", "a/run.fp4audit", "--keep-trace", "--share", "a/run.tar.xz")
+    files = ["run.fp4audit", "run.job.log", "run.tar.xz", "run.trace"]
+    training(Path())
+    for _ in range(2):
+        fp4audit(*line, "train.py")
+        assert sorted(path.name for path in Path("a").iterdir()) == files
+
+    fp4audit(*line, "train.py", env={"NSYS_PROFILING_SESSION_ID": "1"})  # which starts nothing
+
+    assert list(Path("a").iterdir()) == [Path("a", EARLIER)]
+    assert sorted(path.name for path in Path("a", EARLIER).glob("*/*")) == files

@@ -9,8 +9,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from fp4audit.capture.destinations import is_packed_run
-from fp4audit.capture.earlier import Earlier
 from fp4audit.capture.log_redaction import secrets_of_job
 from fp4audit.capture.redaction import without_paths, without_secrets
 from fp4audit.capture.run_folder import (
@@ -38,24 +36,16 @@ from fp4audit.readers.run_folder import RunFolder, unpacked_runs
 from fp4audit.readers.trace import ABSENT
 
 
-def pack(
-    paths: Sequence[Path],
-    target: Path,
-    command: Sequence[str] = (),
-    earlier: Earlier | None = None,
-) -> None:
-    """`paths` are run folders, or archives of them. `earlier` takes a replaced archive."""
+def pack(paths: Sequence[Path], target: Path, command: Sequence[str] = ()) -> None:
+    """`paths` are run folders, or archives of them. The secrets of `command` are hidden too."""
     try:
         with scratch_folder() as runs:
             for number, source in enumerate(_runs(paths)):
                 (runs / str(number)).mkdir()
                 secrets = secrets_of_job(list(source.glob(JOB_LOG)), command)
                 _scrub(RunFolder(source), runs / str(number), secrets)
-            with written_whole(target) as draft:
-                with tarfile.open(draft, "w:xz") as archive:
-                    archive.add(runs, "runs", filter=_anonymous)
-                if earlier and is_packed_run(target):
-                    earlier.set_aside(target)
+            with written_whole(target) as draft, tarfile.open(draft, "w:xz") as archive:
+                archive.add(runs, "runs", filter=_anonymous)
     except (OSError, sqlite3.Error, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{target}: cannot pack the run: {error}") from error
 

@@ -109,6 +109,7 @@ def check(
         require_apart([audit_path, audit_path.with_suffix(LOG_SUFFIX)], inputs)
     job = job_command(list(command))
     require_function(step_on)
+    keeper.set_earlier_runs_aside()
     with scratch_folder() as folder:
         plan = Plan(
             str(folder),

@@ -88,8 +88,11 @@ def _pack(folder: Path, target: Path, is_proven: bool) -> None:
     earlier = Earlier()
     try:
         require_replaceable(target, PACKED_RUN)
-        scrub.pack([folder], target, earlier=None if is_proven else earlier)
+        if not is_proven:
+            earlier.set_aside(target)
+        scrub.pack([folder], target)
     except InputError as error:
+        earlier.restore(target)
         say(f"{error}; choose another place with --share")
         return
     earlier.tell()

@@ -47,6 +47,14 @@ class Keeper:
                 if destinations.identity(log := path.with_suffix(LOG_SUFFIX)) not in in_use:
                     self._earlier.set_aside(log)
 
+    def set_earlier_runs_aside(self) -> None:
+        """Once the options are accepted, those that this check is to replace."""
+        if self._judging.share:
+            self._earlier.set_aside(self._judging.share)
+        if self._keep_trace:
+            for kept in filter(holds_runs, (p.with_suffix(KEPT_SUFFIX) for p in self._audits)):
+                self._earlier.set_aside(kept)
+
     def tell_of_earlier(self) -> None:
         self._earlier.tell()
 
@@ -63,7 +71,7 @@ class Keeper:
         if self._keep_trace or (audit.run.gpu and audit.ranks and not audit.kernels):
             saves.append(partial(self._save_run, folder, path, secrets))
         if share := self._judging.share:
-            saves.append(partial(scrub.pack, runs, share, self._command, self._earlier))
+            saves.append(partial(scrub.pack, runs, share, self._command))
         has_all = True
         for save in saves:
             try:
@@ -103,7 +111,7 @@ class Keeper:
             return held
         ranks = {rank.rank for rank in audit.ranks}
         for path in filter(self._earlier.places.__contains__, self._audits):
-            files = (path, path.with_suffix(LOG_SUFFIX))
+            files = (path, path.with_suffix(LOG_SUFFIX), path.with_suffix(KEPT_SUFFIX))
             try:
                 earlier = store.load(self._earlier.places[path])
             except InputError:
@@ -126,10 +134,7 @@ class Keeper:
             target = Path(tempfile.mkdtemp(prefix="fp4audit-"), target.name)
         elif holds_runs(target):
             self._earlier.set_aside(target)
-        try:
-            kept = keep(folder, target, secrets)
-        finally:
-            self._earlier.restore(target)  # unless its place is taken now
+        kept = keep(folder, target, secrets)
         say(f"kept the run in {kept}; nsys's trace holds the environment, which --share leaves out")
 
 
