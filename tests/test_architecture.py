@@ -75,6 +75,13 @@ def test_the_probe_needs_only_what_the_job_has():
         assert "from fp4audit" not in FILES[module].read_text()
 
 
+def test_the_guard_needs_only_the_standard_library():
+    imported = {name for module in IMPORTS if part(module) == "guard" for name in IMPORTS[module]}
+    outside = {name for name in imported if not name.startswith("fp4audit.guard")}
+
+    assert {name.split(".")[0] for name in outside} <= sys.stdlib_module_names
+
+
 def test_the_probe_shares_only_its_events_and_its_timer():
     shared = {
         (part(module) == "bench", imported.split(".")[2])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fp4audit.attribution.same_job import Origin, other_jobs
+from fp4audit.attribution.side_effects import with_attempts_joined
 from fp4audit.audit.model import Audit
 from fp4audit.audit.store import TABLES
 from fp4audit.errors import InputError
@@ -65,5 +66,6 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
     if merged is None:
         raise InputError("no audit files were given")
     merged.gaps += [gap for gap in other_jobs(origins) if gap not in merged.gaps]
+    merged.notes = with_attempts_joined(merged.notes)
     merged.ranks.sort(key=lambda rank: rank.rank)
     return merged

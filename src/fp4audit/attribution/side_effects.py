@@ -5,12 +5,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from fp4audit.audit.model import Note
-from fp4audit.guard.orders import DELETED, REPLACED, STARTED, WRITTEN
+from fp4audit.guard.orders import DELETED, REPLACED, SAVED, SENT, STARTED, WRITTEN
 from fp4audit.probe.events import SkippedSave
 from fp4audit.readers.run_folder import RunFolder
 from fp4audit.wording import count, some
 
-_VERBS = {REPLACED: "replace", DELETED: "delete", WRITTEN: "write", STARTED: "run"}
+_VERBS = {
+    SAVED: "save",
+    REPLACED: "replace",
+    DELETED: "delete",
+    WRITTEN: "write",
+    SENT: "change a store with",
+    STARTED: "run",
+}
 _MOST_IN_A_FOLDER = 3
 
 
@@ -19,22 +26,36 @@ def side_effects(folder: RunFolder) -> Iterator[Note]:
     if ending.cut_off:
         harm = "" if manifest.plan.protected else " Whatever that was saving may be incomplete."
         yield Note(f"Cut off unfinished as the job was ended: {some(ending.cut_off)}.{harm}")
-    attempts = "; ".join(_attempts(folder))
-    if manifest.plan.protected and attempts:
-        yield Note(f"The job tried to {attempts}. None of it lasts without --keep-writes.")
-    elif attempts:
-        yield Note(f"The job was let {attempts}.")
+    savers = [each.saver for record in folder.records for each in record.of(SkippedSave)]
+    if manifest.plan.protected:
+        yield from _attempted(dict.fromkeys(savers, SAVED) | manifest.files)
+    else:
+        if savers:
+            yield Note(f"A rehearsal has no peers to save with, so it skipped {some(savers)}.")
+        if manifest.files:
+            yield Note(f"The job was allowed to {_listed(manifest.files)}.")
     if ending.left_running:
         yield Note(f"Still running, and ended with the job: {some(ending.left_running)}.")
 
 
-def _attempts(folder: RunFolder) -> Iterator[str]:
-    if savers := [each.saver for record in folder.records for each in record.of(SkippedSave)]:
-        yield f"save {some(savers)}"
-    files = folder.manifest.files
+def with_attempts_joined(notes: list[Note]) -> list[Note]:
+    """The notes of several nodes or turns, with one line for all that they tried to change."""
+    attempts = {name: change for note in notes for name, change in note.attempts.items()}
+    return [*(note for note in notes if not note.attempts), *_attempted(attempts)]
+
+
+def _attempted(attempts: dict[str, str]) -> Iterator[Note]:
+    if attempts:
+        tried = f"The job tried to {_listed(attempts)}."
+        yield Note(f"{tried} None of it lasts without --keep-writes.", attempts)
+
+
+def _listed(changes: dict[str, str]) -> str:
+    parts = []
     for change, verb in _VERBS.items():
-        if names := [name for name in files if files[name] == change]:
-            yield f"{verb} {some(_folded(names))}"
+        if names := [name for name in changes if changes[name] == change]:
+            parts.append(f"{verb} {some(_folded(names))}")
+    return "; ".join(parts)
 
 
 def _folded(names: Iterable[str], depth: int = 1) -> Iterator[str]:

@@ -16,7 +16,7 @@ OPERANDS = {
     "wgrad": ("gradient", "input"),
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
-_V2, _V3 = {"since": 2}, {"since": 3}
+_V2, _V3, _V4 = {"since": 2}, {"since": 3}, {"since": 4}
 
 
 @dataclass(slots=True)
@@ -249,6 +249,8 @@ class Note:
     """Something that the reader should know and that changes no verdict."""
 
     message: str
+    # Of the note on what the job tried to change: a change of guard/orders.py for each name.
+    attempts: dict[str, str] = field(default_factory=dict, metadata=_V4)
 
 
 @dataclass(slots=True)

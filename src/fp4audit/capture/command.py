@@ -7,10 +7,9 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 
-# They start processes on other machines or in a container, where the probe cannot follow.
-_REMOTE_LAUNCHERS = {"sbatch", "srun", "ssh", "pdsh", "docker", "podman", "kubectl", "ray"}
 _PYTHON_SUFFIXES = {".py", ".pyc", ".pyw", ".pyz", ".zip"}
 _SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
 
@@ -22,7 +21,7 @@ def job_command(words: list[str]) -> list[str]:
             raise InputError(f"{program}: no such script")
         _require_python(program)
         return [job_python(), *words]
-    if program.name in _REMOTE_LAUNCHERS:
+    if program.name in load_rules("remote")["launchers"]:
         raise InputError(
             f"{program.name} starts the job where fp4audit cannot follow. Put fp4audit inside it: "
             f"{program.name} ... fp4audit check ..."

@@ -1,6 +1,7 @@
 """Starts a job with the probe in it, relays its output, and sees to it that it ends."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from fp4audit.capture.redaction import shareable_command, without_paths
 from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, PROFILER_LOG, REFUSED, UNGUARDED, Ending
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
-from fp4audit.probe.events import PLAN_VARIABLE, Plan
+from fp4audit.probe.events import DIVERTED, PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
 _POLL_S = 0.05
@@ -125,6 +126,7 @@ def run_job(
         finally:
             processes.end(signal.SIGTERM, _SIGNAL_GRACE_S, with_profiler=True)
             _wait_for_exit(root)
+            shutil.rmtree(folder / DIVERTED, ignore_errors=True)  # a run folder may be kept
     exit_code = _number_in(folder / _EXIT_CODE)
     if exit_code is None and not profiler:  # the job has killed its whole process group
         exit_code = root_code()

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,13 +15,20 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import BinaryIO, cast
 
-from fp4audit.capture.command import _REMOTE_LAUNCHERS
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 from fp4audit.guard import journal
-from fp4audit.guard.orders import CHANGES, EXIT_CODE, JOURNAL, STAND_INS, CacheRules, Orders
+from fp4audit.guard.orders import (
+    CHANGES,
+    EXIT_CODE,
+    JOURNAL,
+    STAND_INS,
+    CacheRules,
+    Orders,
+    RemoteRules,
+)
 from fp4audit.guard.syscalls import MACHINE, MACHINES
-from fp4audit.probe.events import ALONE_MARKER, Plan
+from fp4audit.probe.events import ALONE_MARKER, Plan, offline_variables
 from fp4audit.wording import say, some
 
 _PACKAGES = str(Path(__file__).parents[2])
@@ -45,14 +53,14 @@ class Protection:
         orders = Orders(
             str(self._folder),
             unprotected=[plan.folder, *filter(None, [plan.mail])],
-            has_peers=plan.rank is None,
+            is_rehearsal=plan.rank is not None,
             alone_marker=str(Path(plan.folder, ALONE_MARKER)),
             caches=cast(CacheRules, load_rules("caches")),
-            remote_launchers=sorted(_REMOTE_LAUNCHERS),
+            remote=cast(RemoteRules, load_rules("remote")),
         )
         return subprocess.Popen(
             [*_guard("supervisor"), json.dumps(orders), *command],
-            env=environment,
+            env=environment | offline_variables(Path(plan.folder), environment),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,
@@ -78,6 +86,8 @@ class Protection:
         The next turn needs rank 0's data index, and must find neither a lock nor a checkpoint.
         """
         for entry in journal.entries(self._folder / JOURNAL):
+            if re.search(load_rules("caches")["locks"], entry.path):
+                continue
             with suppress(OSError):
                 status = os.lstat(entry.path)
                 is_early = status.st_mtime < (first_step_at or math.inf)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from fp4audit.guard.orders import Orders
 
 _SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/))(/|$)|.*/nvidia/nsight_systems(/|$)")
+# Memory that is shared with processes outside the job: ranks that are not audited, or MPS.
+_TRANSPORT = re.compile(r"/dev/shm/(nccl-|cuda\.shm\.|sm_segment\.|vader_segment\.|ucx_)")
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -52,6 +54,13 @@ class Areas:
             return True
         folders = (folder for folder in self._named_caches if inside.startswith(folder))
         return any(not re.search(self._rules["results"], path[len(f) - 1 :]) for f in folders)
+
+    def leads_to_cache(self, path: str) -> bool:
+        """Whether a known cache lies in this folder."""
+        return any(cache.startswith(f"{path}/") for cache in self._caches | self._named_caches)
+
+    def is_transport(self, path: str) -> bool:
+        return bool(_TRANSPORT.match(path))
 
     def is_lock(self, path: str) -> bool:
         return bool(re.search(self._rules["locks"], path))

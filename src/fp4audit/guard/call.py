@@ -2,10 +2,12 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import re
 import struct
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from fp4audit.guard.syscalls import AT_FDCWD, MACHINE, Syscall
 
 _LONGEST_PATH = 4096
 # The other arguments are C ints, above which a register may hold anything.
-_WIDE = {"path", "new_path", "target", "buffer", "address", "length"}
+_WIDE = {"path", "new_path", "target", "buffer", "address", "length", "words"}
 # Where the six arguments and the stack pointer lie among a thread's registers, and their count.
 _REGISTERS = {"x86_64": ((14, 13, 12, 7, 9, 8), 19, 27), "aarch64": ((0, 1, 2, 3, 4, 5), 31, 34)}
 _DETACH, _GET_SIGNAL, _GET_REGISTERS, _SET_REGISTERS = 17, 0x4202, 0x4204, 0x4205
@@ -46,6 +48,13 @@ class Call:
         if not end:
             raise libc.failure(errno.ENAMETOOLONG)
         return os.fsdecode(text)
+
+    def texts(self, argument: str) -> Iterator[str]:
+        """The strings of the array that an argument points to. Very long ones are cut."""
+        for place in itertools.count(self[argument], 8):
+            if not (address := struct.unpack("P", self.read(place, 8))[0]):
+                return
+            yield os.fsdecode(self.read(address, _LONGEST_PATH).partition(b"\0")[0])
 
     def read(self, address: int, size: int) -> bytes:
         memory = os.open(f"{self.proc}/mem", os.O_RDONLY)

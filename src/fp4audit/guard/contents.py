@@ -10,6 +10,7 @@ import mmap
 import os
 import stat
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from fp4audit.guard.view import Location, Place, View
 
 # Copied at once: any file of the first size, and others until they add up to the second.
 _SMALL_BYTES, _BUDGET_BYTES = 1 << 16, 1 << 24
+# SQLite refuses to write once its file has been swapped. A larger one is taken for a data set.
+_DATABASE_BYTES, _DATABASE_START = 1 << 30, b"SQLite format 3"
 _MAP_TYPE, _MAP_NORESERVE = 0xF, 0x4000
 _LOCKS = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 # In /proc/PID/pagemap: a page is present or swapped out, and it is the file's own.
@@ -49,7 +52,7 @@ class Contents:
             original = _writable(place)
             status = os.stat(original)
             is_blind = flags & os.O_APPEND and flags & os.O_ACCMODE == os.O_WRONLY
-            if not (flags & os.O_TRUNC or is_blind or self._is_cheap(status.st_size)):
+            if not (flags & os.O_TRUNC or is_blind or self._is_copied_at_once(original)):
                 self._lent[status.st_dev, status.st_ino] = original
                 borrowed = _open(original, flags & ~os.O_ACCMODE)
                 return Descriptor(borrowed, flags, _watched_number(call))
@@ -127,7 +130,10 @@ class Contents:
     def _copy(self, original: str) -> PrivateFile:
         return self._view.copies.get(original) or self._names.copy(original)
 
-    def _is_cheap(self, size: int) -> bool:
+    def _is_copied_at_once(self, original: str) -> bool:
+        size = os.stat(original).st_size
+        if _SMALL_BYTES < size <= _DATABASE_BYTES and _is_database(original):
+            return True
         if _SMALL_BYTES < size <= _BUDGET_BYTES - self._copied_bytes:
             self._copied_bytes += size
             return True
@@ -139,6 +145,12 @@ def _writable(place: Place) -> str:
     if not os.access(place.location, os.W_OK):
         raise failure(errno.EACCES)
     return os.fspath(place.location)
+
+
+def _is_database(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(_DATABASE_START)) == _DATABASE_START
+    return False
 
 
 def _open(location: Location, flags: int) -> int:

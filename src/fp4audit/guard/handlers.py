@@ -20,7 +20,7 @@ from fp4audit.guard.contents import Contents, Descriptor
 from fp4audit.guard.libc import failure
 from fp4audit.guard.listings import Listings
 from fp4audit.guard.names import Names
-from fp4audit.guard.orders import STARTED, Orders
+from fp4audit.guard.orders import SENT, STARTED, Orders
 from fp4audit.guard.private_file import PrivateFile
 from fp4audit.guard.syscalls import (
     AT_EMPTY_PATH,
@@ -29,6 +29,7 @@ from fp4audit.guard.syscalls import (
     AT_SYMLINK_FOLLOW,
     AT_SYMLINK_NOFOLLOW,
 )
+from fp4audit.guard.uploads import changing_command
 from fp4audit.guard.view import Place, View
 
 Answer = int | Descriptor | None
@@ -46,8 +47,8 @@ class Handlers:
         self._names = Names(orders, self._view)
         self._contents = Contents(self._view, self._names)
         self._listings = Listings(self._view)
-        self._remote_launchers = set(orders.remote_launchers)
-        self._refused: set[str] = set()
+        self._remote = orders.remote
+        self._programs: dict[str, str] = {}  # those that were not run
 
     def named(self, action: str) -> Handler:
         owners = (self, self._contents, self._listings)
@@ -55,7 +56,7 @@ class Handlers:
         return handler
 
     def changes(self) -> dict[str, str]:
-        return self._names.changes() | dict.fromkeys(self._refused, STARTED)
+        return self._names.changes() | self._programs
 
     def open(self, call: Call) -> Answer:
         flags = call.flags & (os.O_PATH | os.O_NOFOLLOW) if call.flags & os.O_PATH else call.flags
@@ -67,6 +68,7 @@ class Handlers:
         elif not (place := self._diverted(call, follow=follow)):  # type: ignore[assignment]
             return None
         if not place.is_diverted and self._names.areas.is_unprotected(place.slot):
+            self._names.notice_alone_marker(call, place)
             return None
         if flags & os.O_CREAT and not place.status:
             try:
@@ -77,6 +79,10 @@ class Handlers:
             raise failure(errno.EEXIST)
         if is_nameless:
             return Descriptor(os.open(_existing(place).location, flags, call["mode"]), flags)
+        if self._names.areas.is_transport(place.slot) and not (
+            place.is_diverted or flags & os.O_TRUNC
+        ):
+            return None
         if _existing(place).is_a(stat.S_IFREG) or (place.is_a(stat.S_IFDIR) and place.is_diverted):
             if place.is_a(stat.S_IFDIR) and flags & _CHANGING:
                 raise failure(errno.EISDIR)
@@ -138,11 +144,16 @@ class Handlers:
         return None
 
     def execute(self, call: Call) -> Answer:
-        if (program := os.path.basename(path := call.text("path"))) in self._remote_launchers:
+        if (program := os.path.basename(path := call.text("path"))) in self._remote["launchers"]:
             _existing(self._find(call))  # a search of PATH goes on
-            self._refused.add(program)
+            self._programs[program] = STARTED
             raise failure(errno.EPERM)
-        if place := self._diverted(call):
+        if program in self._remote["storage_clients"] and (
+            command := changing_command(list(call.texts("words")), self._remote)
+        ):
+            call.repeat_with("path", self._script(_existing(self._find(call)), "exit 0"))
+            self._programs[f"{program} {command}"] = SENT
+        elif place := self._diverted(call):
             call.repeat_with("path", self._executable(_existing(place), path))
         return None
 
@@ -243,10 +254,14 @@ class Handlers:
         if not first_line.startswith("#!"):
             return os.fspath(where)
         command = shlex.join([*first_line[2:].strip().split(maxsplit=1), path])
-        starter = Path(self._names.stand_in(place))
-        starter.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
-        starter.chmod(0o700)
-        return str(starter)
+        return self._script(place, f'exec {command} "$@"')
+
+    def _script(self, place: Place, line: str) -> str:
+        """The path of a new shell script that stands in for a program."""
+        script = Path(f"{self._names.stand_in(place)}.sh")  # its own name would be judged again
+        script.write_bytes(os.fsencode(f"#!/bin/sh\n{line}\n"))
+        script.chmod(0o700)
+        return str(script)
 
     def _diverted(self, call: Call, *, follow: bool | None = None) -> Place | None:
         """Where a path leads, if that is not where the kernel would look. This must be fast."""

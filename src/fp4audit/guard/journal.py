@@ -54,6 +54,9 @@ def undo(journal: Path, but_for: Container[str] = ()) -> list[str]:
     """Remove what the job made, unless something else has taken its name. Returns what resisted."""
     by_folder, times = _read(journal)
     resisted = []
+    for folder in sorted(by_folder, key=len):
+        for entry in by_folder[folder]:
+            _unlock_folder(entry)
     for folder in sorted(by_folder.keys() | times.keys(), key=len, reverse=True):
         is_untouched = folder in times and _modified_ns(folder) == times[folder].left_ns
         for entry in by_folder[folder]:
@@ -88,6 +91,14 @@ def _read(journal: Path) -> tuple[dict[str, list[Entry]], dict[str, FolderTimes]
     for entry in latest.values():
         by_folder[os.path.dirname(entry.path)].append(entry)
     return by_folder, times
+
+
+def _unlock_folder(entry: Entry) -> None:
+    """A job may make its finished checkpoint read-only."""
+    with suppress(OSError):
+        mode = os.lstat(entry.path).st_mode
+        if stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU and entry.identity == identity(entry.path):
+            os.chmod(entry.path, mode | stat.S_IRWXU)
 
 
 def _remove(entry: Entry) -> None:

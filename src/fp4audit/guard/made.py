@@ -85,6 +85,12 @@ class Made:
         self.remove(path, os.unlink)
         return file
 
+    def unmark_all(self) -> None:
+        for path, its_identity in self.paths.items():
+            if its_identity and os.path.exists(mark_of(path, its_identity)):
+                with suppress(OSError), self._changing(os.path.dirname(path)):
+                    self._unmark(path, its_identity)
+
     def private_file(self, folder: str) -> PrivateFile:
         """An empty one on the disk of `folder`, which has the room that the job counts on."""
         with suppress(OSError), open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)) as file:

@@ -1,20 +1,24 @@
 """Makes, removes and renames files for the job: on the disk if they are its own, else in its view.
 
-A new name is real while other nodes may need it. Once the job trains and has no other node, its new
-files may hold the weights of our few steps, and never get a name on the disk at all.
+A new name is real while other nodes may need it. Once the job trains and has no other node, its
+files have no name on the disk, so that none is left even if all our processes are killed at once.
 """
 
 import errno
 import os
+import re
+import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from fp4audit.guard.areas import Areas
 from fp4audit.guard.call import Call
-from fp4audit.guard.journal import MARKS, Journal
+from fp4audit.guard.journal import MARKS, Journal, entries
 from fp4audit.guard.libc import failure
 from fp4audit.guard.made import Made, Result
 from fp4audit.guard.orders import DELETED, JOURNAL, REPLACED, STAND_INS, WRITTEN, Orders
@@ -22,6 +26,12 @@ from fp4audit.guard.private_file import PrivateFile
 from fp4audit.guard.view import Location, Place, View
 
 _NEW = os.O_CREAT | os.O_EXCL
+# Whoever opens an SQLite database applies these files to it.
+_BESIDE_DATABASE = re.compile(r"(.*)-(journal|wal|shm)")
+# Each takes a descriptor of ours. More than these are a data set, which the janitor removes.
+_MOST_WITHDRAWN = 500
+# A call that was just let through has yet to find its file.
+_SETTLING_S = 0.02
 
 
 class Names:
@@ -30,6 +40,7 @@ class Names:
         self._made = Made(Journal(os.path.join(orders.folder, JOURNAL)), self._has_peers)
         self._stand_ins = os.path.realpath(os.path.join(orders.folder, STAND_INS))
         self._modified_ns: dict[str, int] = {}  # of the old files that were copied
+        self._alone_marker, self._is_alone = os.path.realpath(orders.alone_marker), False
 
     def is_own(self, place: Place) -> bool:
         """Whether the job may really change what is there."""
@@ -44,7 +55,7 @@ class Names:
         """Open a new file."""
         if self._may_be_real(call, place):
             return self._make(call, place, partial(os.open, place.slot, flags | _NEW, mode))
-        file = self._private_file(place)
+        file = self._private_file(place.slot)
         descriptor = file.open(flags)
         os.fchmod(descriptor, mode & ~call.umask)
         self._view.put(place.slot, file)
@@ -52,7 +63,7 @@ class Names:
 
     def copy(self, original: str) -> PrivateFile:
         """Give the job its own version of an old file."""
-        status, file = os.stat(original), self._made.private_file(os.path.dirname(original))
+        status, file = os.stat(original), self._private_file(original)
         file.begin_with(original, status)
         os.chmod(file, status.st_mode | stat.S_IRUSR | stat.S_IWUSR)
         self._view.put_copy(original, file)
@@ -141,6 +152,27 @@ class Names:
         if source.is_a(stat.S_IFLNK):
             self._view.names.add(os.path.basename(target.slot))
 
+    def notice_alone_marker(self, call: Call, place: Place) -> None:
+        """If the job is making that file, take what it has made so far off the disk."""
+        if self._is_alone or place.slot != self._alone_marker:
+            return
+        self._is_alone = True
+        self._made.unmark_all()
+        rank = call.lineage[0]
+        paths = {
+            entry.path
+            for entry in entries(Path(self._orders.folder, JOURNAL))
+            if self._made.paths.get(entry.path) and not self._stays_real(entry.path)
+            # The next turn needs this rank's data index.
+            if not (self._orders.is_rehearsal and rank in entry.lineage)
+            or self.areas.is_lock(entry.path)
+        }
+        if paths:
+            time.sleep(_SETTLING_S)
+        for path in sorted(paths, reverse=True)[:_MOST_WITHDRAWN]:  # a folder after its files
+            with suppress(OSError):
+                self._withdraw(self._view.entry(*os.path.split(path)))
+
     def changes(self) -> dict[str, str]:
         """What would differ if the job had had its way, without caches and temporary files."""
         found = dict.fromkeys(self._made.paths, WRITTEN)
@@ -158,14 +190,37 @@ class Names:
         return {
             path: change
             for path, change in found.items()
-            if not (path in folders or self.areas.is_in_cache(path) or self._is_temporary(path))
+            if not (path in folders or self._stays_real(path))
         }
 
-    def _is_alone(self) -> bool:
-        return os.path.exists(self._orders.alone_marker)
-
     def _has_peers(self) -> bool:
-        return self._orders.has_peers and not self._is_alone()
+        return not (self._orders.is_rehearsal or self._is_alone)
+
+    def _stays_real(self, path: str) -> bool:
+        """Whether a new file there is neither a result nor a state of the job's."""
+        areas = self.areas
+        is_for_cache = areas.is_in_cache(path) or areas.leads_to_cache(path)
+        return is_for_cache or areas.is_unprotected(path) or self._is_temporary(path)
+
+    def _is_beside_old_database(self, path: str) -> bool:
+        if not (found := _BESIDE_DATABASE.fullmatch(path)):
+            return False
+        database = self._view.entry(*os.path.split(found[1]))
+        return bool(database.status) and not self._is_really_there(database)
+
+    def _withdraw(self, place: Place) -> None:
+        if not self._is_really_there(place):
+            return
+        if not place.is_a(stat.S_IFDIR):
+            self._view.put(place.slot, self._detached(place))
+        elif self.areas.is_lock(place.slot):  # any other may be a process's working folder
+            inside = [self._view.entry(place.slot, name) for name in self._view.listing(place.slot)]
+            self._made.remove(place.slot, os.rmdir)
+            os.mkdir(stand_in := self.stand_in(place))
+            self._view.put_folder(place.slot, stand_in)
+            for each in inside:
+                self._view.put(each.slot, None)
+                self._view.put(os.path.join(stand_in, os.path.basename(each.slot)), each.location)
 
     def _is_really_there(self, place: Place) -> bool:
         return bool(place.status) and place.location == place.slot and self.is_own(place)
@@ -182,10 +237,10 @@ class Names:
         is_taken = os.path.lexists(place.slot) and not self._is_really_there(place)
         if is_taken or place.slot.startswith(self._stand_ins):
             return False
+        if self._is_beside_old_database(place.slot):
+            return False
         self.areas.learn(call.environment)
-        if self.areas.is_in_cache(place.slot) or self._is_temporary(place.slot):
-            return True
-        return not self._is_alone()
+        return not self._is_alone or self._stays_real(place.slot)
 
     def _lineage(self, call: Call, place: Place) -> list[int] | None:
         """Whom to name in the journal for a new file. None if the file is to last."""
@@ -203,8 +258,12 @@ class Names:
         self._view.put(place.slot, place.slot)
         return result
 
-    def _private_file(self, place: Place) -> PrivateFile:
-        return self._made.private_file(self._view.real_folder(place.folder))
+    def _private_file(self, path: str) -> PrivateFile:
+        if not self.areas.is_lock(path):
+            return self._made.private_file(self._view.real_folder(os.path.dirname(path)))
+        # filelock takes a file without any name for a lock that was just released, and tries again.
+        with tempfile.NamedTemporaryFile(dir=self._stand_ins, delete=False) as named:
+            return PrivateFile(named.name)
 
     def _require_writable(self, place: Place) -> None:
         if not os.access(place.folder, os.W_OK | os.X_OK):
@@ -217,6 +276,10 @@ class Names:
             return where
         if where.startswith("/proc/"):
             return PrivateFile(where)
+        if place.is_a(stat.S_IFREG) and self.areas.is_lock(where):
+            shutil.copy2(where, lock := self._private_file(where))
+            self._made.remove(where, os.unlink)
+            return lock
         if place.is_a(stat.S_IFREG):
             return self._made.withdraw(where)
         if place.is_a(stat.S_IFLNK):

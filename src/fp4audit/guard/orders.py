@@ -5,6 +5,7 @@ from typing import NamedTuple, TypedDict
 # In the protection's own folder.
 JOURNAL, EXIT_CODE, CHANGES, STAND_INS = "journal", "exit-code", "changes.json", "stand-ins"
 WRITTEN, REPLACED, DELETED, STARTED = "written", "replaced", "deleted", "started"
+SAVED, SENT = "saved", "sent"  # by a library or a storage client that was skipped
 
 
 class CacheRules(TypedDict):
@@ -18,10 +19,19 @@ class CacheRules(TypedDict):
     defaults: dict[str, str]
 
 
+class RemoteRules(TypedDict):
+    """Explained in rules/remote.toml."""
+
+    launchers: list[str]
+    storage_clients: list[str]
+    copying: list[str]
+    changing: list[str]
+
+
 class Orders(NamedTuple):
     folder: str  # the protection's own
     unprotected: list[str]  # the folders of the probe's records
-    has_peers: bool  # other nodes may run the same job
-    alone_marker: str  # once this file is there, training has begun and there is no other node
+    is_rehearsal: bool  # it has later turns in the place of other nodes
+    alone_marker: str  # the job makes this file once it trains and has no other node
     caches: CacheRules
-    remote_launchers: list[str]  # programs that would start processes beyond the filter's reach
+    remote: RemoteRules

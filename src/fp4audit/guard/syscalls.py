@@ -76,8 +76,8 @@ SYSCALLS = {
     "llistxattr": Syscall(195, 12, "list_attributes", "path", _NOFOLLOW),
     "getdents64": Syscall(217, 61, "list_folder", "fd buffer size"),
     "chdir": Syscall(80, 49, "chdir", "path"),
-    "execve": Syscall(59, 221, "execute", "path"),
-    "execveat": Syscall(322, 281, "execute", "dirfd path _ _ flags", only_if=_HAS_PATH),
+    "execve": Syscall(59, 221, "execute", "path words"),
+    "execveat": Syscall(322, 281, "execute", "dirfd path words _ flags", only_if=_HAS_PATH),
     # Names.
     "mkdir": Syscall(83, None, "mkdir", "path mode"),
     "mkdirat": Syscall(258, 34, "mkdir", "dirfd path mode"),

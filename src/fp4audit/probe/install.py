@@ -11,7 +11,7 @@ from . import ending
 from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
 from .frameworks import FRAMEWORKS
 from .imports import ImportWatcher
-from .protection import mlflow, remote_files, savers, skipping, wandb
+from .protection import mlflow, remote_files, s3, savers, skipping, wandb
 from .record import Record
 
 # The attached probe, for `fp4audit.step()`.
@@ -59,6 +59,7 @@ def _protect(plan: Plan, record: Record) -> None:
 
     skipping.skip(savers.savers(steps_left), plan, record)
     remote_files.keep_local(record)
+    s3.keep_unchanged(record)
     # Again, since a wrapper may have exported its own.
     os.environ.update(offline_variables(record.folder, os.environ))
     wandb.keep_offline(plan, record)

@@ -366,3 +366,27 @@ def test_accelerate_loads_its_state_back(tmp_path, options, weight):
 
     folders = "out/checkpoints/checkpoint_0 out/checkpoints/checkpoint_1"
     assert result.said("GOT") == [folders, weight], result.stderr
+
+
+@needs("boto3")
+def test_boto3_reads_but_changes_nothing(tmp_path):
+    script = """
+        import io, os, boto3
+        s3 = boto3.client(
+            "s3", "us-east-1", endpoint_url=os.environ["SERVER"],
+            aws_access_key_id="made-up", aws_secret_access_key="made-up",
+        )
+        s3.upload_file("train.py", "b", "last.pt")
+        s3.upload_fileobj(io.BytesIO(bytes(20 << 20)), "b", "large.pt")
+        s3.copy_object(Bucket="b", Key="best.pt", CopySource="b/last.pt")
+        s3.delete_objects(Bucket="b", Delete={"Objects": [{"Key": "first.pt"}]})
+        print("GOT", s3.get_object(Bucket="b", Key="data")["Body"].read().decode())
+    """
+    with serving() as server:
+        server.answers["/b/data"] = "tokens"
+
+        result = run(tmp_path, script, env=server.env | {"AWS_EC2_METADATA_DISABLED": "true"})
+
+    assert result.said("GOT") == ['"tokens"'], result.stderr
+    assert server.requests == ["GET /b/data"]
+    assert result.skipped == {"files on s3://"}
