@@ -193,7 +193,7 @@ def test_a_long_command_is_cut_to_what_matters(tmp_path):
 
     assert "torchrun pretrain_gpt.py --fp8-format hybrid ... |" in report.text
     assert "recipe Float8CurrentScaling, fp8_format HYBRID" in report.text
-    assert re.match(r"base a \| ... --bf16 \|.* b \| ... --fp8-format hybrid \|", compared.text)
+    assert re.search(r"base ... --bf16 \|.* candidate ... --fp8-format hybrid \|", compared.text)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def _upwards(start: Path) -> Iterator[Path]:
 def _configs_in(folder: Path) -> list[Path]:
     own, pyproject = _relative(folder / FILE_NAME), _relative(folder / PYPROJECT)
     # A dangling link counts: it must be an error, not a gate without its settings.
-    return [own] * os.path.lexists(own) + [pyproject] * has_tool_table(pyproject)
+    found = [own] if os.path.lexists(own) else []
+    return [*found, pyproject] if has_tool_table(pyproject) else found
 
 
 def _relative(path: Path) -> Path:
