@@ -6,8 +6,8 @@
 #
 # Audits a few steps on every node, and trains only if the whole job passes:
 #   sbatch audit_then_train.sbatch train.py --config big.yaml
-# Submit it from a folder that all nodes share. The audited steps really run, so they write
-# whatever the job's first twelve steps write.
+# Submit it from a folder that all nodes share. Nothing that the audited steps write lasts, so
+# the training starts from where it would have without them.
 set -euo pipefail
 : "${1:?give the training script and its arguments}"
 

@@ -153,6 +153,14 @@ def test_caches_stay_warm_but_keep_no_lock_or_checkpoint(phase):
     assert "The job tried to write .../model_12.pt. " in notes(result)
 
 
+@needs_nsys
+def test_what_nsys_writes_is_not_the_jobs():
+    result = check_to_its_end(TRAINS_ALONE, "--profiler", "nsys")
+
+    assert "tried to" not in notes(result)
+    assert list(Path("../home").iterdir()) == []
+
+
 def test_keep_writes_lets_them_last():
     old("last.pt", "first.pt")
 
