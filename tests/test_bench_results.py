@@ -1,9 +1,9 @@
 """`bench` on saved results: real ones, and copies of them that a test has changed."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from support import ROOT, fp4audit
 
 from fp4audit.audit import store as audit_store
@@ -108,7 +108,9 @@ def test_a_gemm_that_took_1000_us_in_the_benchmark(
     show, ideal, is_capped, job_us, bench_us, low_us
 ):
     job = ideal.workload.job
-    job.gemms = [replace(gemm, gemm_us=job_us) for gemm in job.gemms if gemm.shape != "lm_head"]
+    job.gemms = [
+        structs.replace(gemm, gemm_us=job_us) for gemm in job.gemms if gemm.shape != "lm_head"
+    ]
     job.step_us = job.busy_us = 2 * 48 * job_us
     job.power_capped, job.late_launch_share = is_capped, 0
     for each in ideal.measurements:
@@ -218,12 +220,14 @@ def test_no_projection_without_its_evidence(show, ideal, change, reason):
     ("old", "new", "cause"),
     [
         ('"schema": 1', '"schema": 2', "written by a newer fp4audit"),
-        ('"tokens": 16384', '"tokens": "many"', "shapes[0].tokens is 'many'"),
+        ('"tokens": 16384', '"tokens": "many"', "shapes[0].tokens"),
+        ('"tokens": 16384', '"tokens": -1', "shapes[0].tokens"),
+        ('"rounds": [[', '"rounds": [[1e300, ', "rounds[0][0]"),
         ('"tokens": 16384', '"tokens": 0', "has a size of 0"),
-        ('"rounds": [[', '"rounds": [[NaN, ', "rounds[0][0] is nan"),
+        ('"rounds": [[', '"rounds": [[NaN, ', "rounds[0][0]"),
         ('"rounds": [[', '"rounds": [[], [', "lacks times"),
         ('"recipe": "block"', '"recipe": "fp6"', "unknown shape, recipe or mode"),
-        ('"workload"', '"work"', "record.workload is missing"),
+        ('"workload"', '"work"', "missing required field `workload`"),
         ('"measurements": [', '"measurements": ', "valid JSON"),
     ],
 )

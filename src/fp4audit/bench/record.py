@@ -3,6 +3,13 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+import msgspec
+
+# What a saved file may hold: more than any real figure, and far from overflowing the arithmetic.
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Amount = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
 
 
 @dataclass
@@ -10,11 +17,11 @@ class Shape:
     """Linear layers of one size. Experts share the tokens evenly."""
 
     name: str
-    tokens: int
-    inputs: int
-    outputs: int
-    calls: dict[str, float]  # of each pass, in the whole model or in one step of the job
-    experts: int = 1
+    tokens: Count
+    inputs: Count
+    outputs: Count
+    calls: dict[str, Amount]  # of each pass, in the whole model or in one step of the job
+    experts: Count = 1
     kept_high: str | None = None  # why these layers stay in BF16 by design
 
     @property
@@ -30,8 +37,7 @@ class Shape:
         }[pass_]
 
 
-@dataclass
-class JobGemm:
+class JobGemm(msgspec.Struct, rename={"pass_": "pass"}):
     """The calls of one kernel for one shape and pass in an audited job."""
 
     shape: str
@@ -39,9 +45,9 @@ class JobGemm:
     precision: str
     scaling: str | None
     kernel: str | None
-    calls: float  # in one step
-    gemm_us: float  # of one call
-    flops: float  # of one call; an expert's shape is padded, and this is not
+    calls: Amount  # in one step
+    gemm_us: Amount  # of one call
+    flops: Amount  # of one call; an expert's shape is padded, and this is not
 
 
 @dataclass
@@ -49,13 +55,13 @@ class Job:
     """One step of an audited job, on its busiest rank."""
 
     gpu: str | None
-    gpus: int
-    step_us: float | None  # as it would be sustained; None if the audit has no untraced steps
-    busy_us: float | None
+    gpus: Count
+    step_us: Amount | None  # as it would be sustained; None if the audit has no untraced steps
+    busy_us: Amount | None
     gemms: list[JobGemm]
     steady: bool = True  # its timings can be trusted
     graphed: bool = False  # its GEMMs are replayed from CUDA graphs
-    late_launch_share: float | None = None  # of its GEMMs, those that the GPU waited for
+    late_launch_share: Amount | None = None  # of its GEMMs, those that the GPU waited for
     power_capped: bool = False  # the card's power limit set its clock
 
 
@@ -63,7 +69,7 @@ class Job:
 class Workload:
     origin: str  # where the shapes came from
     shapes: list[Shape]
-    layers: int | None = None  # of a transformer
+    layers: Count | None = None  # of a transformer
     job: Job | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -72,8 +78,8 @@ class Workload:
 class Timing:
     """One pass of a shape under one recipe and mode."""
 
-    rounds: list[list[float]]  # for each round, its samples of one call
-    host_us: float | None = None  # what launching one call takes
+    rounds: list[list[Amount]]  # for each round, its samples of one call
+    host_us: Amount | None = None  # what launching one call takes
     kernel: str | None = None
     executed: str | None = None  # the precision in the kernel's name; None if it has none
 

@@ -1,13 +1,11 @@
 """Saved results: a record as versioned JSON. The output of `--format json` holds one too."""
 
 import json
-import math
-import types
-import typing
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from fp4audit import limits
 from fp4audit.bench.recipes import MODES, PASSES, RECIPES
@@ -18,16 +16,11 @@ from fp4audit.files import written_whole
 SUFFIX = ".bench.json"
 KIND = "fp4audit bench"
 SCHEMA = 1
-_LARGEST = 1e30  # beyond any real count, and far from overflowing the arithmetic
 
 
 def to_document(record: Record) -> dict[str, object]:
-    return {"schema": SCHEMA, "kind": KIND, "record": asdict(record, dict_factory=json_fields)}
-
-
-def json_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """A dataclass's fields under their names in JSON, where `pass` is no keyword."""
-    return {name.rstrip("_"): value for name, value in pairs}
+    # Without asdict, msgspec leaves out the defaults of fields that an older file lacked.
+    return {"schema": SCHEMA, "kind": KIND, "record": msgspec.to_builtins(asdict(record))}
 
 
 def save(record: Record, path: Path) -> None:
@@ -44,43 +37,17 @@ def is_saved(document: Mapping[str, object]) -> bool:
 
 def from_document(document: Mapping[str, object]) -> Record:
     try:
-        schema = _decode(int, document.get("schema"), "schema")
+        schema = msgspec.convert(document.get("schema"), int)
         if schema > SCHEMA:
             raise InputError(
                 f"written by a newer fp4audit (schema {schema}; this one reads up to {SCHEMA}). "
                 "Upgrade fp4audit."
             )
-        record: Record = _decode(Record, document.get("record"), "record")
+        record = msgspec.convert(document.get("record"), Record, strict=False)  # 8.0 is a count
         _check(record)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"the saved results are damaged: {error}") from error
     return record
-
-
-def _decode(kind: Any, value: object, where: str) -> Any:
-    """A value of JSON as the type that a field declares."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _decode(arguments[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        return kind(
-            **{
-                field.name: _decode(field.type, value.get(key), f"{where}.{key}")
-                for field in fields(kind)
-                if (key := field.name.rstrip("_")) in value
-                or field.default is field.default_factory is MISSING
-            }
-        )
-    if kind in (int, float) and isinstance(value, int | float) and type(value) is not bool:
-        if 0 <= value < _LARGEST and (kind is float or value == math.floor(value)):
-            return kind(value)
-    elif kind in (str, bool) and type(value) is kind:
-        return value
-    raise ValueError(f"{where} is missing" if value is None else f"{where} is {value!r:.40}")
 
 
 def _check(record: Record) -> None:

@@ -5,7 +5,7 @@ from typing import TextIO
 
 from fp4audit.bench import store
 from fp4audit.bench.recipes import PASSES
-from fp4audit.bench.results import BenchResult, Figure, ShapeResult
+from fp4audit.bench.results import BenchResult, Figure, KernelMatch, ShapeResult
 from fp4audit.render.escaping import to_json
 
 
@@ -25,11 +25,7 @@ def write(result: BenchResult, out: TextIO) -> None:
         "shapes": [_shape(shape) for shape in result.shapes],
         "layer": [_figure(figure) for figure in result.layer],
         "model": [_figure(figure) for figure in result.model],
-        "kernels": [
-            asdict(match, dict_factory=store.json_fields)
-            | {"share_of_cublas": match.share_of_cublas}
-            for match in result.kernels
-        ],
+        "kernels": [_kernel(match) for match in result.kernels],
         "campaign": asdict(result.campaign) if result.campaign else None,
         "projections": [asdict(projection) for projection in result.projections],
     }
@@ -52,6 +48,11 @@ def _gemms(result: ShapeResult) -> list[dict[str, object]]:
 def _shape(result: ShapeResult) -> dict[str, object]:
     fields = asdict(result)
     return {**fields.pop("shape"), **fields, "figures": list(map(_figure, result.figures))}
+
+
+def _kernel(match: KernelMatch) -> dict[str, object]:
+    fields = {name.rstrip("_"): value for name, value in asdict(match).items()}
+    return fields | {"share_of_cublas": match.share_of_cublas}
 
 
 def _figure(figure: Figure) -> dict[str, object]:
