@@ -50,15 +50,16 @@ def short_kernel(name: str | None) -> str:
     return function if len(function) <= 110 else function[:107] + "..."
 
 
-def spans(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] is "0-2,5"."""
+def spans(numbers: Iterable[int], most: int | None = None) -> str:
+    """[0, 1, 2, 5] is "0-2,5". With `most`, only so many of the parts are named."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return some(parts, most) if most else ",".join(parts)
 
 
 def split_index(module: str) -> tuple[str, int | None, str]:

@@ -54,7 +54,7 @@ def check(case: Case) -> Results:
             yield Finding(
                 RULE,
                 f"{count(len(peers) - len(slow), 'rank')} waited for "
-                f"{'ranks' if len(slow) > 1 else 'rank'} {some(spans(slow).split(','), 4)}",
+                f"{'ranks' if len(slow) > 1 else 'rank'} {spans(slow, 4)}",
                 Where(ranks=tuple(slow)),
                 cause=cause,
                 evidence=(

@@ -42,7 +42,6 @@ def compare(
     from fp4audit.compare import comparison
     from fp4audit.kernels.classifier import Classifier
     from fp4audit.policy.loading import load_settings
-    from fp4audit.verdict.judge import EXIT_CODES
 
     reports = Outputs(_VIEWS, format_name, outputs)
     inputs = with_settings(files_read([base, candidate]), config)
@@ -55,4 +54,4 @@ def compare(
     before, after = ((str(path), load_job([path], classifier)) for path in (base, candidate))
     result = comparison.compare(before, after, settings, max_slowdown)
     reports.show(result)
-    sys.exit(EXIT_CODES[result.verdict])
+    sys.exit(result.exit_code)

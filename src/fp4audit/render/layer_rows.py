@@ -11,9 +11,8 @@ from fp4audit.audit.model import PASSES, Gemm
 from fp4audit.figures.costs import LayerCost, layer_costs
 from fp4audit.render.document import Table, TableRow, Tag
 from fp4audit.render.marks import Mark, Marks, precision_name, tone, urgency
-from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import duration, fold, short_kernel, split_index
+from fp4audit.wording import duration, fold, short_kernel, spans, split_index
 
 _LOOKS = attrgetter("module", "pass_", "executed", "m", "k", "n")
 
@@ -136,7 +135,7 @@ def layer_groups(
                 [module for _, module in layers],
                 _passes((gemm for key in keys for gemm in examples[key]), marks),
                 _gain([costs[layer] for layer in layers if layer in costs]),
-                f" on rank {few_spans(own_ranks, 3)}" if is_partial else "",
+                f" on rank {spans(own_ranks, 3)}" if is_partial else "",
             )
         )
     return rows

@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass
 
 from fp4audit.figures.communication import size
 from fp4audit.figures.links import load_of
-from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import duration
+from fp4audit.wording import duration, spans
 
 _MOST_LINES = 4
 # NCCL's buffers come on top, and ranks differ a little.
@@ -81,10 +80,10 @@ def _conclusions(report: Report, every: list[RehearsedRank]) -> Iterator[str]:
         yield "--links is for a rehearsal, and this run is none."
     limit = _TIGHT_SHARE * (audit.run.gpu_bytes or float("inf"))
     if tight := [rank.rank for rank in every if (rank.memory_bytes or 0) > limit]:
-        yield f"Rank {few_spans(tight, 4)} nearly fills the card, and NCCL's buffers come on top."
+        yield f"Rank {spans(tight, 4)} nearly fills the card, and NCCL's buffers come on top."
     if every and report.missing_ranks and not report.precision_gaps:
         yield (
-            f"The stages of rank {few_spans(report.missing_ranks, 3)} were not rehearsed; "
+            f"The stages of rank {spans(report.missing_ranks, 3)} were not rehearsed; "
             f"--rehearse auto/{audit.run.world_size} runs all."
         )
     busiest = next((each for each in every if each.rank == report.busiest_rank.rank), None)

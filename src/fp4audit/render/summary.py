@@ -35,10 +35,6 @@ def run_facts(audit: Audit) -> list[str]:
     return [part for part in parts if part]
 
 
-def few_spans(numbers: Iterable[int], most: int) -> str:
-    return some(spans(numbers).split(","), most)
-
-
 def constructed_notice(how: str | None) -> str | None:
     return f"CONSTRUCTED: {how}" if how else None
 
@@ -49,7 +45,7 @@ def rehearsed(audit: Audit) -> str | None:
     meant = sorted(rank.number for rank in audit.rehearsal if rank.meant)
     ranks = [rank.rank for rank in audit.ranks] or meant[:1]
     noun = "rank" if len(ranks) == 1 else "ranks"
-    return f"{noun} {few_spans(ranks, 8)} of {audit.run.world_size}" if audit.rehearsal else None
+    return f"{noun} {spans(ranks, 8)} of {audit.run.world_size}" if audit.rehearsal else None
 
 
 def tally(findings: Iterable[Finding], has_gaps: bool) -> list[str]:
@@ -66,7 +62,7 @@ def reason(report: Report) -> str:
     if cast := rehearsed(report.audit):
         parts.append(f"in a rehearsal of {cast}")
     elif report.settings.ranks and report.missing_ranks and not report.precision_gaps:
-        recorded = few_spans((rank.rank for rank in report.audit.ranks), 4)
+        recorded = spans((rank.rank for rank in report.audit.ranks), 4)
         noun = "rank" if len(report.audit.ranks) == 1 else "ranks"
         parts.append(f"judged on {noun} {recorded} of {report.audit.run.world_size} only")
     if report.verdict == "pass":
@@ -101,7 +97,7 @@ def _notice(finding: Finding, has_ranks: bool) -> Notice:
         Fact("passes", ", ".join(name.title() for name in where.passes if name != "unknown")),
     ]
     if has_ranks:
-        place.append(Fact("ranks", few_spans(where.ranks, 12), in_full=few_spans(where.ranks, 120)))
+        place.append(Fact("ranks", spans(where.ranks, 12), in_full=spans(where.ranks, 120)))
     if finding.severity == "note":  # it takes one line
         message, place = f"{message} in {some(layers, 4)}" if layers else message, []
     facts = [

@@ -54,7 +54,7 @@ class Coverage:
             lack = f"Numbers were judged for {percent(self.share)} of the quantized GEMM work"
             lack += f", and a pass needs {LEAST_SHARE:.0%}"
         elif blind := self._blind_ranks:
-            lack = f"No numbers of rank {some(spans(blind).split(','), 8)} were judged"
+            lack = f"No numbers of rank {spans(blind, 8)} were judged"
             obstacles = [each for each in obstacles if any(g.rank in blind for g in each.gemms)]
         else:
             return
@@ -83,7 +83,7 @@ class Coverage:
         if 0 < len(passes) < len(OPERANDS):
             place = f"{' and '.join(map(str.title, passes))} in {place}"
         if len(ranks := {gemm.rank for gemm in gemms}) < len(self._audit.ranks):
-            place = f"{place} on rank {some(spans(ranks).split(','), 4)}"
+            place = f"{place} on rank {spans(ranks, 4)}"
         share = f"{obstacle.share:.0%}" if obstacle.share >= 0.01 else "under 1%"
         return f"of {place} ({share}): {obstacle.text}"
 

@@ -18,8 +18,7 @@ from fp4audit.render.html.heat_map import (
     map_of,
 )
 from fp4audit.render.marks import Mark, Marks, precision_name, urgency
-from fp4audit.render.summary import few_spans
-from fp4audit.wording import duration, fold, some
+from fp4audit.wording import duration, fold, some, spans
 
 _RANKS_IN_A_ROW, _MOST_RANK_ROWS = 64, 32
 
@@ -107,6 +106,6 @@ def _describe(sighting: _Sighting, has_ranks: bool) -> str:
         "by its operands" if gemm.inferred else None,
         f"({sighting.mark.name})" if sighting.mark else None,
         f"in {duration(gemm.gemm_us)}" if gemm.gemm_us else None,
-        f"on rank {few_spans(sighting.ranks, 4)}" if has_ranks else None,
+        f"on rank {spans(sighting.ranks, 4)}" if has_ranks else None,
     )
     return " ".join(filter(None, words))

@@ -13,9 +13,8 @@ from fp4audit.audit.lanes import COMMUNICATION, COMPUTE, IDLE
 from fp4audit.audit.model import ROLES, Timeline
 from fp4audit.render.document import Section
 from fp4audit.render.html.charts import Axis, precision_colour
-from fp4audit.render.summary import few_spans
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import duration
+from fp4audit.wording import duration, spans
 
 _MOST_ROWS = 8
 # Two ranks are alike if at no moment one is this share of a step ahead in any kind of work.
@@ -109,7 +108,7 @@ def _row(line: Timeline, others: list[int], longest_us: float) -> RankLanes:
         lanes.append(list(_shapes(line.communication, COMMUNICATION, slot_us)))
     pairs = zip(line.compute, line.communication or IDLE * slots, strict=False)
     idle = sum(pair == (IDLE, IDLE) for pair in pairs) / slots
-    label = f"rank {line.rank}" + (f" (alike: {few_spans(others, 3)})" if others else "")
+    label = f"rank {line.rank}" + (f" (alike: {spans(others, 3)})" if others else "")
     detail = f"{duration(line.duration_us)}, idle {idle:.0%}"
     return RankLanes(label, detail, round(longest_us / slot_us, 2), lanes)
 
