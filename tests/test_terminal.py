@@ -72,3 +72,11 @@ def test_wrapping_starts_no_workflow_command(tmp_path, columns):
 
     assert "\\::" in result.stdout
     assert not re.search(r"^\s*::|##\[", result.stdout, re.MULTILINE)
+
+
+def test_text_needs_nothing_that_draws_a_page():
+    result = fp4audit("report", real("deep"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+
+    imported = set(re.findall(r"(?m)\| +(\w+)$", result.stderr))
+    assert "rich" in imported
+    assert not imported & {"numpy", "jinja2"}

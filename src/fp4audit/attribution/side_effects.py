@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from fp4audit.audit.model import Note
 from fp4audit.guard.orders import DELETED, REPLACED, SAVED, SENT, STARTED, WRITTEN
 from fp4audit.probe.events import SkippedSave
-from fp4audit.readers.run_folder import RunFolder
 from fp4audit.wording import count, some
+
+if TYPE_CHECKING:  # it brings numpy, which merging saved audits does not need
+    from fp4audit.readers.run_folder import RunFolder
 
 _VERBS = {
     SAVED: "save",
@@ -21,7 +24,7 @@ _VERBS = {
 _MOST_IN_A_FOLDER = 3
 
 
-def side_effects(folder: RunFolder) -> Iterator[Note]:
+def side_effects(folder: "RunFolder") -> Iterator[Note]:
     manifest, ending = folder.manifest, folder.manifest.ending
     if ending.cut_off:
         harm = "" if manifest.plan.protected else " Whatever that was saving may be incomplete."

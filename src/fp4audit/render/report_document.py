@@ -1,11 +1,13 @@
 """Describes the report of `check` and `report`."""
 
+from collections.abc import Iterator
+
+from fp4audit.audit.model import Audit
 from fp4audit.checks import dgrad_slowdown, quantization_dominated
 from fp4audit.render import summary
 from fp4audit.render.document import Document, Section
 from fp4audit.render.facts import facts
-from fp4audit.render.html import audit_charts
-from fp4audit.render.layer_rows import layer_groups, layer_table
+from fp4audit.render.layer_rows import LayerGroup, layer_groups, layer_table
 from fp4audit.render.marks import Marks
 from fp4audit.render.step_gain import StepGain
 from fp4audit.verdict.judge import Report
@@ -26,14 +28,26 @@ def describe(report: Report) -> Document:
         report.verdict,
         summary.reason(report),
         [
-            lambda: audit_charts.charts(report, marks, groups),
+            lambda: _charts(report, marks, groups),
             Section("Layers by pass", table=layers, has_heading=False, is_folded=True),
             Section("The run", facts=figures, has_heading=False),
             Section("Does it pay?", facts=gain, has_heading=False),
-            lambda: audit_charts.evidence(audit, marks),
+            lambda: _evidence(audit, marks),
         ],
         summary.notices(report.findings, report.gaps, has_ranks=len(audit.ranks) > 1),
         tiles=[fact for fact in figures + gain if fact.figure],
         constructed=summary.constructed_notice(audit.run.constructed),
         terminal_lines=_MOST_LINES,
     )
+
+
+def _charts(report: Report, marks: Marks, groups: list[LayerGroup]) -> Iterator[Section]:
+    from fp4audit.render.html.audit_charts import charts  # brings numpy, which text does not need
+
+    return charts(report, marks, groups)
+
+
+def _evidence(audit: Audit, marks: Marks) -> Iterator[Section]:
+    from fp4audit.render.html.audit_charts import evidence
+
+    return evidence(audit, marks)
