@@ -1,11 +1,13 @@
 """What precision was asked of each GEMM."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Layer, Request
+from fp4audit.figures.costs import by_rank
 from fp4audit.policy.blocks import layers_at_the_ends
 from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, ROUTER, exemption, has_few_rows
 from fp4audit.policy.settings import Expectation, Settings
@@ -40,7 +42,8 @@ class Intent:
         self._ends = layers_at_the_ends(audit, ends["start_share"], ends["tail_share"])
         self._gemms = audit.gemms
         self._layers = {(layer.rank, layer.module): layer for layer in audit.layers}
-        self._last = _last_layers(audit)
+        self.by_rank: Mapping[int, list[Gemm]] = by_rank(audit.gemms)
+        self._last = _last_layers(audit, self.by_rank)
         self._is_stated = settings.expect is not None
         is_declared = any(layer.declared for layer in audit.layers)
         self._is_refined = bool(self._map or self._guards_heads or is_declared)
@@ -71,8 +74,8 @@ class Intent:
     @cached_property
     def _most_tokens(self) -> int:
         linear = {layer.module for layer in self._layers.values() if layer.kind == "linear"}
-        forward = (g for g in self._gemms if g.pass_ == "fprop" and g.module in linear)
-        return max((gemm.m or 0 for gemm in forward), default=0)
+        calls = set(map(attrgetter("module", "pass_", "m"), self._gemms))
+        return max((m or 0 for name, p, m in calls if p == "fprop" and name in linear), default=0)
 
     def is_head(self, gemm: Gemm) -> bool:
         layer = self.layer_of(gemm)
@@ -137,11 +140,15 @@ class Intent:
         return None
 
 
-def _last_layers(audit: Audit) -> dict[int, Layer]:
+def _last_layers(audit: Audit, gemms: Mapping[int, list[Gemm]]) -> dict[int, Layer]:
     """Each rank's last linear layer. What only a backward pass ran comes later, and is none."""
-    forward = {(g.rank, g.module) for g in audit.gemms if g.pass_ == "fprop"}
-    linear = (x for x in audit.layers if x.kind == "linear" and (x.rank, x.module) in forward)
-    return {layer.rank: layer for layer in linear}
+    last: dict[int, Layer] = {}
+    for layer in reversed(audit.layers):
+        if layer.rank not in last and layer.kind == "linear":
+            own = reversed(gemms.get(layer.rank, []))
+            if any(gemm.module == layer.module and gemm.pass_ == "fprop" for gemm in own):
+                last[layer.rank] = layer
+    return last
 
 
 def _runs_below(executed: str, requested: str | None) -> bool:

@@ -1,10 +1,9 @@
 """What a rule is given: an audit, the settings, and all that several rules derive from them."""
 
-from collections.abc import Mapping
 from functools import cached_property
 
 from fp4audit.audit import store
-from fp4audit.audit.model import Audit, Gemm, Rank
+from fp4audit.audit.model import Audit, Rank
 from fp4audit.figures import costs, ranks
 from fp4audit.figures.pace import Pace, paces
 from fp4audit.figures.whole_step import WholeStep, whole_step
@@ -25,7 +24,7 @@ class Case:
         self.intent = Intent(audit, settings)
         # Of the whole job; the verdict needs only those that were meant to be recorded.
         self.missing_ranks = missing_ranks(audit)
-        self.by_rank: Mapping[int, list[Gemm]] = costs.by_rank(audit.gemms)
+        self.by_rank = self.intent.by_rank
         self.stack = Stack(audit)
         self.waiver_advice = WaiverAdvice(audit)
 

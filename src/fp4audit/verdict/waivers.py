@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 from fp4audit.audit.model import Audit
 from fp4audit.patterns import Pattern, short_patterns
@@ -100,9 +101,9 @@ class WaiverAdvice:
     @cached_property
     def _passes(self) -> dict[str, set[str]]:
         passes = defaultdict(set)
-        for gemm in self._audit.gemms:
-            if gemm.module is not None:
-                passes[gemm.module].add(gemm.pass_)
+        for module, pass_ in set(map(attrgetter("module", "pass_"), self._audit.gemms)):
+            if module is not None:
+                passes[module].add(pass_)
         return passes
 
     def lines(self, rule: str, where: Where) -> list[str]:
