@@ -25,6 +25,7 @@ CHANGES = """
     echo new >draft; mv draft out/best.pt;      [ "$(cat out/best.pt)" = new ]
     truncate -s 2 out/data;                     [ "$(cat out/data)" = we ]
     sed -i s/weeks/days/ config;                grep -q days config
+    echo new >far/away/link;                    [ "$(cat far/away/link)" = new ]
     ln linked twin; echo new >twin
     echo new >latest/model; ln -sfn out latest; [ -e latest/last.pt ]
     chmod 600 config; chmod 700 out; touch -d 2001-01-01 linked out
@@ -45,6 +46,8 @@ CHANGES = """
 @in_each_phase
 def test_a_wrappers_changes_are_seen_and_do_not_last(phase, options):
     old("out/last.pt", "out/best.pt", "out/log", "out/data", "config", "linked", "step-1/model")
+    old("far/away/file", "near/by/target")
+    Path("far/away/link").symlink_to("../../near/by/target")
     Path("latest").symlink_to("step-1")
     before = state()
 
@@ -125,6 +128,23 @@ def test_a_data_set_that_is_opened_for_updating_is_copied_only_if_written():
     """
 
     check_to_its_end(python(job), env={"INODE": str(Path("train.bin").stat().st_ino)})
+
+    assert state() == before
+
+
+def test_numpy_and_dd_write_into_large_old_files():
+    old("first.bin", "second.bin", content=bytes(20 << 20))
+    before = state()
+    job = """
+        import numpy
+        with open("first.bin", "r+b") as file:
+            numpy.ones(2, "u1").tofile(file)
+            file.seek(0)
+            assert file.read(3) == b"\\1\\1\\0"
+    """
+    by_dd = "printf ab | dd of=second.bin conv=notrunc; [ $(head -c 2 second.bin) = ab ]"
+
+    check_to_its_end(python(job) + by_dd)
 
     assert state() == before
 

@@ -160,7 +160,9 @@ def _janitor(folder: Path, run_folder: str) -> Iterator[int]:
 def _guard(module: str) -> list[str]:
     """The command of one of the guard's programs. No module of the job's may shadow ours."""
     code = f"from fp4audit.guard.{module} import main; main(*sys.argv[1:])"
-    return [sys.executable, "-I", "-S", "-c", f"import sys; sys.path.append({_PACKAGES!r}); {code}"]
+    bytecode = [f"-Xpycache_prefix={sys.pycache_prefix}"] if sys.pycache_prefix else []
+    python = [sys.executable, "-I", "-S", *bytecode]
+    return [*python, "-c", f"import sys; sys.path.append({_PACKAGES!r}); {code}"]
 
 
 def _refusal(why: str) -> InputError:

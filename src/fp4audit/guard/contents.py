@@ -27,6 +27,9 @@ _SMALL_BYTES, _BUDGET_BYTES = 1 << 16, 1 << 24
 _DATABASE_BYTES, _DATABASE_START = 1 << 30, b"SQLite format 3"
 _MAP_TYPE, _MAP_NORESERVE = 0xF, 0x4000
 _LOCKS = (fcntl.F_SETLK, fcntl.F_SETLKW, fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
+_DUPLICATING = {fcntl.F_DUPFD: 0, fcntl.F_DUPFD_CLOEXEC: os.O_CLOEXEC}
+# Python keeps a duplicate for each map, and a data set may have thousands.
+_FIRST_FOR_DUPLICATES = WATCHED_DESCRIPTORS[len(WATCHED_DESCRIPTORS) // 2]
 # In /proc/PID/pagemap: a page is present or swapped out, and it is the file's own.
 _PAGE_IS_HELD, _PAGE_IS_FILES = 3 << 62, 1 << 61
 
@@ -70,21 +73,36 @@ class Contents:
         """Before a write to a borrowed file, put the job's copy behind the descriptor."""
         if (original := self._borrowed(call)) is None:
             return
-        position, flags = call.state_of(call["fd"])
-        with open(self._copy(original).open(flags | os.O_RDWR), "rb", buffering=0) as file:
-            file.seek(position)
-            call.swap(call["fd"], file.fileno())
+        copy = self._copy(original)
+        for number in {call["fd"], *WATCHED_DESCRIPTORS}:
+            if self._borrowed(call, number) == original:
+                position, flags = call.state_of(number)
+                with open(copy.open(flags | os.O_RDWR), "rb", buffering=0) as file:
+                    file.seek(position)
+                    call.swap(number, file.fileno())
+
+    def lend_again(self, call: Call, flags: int = 0) -> Descriptor | None:
+        """Answer `dup` with a descriptor whose writes are seen too, while there are enough."""
+        original, number = self._borrowed(call), _watched_number(call)
+        if original is None or number is None or number < _FIRST_FOR_DUPLICATES:
+            return None
+        position, own_flags = call.state_of(call["fd"])
+        borrowed = os.open(call.link_to(call["fd"]), own_flags)
+        os.lseek(borrowed, position, os.SEEK_SET)
+        return Descriptor(borrowed, flags, number)
 
     def duplicate(self, call: Call) -> None:
         """The filter cannot watch the new number. `touch` only moves a file to standard input."""
         if call["new_fd"] != 0:
             self.write(call)
 
-    def fcntl(self, call: Call) -> int | None:
+    def fcntl(self, call: Call) -> int | Descriptor | None:
         if (original := self._borrowed(call)) is None:
             return None
         if call["command"] == fcntl.F_GETFL:
             return call.state_of(call["fd"])[1] & ~os.O_CLOEXEC | os.O_RDWR
+        if call["command"] in _DUPLICATING:
+            return self.lend_again(call, _DUPLICATING[call["command"]])
         if call["command"] in _LOCKS:
             (kind,) = struct.unpack("h", call.read(call["buffer"], 2))
             if kind == fcntl.F_WRLCK or original in self._view.copies:
@@ -118,11 +136,11 @@ class Contents:
                         offset = copy.seek(address + to_offset)
                         copy.write(call.read(address, min(mmap.PAGESIZE, size - offset)))
 
-    def _borrowed(self, call: Call) -> str | None:
+    def _borrowed(self, call: Call, number: int | None = None) -> str | None:
         if not self._lent:
             return None
         try:
-            status = os.stat(call.link_to(call["fd"]))
+            status = os.stat(call.link_to(number or call["fd"]))
         except FileNotFoundError:
             return None
         return self._lent.get((status.st_dev, status.st_ino))

@@ -124,6 +124,7 @@ SYSCALLS = {
     "sendfile": Syscall(40, 71, "write", "fd", only_if=_WATCHED),
     "splice": Syscall(275, 76, "write", "_ _ fd", only_if=_WATCHED),
     "copy_file_range": Syscall(326, 285, "write", "_ _ fd", only_if=_WATCHED),
+    "dup": Syscall(32, 23, "lend_again", "fd", only_if=_WATCHED),
     "dup2": Syscall(33, None, "duplicate", "fd new_fd", only_if=_WATCHED),
     "dup3": Syscall(292, 24, "duplicate", "fd new_fd", only_if=_WATCHED),
     "fcntl": Syscall(72, 25, "fcntl", "fd command buffer", only_if=_WATCHED),

@@ -62,6 +62,8 @@ class View:
                 target = os.readlink(place.location)
                 if folder.startswith("/proc/") and not (waiting or _is_a_name(target)):
                     return self.opened(place.slot)
+                if not (waiting or folder.startswith(("/proc/", "/dev"))):
+                    self.names.add(name)  # what it leads to may be about to change
                 waiting += _components(target)
                 folder = "/" if target.startswith("/") else folder
             elif not waiting:
