@@ -44,24 +44,19 @@ def build():
 
 def train(results: Path) -> None:
     optimizer, loss_of = build()
-    from fp4audit_probe.frameworks import aten, c10d
     from fp4audit_probe.install import probe
 
     def step(sequences: int, is_recorded: bool) -> tuple[float, int]:
         """Its milliseconds, and the collectives that the probe saw."""
-        for library in [each for each in aten._LIBRARIES if each.ns == "c10d"]:
-            library._destroy()
-            aten._LIBRARIES.remove(library)
-        if is_recorded:
-            c10d.attach(probe, None)
+        (probe.collectives.hooks.apply if is_recorded else probe.collectives.hooks.undo)()
         started = time.perf_counter()
         (loss := loss_of(sequences)).backward()
-        calls = len(probe.collectives._sent)
+        calls = len(probe.collectives._sent.running)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
         milliseconds = (time.perf_counter() - started) * 1e3
-        assert probe.schedule.tracing and bool(calls) == is_recorded
+        assert probe.schedule.window.is_traced and bool(calls) == is_recorded
         return milliseconds, calls
 
     def pair(sequences: int, number: int) -> tuple[float, float, int]:

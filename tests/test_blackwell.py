@@ -14,7 +14,7 @@ from constructed import QKV, on_blackwell, row
 from support import fp4audit, report_on
 
 from fp4audit.audit import store
-from fp4audit.probe.frameworks.recipes import describe_recipe
+from fp4audit.probe.backends.recipes import describe_recipe
 
 GROUPS = {"experts": 2, "fused_experts": 2, "fused_delayed": 2, "fused_dense": 1}
 replayed = functools.cache(judged)

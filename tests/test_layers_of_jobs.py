@@ -226,7 +226,7 @@ def test_torchtitans_tail_is_meant_and_its_chunked_loss_counts_once(check):
     ],
 )
 def test_a_triton_kernel_is_read_from_constructed_instructions(instruction, precision):
-    from fp4audit.probe.frameworks.triton import precision_of
+    from fp4audit.probe.backends.triton import precision_of
 
     assert precision_of(instruction, is_bfloat=False) == precision
 

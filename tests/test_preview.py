@@ -97,22 +97,27 @@ def test_a_token_counts_once_however_many_experts_see_it(tmp_path):
     assert result.json["tokens"] == 256
 
 
-def test_a_function_is_read_where_torch_applies_it_natively(tmp_path):
-    script = """
-        import runpy, torch
-        torch.autograd.Function.apply = torch._C._FunctionBase.__dict__["apply"]
-        runpy.run_path({!r})
-    """
+def test_a_function_may_do_what_it_likes_with_its_input(tmp_path):
     twins, line = (JOBS / "twins.py").read_text(), "        return in_fp8(x, weight.T)"
     scaling = write(tmp_path, "scaling.py", twins.replace(line, f"        x = 2 * x\n{line} / 2"))
 
-    found, scaled = (
-        layers(preview(tmp_path, write(tmp_path, "train.py", dedent(script).format(str(job)))))
-        for job in (JOBS / "twins.py", scaling)
-    )
+    found = layers(preview(tmp_path, scaling))
 
     assert found["fp8"]["impact"] == pytest.approx(found["plain"]["impact"], rel=1e-3)
-    assert (scaled["fp8"]["impact"], scaled["fp8"]["unjudged"]) == (None, "operands")
+
+
+def test_a_saved_preview_is_shown_again_and_is_no_pass(tmp_path):
+    first = preview(tmp_path, "--recipe", "fp8", "--save", "p.fp4audit", MODEL, "never_stepped")
+
+    again = preview(tmp_path, "p.fp4audit")
+    more = preview(tmp_path, "--keep", 100, "p.fp4audit")
+    other = preview(tmp_path, "--recipe", "nvfp4", "p.fp4audit")
+    judged = fp4audit("report", "--format", "json", "p.fp4audit", cwd=tmp_path)
+
+    assert (again.code, again.json) == (0, first.json)
+    assert len(more.json["kept"]["modules"]) == 6 > len(first.json["kept"]["modules"])
+    assert (other.code, "a preview of fp8" in other.json["error"]) == (2, True)
+    assert (judged.code, judged.gaps.startswith("This is a preview")) == (3, True)
 
 
 def test_ranks_add_up(once, tmp_path):
@@ -209,8 +214,8 @@ def test_a_step_that_shows_nothing_gives_no_choice(tmp_path, ending, told):
 
     assert (result.code, result.json["complete"], result.json["impact"]) == (3, False, None)
     assert told in result.gaps
-    assert not (tmp_path / "keep.toml").exists()
-    assert "there is no keep.toml" in result.stderr
+    assert (tmp_path / "keep.toml").read_text().endswith("earlier")
+    assert "nothing was written to keep.toml" in result.stderr
 
 
 def test_an_activation_in_a_freed_weights_memory_is_no_weight(tmp_path):

@@ -11,7 +11,8 @@ import pytest
 pytest.importorskip("torch")
 
 
-from fp4audit.probe.events import Note, Plan, Problem, Scope
+from fp4audit.probe.events import MEASURED, Note, Plan, Problem, Scope
+from fp4audit.probe.instrument import Step, Window
 from fp4audit.probe.instruments import references
 from fp4audit.probe.instruments.casts import Casts
 from fp4audit.probe.instruments.gemms import Call, Gemms
@@ -41,7 +42,8 @@ def run(tmp_path, monkeypatch):
     written = []
     monkeypatch.setattr(record, "write", written.append)
     profiler = SimpleNamespace(push=lambda label: None, pop=lambda: None)
-    gemms = Gemms(record, profiler, Layers(), Casts(profiler))
+    gemms = Gemms(record, profiler, Layers(), Casts(record, profiler))
+    gemms.attach(Window(MEASURED, 1, [gemms]), Step(1, 1, False, True))
     for index, (precision, k, n) in enumerate(LAYERS):
         layer = gemms.layers.get("linear", None, str(index), k, n)
         forward = Forward(layer, 256, k, n, Scope("on", "Float8CurrentScaling"), None)

@@ -9,14 +9,14 @@ from typing import Any
 def step() -> None:
     """Mark the end of a training step. After the last one that is needed, raises SystemExit."""
     if probe := _probe():
-        probe.hooks.guarded(probe.boundaries.marked)
+        probe.step_hooks.guarded(probe.boundaries.marked)
 
 
 @contextmanager
 def training() -> Iterator[None]:
     """Enclose the training loop: from here on only `step()` ends a step, and counting restarts."""
     if probe := _probe():
-        probe.hooks.guarded(probe.boundaries.expect_marks)
+        probe.step_hooks.guarded(probe.boundaries.expect_marks)
     yield
 
 

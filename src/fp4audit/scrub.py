@@ -86,8 +86,8 @@ def _scrub(run: RunFolder, target: Path, secrets: set[str]) -> None:
             for event in told:
                 event.message = without_paths(event.message, secrets=secrets)
         # The manifest has what these two tell, without folders and secrets.
-        kinds = (k for k in events.EVENTS.values() if k not in (events.Wrote, events.Uncaught))
-        lines = (event.encode() for kind in kinds for event in record.of(kind))
+        private = (events.Wrote, events.Uncaught)
+        lines = (event.encode() for event in record.in_order if not isinstance(event, private))
         (target / f"{record.pid}{events.RECORD_SUFFIX}").write_text("".join(lines))
     quotes = te_log.pick_lines(run.job_output())
     lines = (f"{without_secrets(each.text, secrets)}\n" * each.times for each in quotes)

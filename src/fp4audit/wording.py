@@ -28,6 +28,11 @@ def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
+def give_or_take(figure: str, spread: float | None) -> str:
+    """A figure with its spread, which is a share of it: "54.1 ms ±0.4%"."""
+    return figure if spread is None else f"{figure} ±{spread:.1%}"
+
+
 def some(items: Iterable[str], most: int = 3) -> str:
     """The first few distinct items, and how many more there are."""
     distinct = list(dict.fromkeys(items))

@@ -9,11 +9,10 @@ calls that need Blackwell are replaced by reference arithmetic on the libraries'
 `STAND_IN_FAULT=wgrad` leaves the Hadamard transform out of one of Wgrad's two operands.
 """
 
-import sys
 from functools import partial
 from importlib import import_module
 
-from fp4audit.probe.imports import ImportWatcher
+from fp4audit.probe.imports import when_imported
 
 _TE, _AO = "transformer_engine.pytorch", "torchao.prototype"
 # The module to wait for, the file here, and its function of that module.
@@ -35,7 +34,5 @@ def load_plugins():
     def install(file, function, module):
         getattr(import_module(f".{file}", __package__), function)(module)
 
-    watcher = ImportWatcher()
     for name, file, function in _SUBSTITUTES:
-        watcher.when_imported(name, partial(install, file, function))
-    sys.meta_path.insert(0, watcher)
+        when_imported(name, partial(install, file, function))

@@ -52,7 +52,7 @@ def test_fp8_equals_transformer_engines_kernels(x, dimensions):
     import transformer_engine.pytorch as te
     import transformer_engine_torch as tex
 
-    from fp4audit.probe.frameworks.te_originals import scheme_of
+    from fp4audit.probe.operands.te import scheme_of
 
     e4m3, usage = tex.DType.kFloat8E4M3, {"rowwise": True, "columnwise": False}
     if dimensions:

@@ -31,7 +31,7 @@ def make_quantizer(kind, **usage):
 def test_format_and_shape(kind, expected, rowwise, columnwise, shape, internal, recwarn):
     import torch
 
-    from fp4audit.probe.frameworks.te_storage import read_operand
+    from fp4audit.probe.backends.te_storage import read_operand
 
     quantizer = make_quantizer(kind, rowwise=rowwise, columnwise=columnwise)
     quantizer.internal = internal

@@ -1,5 +1,7 @@
 """The collectives of a probed process: counted by the probe, and timed by the trace."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fp4audit.attribution.calls import Attributor
@@ -14,7 +16,7 @@ def of_process(
     attributor: Attributor,
     traffic: Traffic,
     measured: list[int],
-    window: tuple[int, int] | None,
+    span: tuple[int, int] | None,
 ) -> list[Collective]:
     """Over the measured steps; without any, over all that was recorded."""
     trace, flows = attributor.trace, _flows(record, measured)
@@ -23,11 +25,13 @@ def of_process(
         served = [flows[site] for site in sites if site in flows]
         if any(flow.call.on_gpu for flow in served):
             on_gpu[index] = served
-        elif window is None or window[0] <= trace.ranges.start[index] < window[1]:
+        elif span is None or span[0] <= trace.ranges.start[index] < span[1]:
             on_host[index] = served
     if on_host:
         traffic.add_host_time(list(on_host.values()), np.array(list(on_host)))
-    return traffic.rows(record.rank, len(measured), flows.values(), on_gpu)
+    rows = traffic.rows(record.rank, len(measured), flows.values(), on_gpu)
+    number = next(map(record.window_of, record.of(events.Traffic)), None)
+    return [replace(row, window=number) for row in rows]
 
 
 def _flows(record: ProcessRecord, measured: list[int]) -> dict[int, Flow]:

@@ -22,7 +22,7 @@ from fp4audit.capture.run_folder import (
 )
 from fp4audit.data import load_rules
 from fp4audit.guard.orders import STARTED
-from fp4audit.probe.events import Finished
+from fp4audit.probe.events import Finished, Step
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder
 from fp4audit.wording import some
 
@@ -48,11 +48,17 @@ _PATIENCE_ADVICE = (
 
 
 def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> None:
-    """Put the gaps that explain the others first."""
+    """Add the gaps that explain the others, before those."""
     manifest = folder.manifest
     plan, ending, gpu_problem = manifest.plan, manifest.ending, manifest.gpu_problem
     steps = min((record.step_count for record in trainers), default=0)
-    causes = list(early_end(folder, steps))
+    causes = list(_early_end(folder, steps))
+    audit.notes += side_effects(folder)
+    if plan.preview:
+        # A script need not step its optimizer: one backward pass is enough.
+        has_run = audit.previews or any(record.of(Step) for record in folder.records)
+        audit.gaps[:0] = [] if has_run and ending.has_exited_well else causes
+        return
     has_ended_well = not causes
     has_crashed = ending.reason == "exited" and (ending.exit_code or ending.hidden_failure)
     if ending.profiler_failure:
@@ -67,13 +73,12 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
             f"The job ended by itself after {steps} steps; a full audit takes {plan.total_steps}."
         )
         audit.notes.append(Note(message))
-    audit.notes += side_effects(folder)
     audit.gaps[:0] = causes
 
 
-def early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
+def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
     plan, ending, files = folder.manifest.plan, folder.manifest.ending, folder.manifest.files
-    when = f"after {steps} of {plan.total_steps} steps"
+    when = f"after {steps} of {max(steps, plan.total_steps)} steps"
     if not ending.has_started:
         yield Gap(*_REFUSALS[ending.reason])
     elif ending.reason == "interrupted":

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fp4audit.attribution.collectives import of_process
 from fp4audit.attribution.diagnosis import diagnose
 from fp4audit.attribution.gemm_rows import gemm_rows
 from fp4audit.attribution.merge import add_new, merge
+from fp4audit.attribution.previews import previews
 from fp4audit.attribution.rehearsal import add_rehearsal
 from fp4audit.attribution.samples import add_samples
 from fp4audit.attribution.step_timeline import TimelineBuilder
@@ -26,6 +28,7 @@ from fp4audit.kernels.classifier import Classifier
 from fp4audit.probe import events
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
+from fp4audit.readers.trace import Trace
 
 _MOST_CALLS_WITHOUT_KERNELS = 0.05
 
@@ -43,12 +46,20 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit.run.versions |= manifest.versions
     audit.run.constructed = manifest.constructed
     audit.options.append(model.NUMBERS_ASKED[manifest.plan.numerics])
-    attributors = _attributors(audit, folder, classifier)
+    if recipe := manifest.plan.preview:
+        audit.options.append(model.Option(model.PREVIEW, recipe))
+    attributors, untraced = (
+        _attributors(audit, folder, classifier),
+        Attributor(Trace.empty(), classifier),
+    )
     for record in trainers or folder.records:
         add_new(audit, _declarations(audit.run, record))
     for record in trainers:
         attributor = next((a for a in attributors if record.pid in a.trace.ranges.process), None)
-        _add_rank(audit, record, attributor, manifest.plan)
+        if attributor is None and not recipe:
+            message = f"The profiler recorded nothing of rank {record.rank}."
+            audit.gaps.append(Gap(message, "Run `fp4audit doctor`."))
+        _add_rank(audit, record, attributor or untraced, manifest.plan)
     stepped = [record.rank for record in folder.records if record.steps]
     if len(stepped) > len(set(stepped)):
         audit.gaps.append(
@@ -112,54 +123,51 @@ def _declarations(run: Run, record: ProcessRecord) -> Audit:
 
 
 def _add_rank(
-    audit: Audit, record: ProcessRecord, attributor: Attributor | None, plan: events.Plan
+    audit: Audit, record: ProcessRecord, attributor: Attributor, plan: events.Plan
 ) -> None:
     rank = Rank(record.rank, allocator_peak_bytes=record.process.allocator_peak_bytes)
     audit.ranks.append(rank)
-    timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
-    norms = _gradient_norms(record)
-    audit.steps += [
-        model.Step(
-            rank.rank,
-            record.as_counted(step.number),
-            step.phase,
-            *timings.get(step.number, (None, None)),
-            norms.get(step.number),
-        )
-        for step in record.steps
-    ]
+    audit.steps += _steps(record)
     audit.attention += [model.Attention(rank.rank, **vars(e)) for e in record.of(events.Attention)]
     for unused in record.of(events.UnusedWeights)[-1:]:
         audit.unused_weights += [model.UnusedWeight(rank.rank, name) for name in unused.modules]
-    if attributor is None:
-        audit.gaps.append(
-            Gap(f"The profiler recorded nothing of rank {rank.rank}.", "Run `fp4audit doctor`.")
-        )
-        return
-    step_ends = attributor.step_ends(record.pid)
-    measured = [step for step in record.measured_steps if {step - 1, step} <= step_ends.keys()]
-    window = (step_ends[measured[0] - 1], step_ends[measured[-1]]) if measured else None
-    if record.measured_steps and not measured:
+    step_ends, measured, span = attributor.step_ends(record.pid), record.measured_steps, None
+    if traced := [step for step in measured if {step - 1, step} <= step_ends.keys()]:
+        measured, span = traced, (step_ends[traced[0] - 1], step_ends[traced[-1]])
+    elif measured and len(attributor.trace.ranges):
         audit.gaps.append(Gap(f"The trace holds none of rank {rank.rank}'s measured steps."))
-    found = attributor.attribute(record.pid, window, is_alone=bool(record.of(events.Rehearsing)))
+        measured = []
+    found = attributor.attribute(record.pid, span, is_alone=bool(record.of(events.Rehearsing)))
     rank.steps = len(measured)
-    layers = layers_of(record)
-    gemms = gemm_rows(record, layers, attributor, found)
+    layers = _layers(record)
+    gemms = gemm_rows(record, layers, measured, attributor, found)
     audit.gemms += gemms
     in_window = {gemm.module for gemm in gemms}
     owners = (layer for layer in layers.values() if layer.kind != events.COMMUNICATOR)
     audit.layers += [layer for layer in owners if layer.module in in_window]
     traffic = Traffic(attributor.trace, found.kernels, found.roles)
-    audit.collectives += of_process(record, attributor, traffic, measured, window)
-    steps = {record.as_counted(step): (step_ends[step - 1], step_ends[step]) for step in measured}
+    audit.collectives += of_process(record, attributor, traffic, measured, span)
+    steps = {record.as_counted(step): (step_ends[step - 1], step_ends[step]) for step in traced}
     builder = TimelineBuilder(attributor.trace, found.kernels, found.roles, gemms, traffic.purposes)
     audit.timelines += builder.of_middle_step(rank.rank, steps)
     if plan.numerics:
         audit.numerics += numerics.numbers(record, layers, gemms)
         audit.updates += numerics.updates(record, layers)
+    if plan.preview:
+        audit.previews += previews(record, layers)
     if len(found.kernels):
         _add_kernels(audit, rank, attributor, found)
         audit.gaps += _lost_calls(record, found)
+
+
+def _steps(record: ProcessRecord) -> Iterator[model.Step]:
+    timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
+    windows = {each.number: record.window_of(each) for each in record.of(events.Step)}
+    norms = _gradient_norms(record)
+    for step in record.steps:
+        number = step.number
+        figures = (*timings.get(number, (None, None)), norms.get(number), windows[number])
+        yield model.Step(record.rank, record.as_counted(number), step.phase, *figures)
 
 
 def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attribution) -> None:
@@ -171,7 +179,7 @@ def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attrib
     audit.kernels += kernel_totals(trace, attributor.classes, found.kernels, found.roles, rank.rank)
 
 
-def layers_of(record: ProcessRecord) -> dict[int, model.Layer]:
+def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
     states = _gradient_states(record.of(events.Gradients))
     layers = {}
     for facts in map(asdict, record.of(events.Layer)):

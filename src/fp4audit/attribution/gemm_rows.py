@@ -27,8 +27,13 @@ class _Row:
 
 
 def gemm_rows(
-    record: ProcessRecord, layers: dict[int, Layer], attributor: Attributor, found: Attribution
+    record: ProcessRecord,
+    layers: dict[int, Layer],
+    measured: list[int],
+    attributor: Attributor,
+    found: Attribution,
 ) -> list[Gemm]:
+    """The probe's record gives the rows. The trace adds kernels and times, and any stray GEMM."""
     sites = Sites(record, layers)
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     for call in found.calls:
@@ -38,7 +43,8 @@ def gemm_rows(
             row.sites.append(site)
             row.calls.append(call)
     executed_keys = {key for key, _ in rows}
-    for number, launches in found.launches.items():
+    # The first format of run folders left the counting to the trace.
+    for number, launches in (record.calls_in(measured) or found.launches).items():
         if (site := sites.by_id.get(number)) and sites.key(site) not in executed_keys:
             rows[sites.key(site), None].sites += [site] * launches
     for site in sites.new_after_the_trace([row.sites[0] for row in rows.values()]):
@@ -48,6 +54,7 @@ def gemm_rows(
     for row in sorted(rows.values(), key=lambda row: (row.sites[0].layer, row.sites[0].id)):
         site = row.sites[-1]
         gemm = _summarize(record, layers.get(site.layer), attributor, row)
+        gemm.window = record.window_of(site)
         gemm.forward_only = sites.is_forward_only(site)
         gemm.overlapped = site.overlapped or communication.overlaps(row.calls)
         if step := sites.changed_in(site):
@@ -55,7 +62,8 @@ def gemm_rows(
         gemms.append(gemm)
     stray = list(_stray_rows(record, attributor, found.stray_gemms))
     # torch.profiler does not tie a graph's kernels to their capture, so they look like strays.
-    if any(site.captured for site in sites.by_id.values()) and not any(g.captured for g in gemms):
+    has_graphs = any(site.captured for site in sites.by_id.values())
+    if has_graphs and not any(gemm.captured and gemm.kernel for gemm in gemms):
         stray = [replace(gemm, captured=True) for gemm in stray]
     return gemms + stray
 

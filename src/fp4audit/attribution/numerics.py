@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from fp4audit.audit.model import OPERANDS, Gemm, Layer, Numbers, Update
 from fp4audit.precision import is_low
@@ -34,7 +34,7 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
         if module in linear and pass_ in OPERANDS and is_low(gemm.dispatched):
             if module in does_more:
                 rows[key] = Numbers(gemm.rank, *key, "not-a-product")
-            elif own := [_row(gemm.rank, module, look) for look in looks.get(key, [])]:
+            elif own := [_row(record, module, look) for look in looks.get(key, [])]:
                 rows[key] = max(own, key=_excess)
             else:
                 rows[key] = Numbers(
@@ -52,21 +52,23 @@ def updates(record: ProcessRecord, layers: dict[int, Layer]) -> list[Update]:
             each.holder,
             each.learning_rate,
             each.copies_moved,
+            record.window_of(each),
         )
         for each in record.of(events.Update)
         if (layer := layers.get(each.layer)) and not layer.frozen
     ]
 
 
-def _row(rank: int, module: str, look: events.Numbers) -> Numbers:
+def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
+    row = Numbers(record.rank, module, look.pass_, window=record.window_of(look))
     figures = {name: value for name, value in look.figures.items() if name in _FIGURES}
     if look.unjudged or not look.figures.get("size") or figures.get("recipe_error") is None:
-        return Numbers(rank, module, look.pass_, look.unjudged or "no-signal")
-    if figures.get("error") is None:
-        figures["error"] = math.inf
-    return Numbers(
-        rank, module, look.pass_, None, **figures, lone_hadamard="lone_hadamard" in look.figures
-    )
+        return replace(row, unjudged=look.unjudged or "no-signal")
+    for name, value in figures.items():
+        setattr(row, name, value)
+    row.error = math.inf if row.error is None else row.error
+    row.lone_hadamard = "lone_hadamard" in look.figures
+    return row
 
 
 def _excess(row: Numbers) -> float:

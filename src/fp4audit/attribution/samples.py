@@ -18,8 +18,9 @@ def add_samples(audit: Audit, trainers: list[ProcessRecord], manifest: Manifest)
         readings = [r for r in manifest.readings if r.gpu_uuid == record.process.gpu_uuid]
         pid = _pid_for_nvml(record, readings)
         rank.shares_gpu = _shares_gpu(record, trainers, readings)
-        # After the last step, the probe's own reference timings use the GPU.
-        until = steps[-1].time if steps and has_finished else float("inf")
+        # After the inspected step, the probe's own reference timings use the GPU.
+        audited = [step for step in steps if step.count <= manifest.plan.total_steps]
+        until = audited[-1].time if audited and has_finished else float("inf")
         samples = [
             Sample(
                 rank.rank,

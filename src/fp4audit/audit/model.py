@@ -2,6 +2,7 @@
 
 Each class is a table of the audit file, and each field a column. Times are microseconds. A table or
 column that the first format lacked follows the others, with a default and the format that added it.
+A `window` is the number of the probe's window that a row comes from, counted from 1.
 """
 
 from collections.abc import Iterable
@@ -71,6 +72,7 @@ class Step:
     duration_us: float | None = None
     loss: float | None = None  # the sum of the scalars that backward was called on
     gradient_norm: float | None = field(default=None, metadata=_V3)  # of its linear layers
+    window: int | None = field(default=None, metadata=_V4)
 
 
 @dataclass(slots=True)
@@ -138,6 +140,7 @@ class Gemm:
     untraced: bool = field(default=False, metadata=_V2)  # seen only after the trace had ended
     # The parts of the NVFP4 recipe that its quantizers left out, separated by spaces.
     lacks: str | None = field(default=None, metadata=_V3)
+    window: int | None = field(default=None, metadata=_V4)
 
     @property
     def lost_its_layer(self) -> bool:
@@ -308,6 +311,7 @@ class Numbers:
     right_headroom: float | None = None
     right_scale: float | None = None
     lone_hadamard: bool = False  # the quantizer of just one operand applies the transform
+    window: int | None = field(default=None, metadata=_V4)
 
     @property
     def operands(self) -> tuple["Operand", "Operand"]:
@@ -339,6 +343,7 @@ class Update:
     holder: str
     learning_rate: float  # in the last step: of their group, the slowest copy, or else any
     copies_moved: float | None = None  # relative to their size
+    window: int | None = field(default=None, metadata=_V4)
 
 
 @dataclass(slots=True)
@@ -361,6 +366,7 @@ class Collective:
     total_us: float | None = None
     exposed_us: float | None = None  # while nothing was computed
     group_stride: int | None = None  # the distance between its group's first two ranks
+    window: int | None = field(default=None, metadata=_V4)
 
     @property
     def modules(self) -> list[str]:
@@ -392,6 +398,33 @@ class RehearsedRank:
     stage: int | None = None  # where the framework declares it
 
 
+@dataclass(slots=True)
+class Previewed:
+    """What a recipe would do to a linear layer. Sizes are sums of squares."""
+
+    rank: int
+    module: str
+    steps: int  # that the job took
+    most_rows: int  # of its largest call
+    groups: int
+    forward_only: bool
+    tokens: int
+    seen_tokens: int  # those that were emulated
+    gradient: float  # the size of its output's gradient
+    seen_gradient: float
+    impact: float  # the size of the seen tokens' changes in the loss
+    loss_unit: float  # if it gives logits: labels, times the square of one's weight in the loss
+    errors: dict[str, list[float]]  # by pass: the size of the error, and of the exact product
+    is_of_labels: bool  # its output's gradient is like that of cross-entropy
+    looks_fresh: bool
+    unseen: str | None  # why a call could not be seen: a table of rules/preview.toml
+    path_in_stage: str | None  # where a pipeline stage numbers its blocks from 0
+
+
+# The option that holds the recipe of a preview.
+PREVIEW = "fp4audit.preview"
+
+
 @dataclass
 class Audit:
     run: Run
@@ -417,6 +450,11 @@ class Audit:
     collectives: list[Collective] = field(default_factory=list, metadata=_V3)
     timelines: list[Timeline] = field(default_factory=list, metadata=_V3)
     rehearsal: list[RehearsedRank] = field(default_factory=list, metadata=_V3)
+    previews: list[Previewed] = field(default_factory=list, metadata=_V4)
+
+    @property
+    def previewed_recipe(self) -> str | None:
+        return next((option.value for option in self.options if option.name == PREVIEW), None)
 
     def has_measured(self, steps: int) -> bool:
         """Whether some rank was recorded, and each for at least so many steps."""

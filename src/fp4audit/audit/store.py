@@ -14,6 +14,8 @@ from operator import add, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from fp4audit import limits, sqlite_file
 from fp4audit.audit.model import OPERANDS, PASSES, ROLES, Audit, Run
 from fp4audit.errors import InputError
@@ -206,10 +208,16 @@ def _value(table: str, column: _Column, stored: Any) -> object:
     value = bool(value) if column.kind is bool and isinstance(value, int) else value
     if value is None and column.is_optional:
         return None
-    texts = value if isinstance(value, dict) and column.field.type == dict[str, str] else {}
-    if type(value) is not column.kind or set(map(type, texts.values())) - {str}:
+    if type(value) is not column.kind or not _has_sound_items(value, column):
         raise ValueError(f"{table}.{column.name} holds a value of the wrong type")
     allowed = _ALLOWED.get(column.name, range(_LARGEST) if column.kind is int else (value,))
     if value not in _ALLOWED.get(f"{table}.{column.name}", allowed):
         raise ValueError(f"{table}.{column.name} holds the impossible value {value!r:.40}")
     return sys.intern(value) if isinstance(value, str) else value
+
+
+def _has_sound_items(value: object, column: _Column) -> bool:
+    try:
+        return column.kind is not dict or msgspec.convert(value, column.field.type) is not None
+    except msgspec.ValidationError:
+        return False

@@ -13,14 +13,23 @@ from typing import BinaryIO
 
 import fp4audit.probe
 from fp4audit.capture import nsys
+from fp4audit.capture.dead_ends import DeadEnds
 from fp4audit.capture.file_names import shareable_changes
-from fp4audit.capture.futility import Futility
 from fp4audit.capture.last_words import hidden_failure, read_ending
 from fp4audit.capture.processes import OUTER_VARIABLE, JobProcesses, pid_is_alive, wait_until
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.protection import Protection
 from fp4audit.capture.redaction import shareable_command, without_paths
-from fp4audit.capture.run_folder import ABANDONED, JOB_LOG, PROFILER_LOG, REFUSED, UNGUARDED, Ending
+from fp4audit.capture.run_folder import (
+    ABANDONED,
+    JOB_LOG,
+    NSYS_EXPORT,
+    NSYS_REPORT,
+    PROFILER_LOG,
+    REFUSED,
+    UNGUARDED,
+    Ending,
+)
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
 from fp4audit.probe.events import DIVERTED, PLAN_VARIABLE, Plan
@@ -71,7 +80,7 @@ def run_job(
             code = protection.exit_code() if protection else None
             return root.poll() if code is None else code
 
-        futility = Futility(processes, progress, timeout_s, has_gpu)
+        dead_ends = DeadEnds(processes, progress, timeout_s, has_gpu)
         deadline = time.monotonic() + timeout_s
 
         def look() -> str | None:
@@ -92,7 +101,7 @@ def run_job(
                 is_left = any(map(pid_is_alive, progress.multiplying))
                 return ABANDONED if is_left and _number_in(folder / _EXIT_CODE) == 0 else "exited"
             is_late = time.monotonic() > deadline
-            return "interrupted" if interrupted else "timeout" if is_late else futility.reason()
+            return "interrupted" if interrupted else "timeout" if is_late else dead_ends.reason()
 
         def keep_waiting() -> bool:
             _relay(output)
@@ -120,6 +129,14 @@ def run_job(
             profiler_failure = _wait_for_profiler(
                 root_code, processes, lambda: bool(interrupted), say
             )
+            if (folder / NSYS_REPORT).exists() and not profiler_failure:
+                export = nsys.export_command(
+                    profiler[0], folder / NSYS_REPORT, folder / NSYS_EXPORT
+                )
+                exporter = _start(export, plan, profiler_log, None)
+                profiler_failure = _wait_for_profiler(
+                    exporter.poll, processes, lambda: bool(interrupted), say
+                )
         except BaseException:
             wind_down.stop()
             raise
@@ -136,7 +153,7 @@ def run_job(
     if reason == "exited" and (failure := hidden_failure(progress)):
         ending.hidden_failure = without_paths(failure, command)
     ending.profiler_failure = profiler_failure if profiler else None
-    ending.unobserved = shareable_command(futility.unobserved)[:100] or None
+    ending.unobserved = shareable_command(dead_ends.unobserved)[:100] or None
     ending.cut_off, ending.left_running = wind_down.cut_off, wind_down.left_running
     return ending, shareable_changes(protection.changes() if protection else {})
 

@@ -19,10 +19,10 @@ _USUAL_PLACES = (
 )
 # Without --kill=none, nsys may send the job SIGTERM as the capture range ends.
 _NEEDED = f"""--cuda-graph-trace=node --capture-range=nvtx --nvtx-capture={CAPTURE_RANGE}
-    --capture-range-end=stop --kill=none --wait=primary --export=sqlite""".split()
+    --capture-range-end=stop --kill=none --wait=primary""".split()
 # Options that would take the trace, its time span or the probe away from fp4audit.
 _RESERVED = """--output --delay --duration --start-later --stop-on-exit --command-file --run-as
-    --inherit-environment --nvtx-domain-include --nvtx-domain-exclude""".split()  # noqa: SIM905
+    --export --inherit-environment --nvtx-domain-include --nvtx-domain-exclude""".split()  # noqa: SIM905
 _CUDA = {"cuda", "cuda-sw", "cuda-hw"}
 # Without this, nsys only waits for ranges whose names were registered.
 ENVIRONMENT = {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
@@ -86,8 +86,13 @@ def _values(option: str) -> set[str]:
     return set(option.partition("=")[2].split(","))
 
 
-def profile_command(nsys: Path, options: Sequence[str], report_stem: Path) -> list[str]:
-    return [str(nsys), "profile", *options, *_NEEDED, f"--output={report_stem}"]
+def profile_command(nsys: Path, options: Sequence[str], report: Path) -> list[str]:
+    """Without an export, for which nsys would hold the job as the trace ends."""
+    return [str(nsys), "profile", *options, *_NEEDED, f"--output={report.with_suffix('')}"]
+
+
+def export_command(nsys: Path | str, report: Path, target: Path) -> list[str]:
+    return [str(nsys), "export", "--type=sqlite", f"--output={target}", str(report)]
 
 
 def version(nsys: Path) -> str | None:
@@ -112,7 +117,7 @@ def export(nsys: Path | None, report: Path, target: Path) -> None:
             f"{report}: only nsys can read this file, and none was found. Install Nsight Systems, "
             f"name it with --nsys, or {elsewhere}."
         )
-    command = [str(nsys), "export", "--type=sqlite", f"--output={target}", str(report)]
+    command = export_command(nsys, report, target)
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

@@ -1,14 +1,14 @@
 """Follows the probe's records as they grow."""
 
-import json
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp4audit.capture.processes import pid_is_alive
+from fp4audit.capture.run_folder import decode_event
 from fp4audit.probe import events
-from fp4audit.probe.events import EVENTS, RECORD_SUFFIX, Finished, Plan, Process, Step
+from fp4audit.probe.events import RECORD_SUFFIX, Finished, Plan, Process, Step
 from fp4audit.wording import Say
 
 
@@ -29,12 +29,13 @@ class Progress:
         self.multiplying: set[int] = set()  # the processes that have run a GEMM
         self.rehearsing: set[int] = set()  # and those whose peers are stood in for
         self.uncaught: dict[int, str] = {}
-        self.problems: list[str] = []
+        self.blind_to_steps: set[int] = set()  # and those that lack the function of --step-on
         self.first_step_at: float | None = None
         self.is_rehearsal = plan.rank is not None
         self.stages: list[events.Stages] = []
         self.refusal: events.Refusal | None = None
         self.step = 0
+        self._phases: dict[int, str] = {}
 
     def announced(self, stage: str) -> set[int]:
         """The processes that have reached a stage."""
@@ -58,9 +59,13 @@ class Progress:
         """Read what is new, and tell of each new step. Returns whether anything was."""
         grown = [self._read(path) for path in Path(self.plan.folder).glob(f"*{RECORD_SUFFIX}")]
         step = min((self._processes[pid].count for pid in self.trainers), default=0)
-        if step and step != self.step:
+        if step and step != self.step and not self.plan.preview:
+            is_further = step > self.plan.total_steps
+            if not is_further:
+                self._say(f"step {step} of {self.plan.total_steps} ({self._phases[step]})")
+            elif self.step <= self.plan.total_steps:
+                self._say(f"timing further steps, for at most {self.plan.further_s:g} s")
             self.step = step
-            self._say(f"step {step} of {self.plan.total_steps} ({self.plan.phase(step)})")
         return any(grown)
 
     def _read(self, path: Path) -> bool:
@@ -71,19 +76,19 @@ class Progress:
             lines = [line for line in file if line.endswith(b"\n")]
         process.offset += sum(map(len, lines))
         for line in lines:
-            with suppress(ValueError, KeyError, TypeError):  # the audit tells of a damaged line
-                fields = json.loads(line)
-                match EVENTS[fields.pop("event")](**fields):
+            with suppress(ValueError):  # the audit tells of a damaged line
+                match decode_event(line):
                     case Process(rank=rank):
                         process.rank = rank
                         self.multiplying.add(pid)
-                    case Step(count=count, time=time):
+                    case Step(count=count, time=time, phase=phase):
+                        self._phases[count] = phase
                         process.count, self._pid_of_rank[process.rank] = count, pid
                         self.first_step_at = self.first_step_at or time
                     case events.Uncaught(error=error):
                         self.uncaught[pid] = error
-                    case events.Problem(message=message):
-                        self.problems.append(message)
+                    case events.Problem(hides_steps=True):
+                        self.blind_to_steps.add(pid)
                     case events.Rehearsing():
                         self.is_rehearsal = True
                         self.rehearsing.add(pid)

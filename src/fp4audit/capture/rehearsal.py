@@ -79,5 +79,4 @@ def _rehearse(
 
 
 def _has_ended_well(ending: Ending) -> bool:
-    has_exited = ending.reason == "exited" and not (ending.exit_code or ending.hidden_failure)
-    return has_exited or ending.reason == "finished"
+    return ending.has_exited_well or ending.reason == "finished"

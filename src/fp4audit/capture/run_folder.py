@@ -4,13 +4,16 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fp4audit.probe.events import Plan
+import msgspec
+
+from fp4audit.probe.events import EVENTS, Event, Plan
 
 MANIFEST = "fp4audit-run.json"
-JOB_LOG, PROFILER_LOG, NSYS_EXPORT = "job.log", "nsys.log", "trace.sqlite"
+JOB_LOG, PROFILER_LOG = "job.log", "nsys.log"
+NSYS_REPORT, NSYS_EXPORT = "trace.nsys-rep", "trace.sqlite"
 DOCTOR_FACTS = "doctor.json"  # only in a run of `doctor`
 KEPT_SUFFIX, LOG_SUFFIX = ".trace", ".job.log"  # of the run and the job's log beside an audit
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Why nothing was started.
 UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
 # Why the job was stopped: it runs without the probe, shows no steps, could not be recorded, or was
@@ -37,6 +40,10 @@ class Ending:
     @property
     def has_started(self) -> bool:
         return self.reason not in (UNDER_NSYS, NO_NSYS)
+
+    @property
+    def has_exited_well(self) -> bool:
+        return self.reason == "exited" and not (self.exit_code or self.hidden_failure)
 
 
 @dataclass
@@ -72,6 +79,15 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+def decode_event(line: bytes) -> Event:
+    """One line of a process's record. Raises ValueError if it is damaged."""
+    try:
+        fields = json.loads(line)  # not msgspec's own, since a loss may be NaN
+        return msgspec.convert(fields, EVENTS[fields["event"]], str_keys=True)
+    except (TypeError, KeyError, RecursionError) as error:
+        raise ValueError(error) from error
 
 
 def is_run_folder(path: Path) -> bool:

@@ -92,6 +92,7 @@ def _side(run: View) -> Side:
         {} if audit.rehearsal else numbers.by_step(audit, "gradient_norm"),
         numbers.errors(audit),
         Coverage(audit, Stack(audit)).share,
+        run.step_spread,
     )
 
 

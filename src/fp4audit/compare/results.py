@@ -1,5 +1,6 @@
 """What every view of a comparison shows. Times are microseconds for one step."""
 
+import math
 from dataclasses import dataclass, field
 
 from fp4audit.policy.settings import Settings
@@ -30,6 +31,7 @@ class Side:
     gradient_norms: dict[int, float] = field(default_factory=dict)  # by step
     errors: dict[str, PassError] = field(default_factory=dict)  # by pass
     numbers_judged: float | None = None  # the share of the quantized work that `errors` covers
+    step_spread: float | None = None  # how far `step_us` may be off either way, as a share of it
 
 
 @dataclass(frozen=True)
@@ -135,3 +137,9 @@ class Comparison(Judgement):
     def speedup(self) -> float | None:
         base, candidate = self.base.step_us, self.candidate.step_us
         return base / candidate if base and candidate and not self.unequal_work else None
+
+    @property
+    def spread(self) -> float | None:
+        """How far the ratio of the two steps may be off either way, as a share of it."""
+        known = [x.step_spread for x in (self.base, self.candidate) if x.step_spread is not None]
+        return math.hypot(*known) if known else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fp4audit.audit.model import Audit, Gemm, Rank
-from fp4audit.figures.ranks import busiest_rank, step_times, timed_steps
+from fp4audit.figures.ranks import busiest_rank, step_spreads, step_times, timed_steps
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class View:
     rank: Rank
     gemms: list[Gemm]
     step_us: float | None
+    step_spread: float | None
     is_steady: bool
 
     @property
@@ -45,5 +46,6 @@ def _view(name: str, audit: Audit, rank: Rank, phase: str) -> View:
         rank,
         gemms=[gemm for gemm in audit.gemms if gemm.rank == rank.rank],
         step_us=None if is_shared else step_times(audit, phase).get(rank.rank),
+        step_spread=None if is_shared else step_spreads(audit, phase).get(rank.rank),
         is_steady=rank.rank in timed_steps(audit),
     )

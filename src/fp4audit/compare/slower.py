@@ -1,6 +1,7 @@
 """In `compare`: the candidate's step is longer than the base's.
 
-The rule fires above `max_ratio`, which leaves room for a GPU's drift, and only on steady timings.
+The rule fires above `max_ratio`, which leaves room for a GPU's drift, only on steady timings, and
+only where the step is over that limit by more than the [spread](../step.md#spread) of the two.
 With `--max-slowdown`, that limit is judged instead, as an error that no waiver reaches. Runs that
 do [unequal work](../compare.md#equal-work) are never held against each other.
 """
@@ -8,7 +9,7 @@ do [unequal work](../compare.md#equal-work) are never held against each other.
 from fp4audit.audit.model import Gap
 from fp4audit.compare.results import Comparison
 from fp4audit.verdict.finding import Finding, Results
-from fp4audit.wording import duration
+from fp4audit.wording import duration, give_or_take
 
 RULE = "slower"
 
@@ -38,8 +39,11 @@ def check(result: Comparison) -> Results:
                 "Record the base again with the candidate's sequence length, masks and optimizer.",
             )
         return
+    if candidate_us <= limit_us * (1 + (result.spread or 0)):
+        result.notes.append("The step is over its limit, but by less than the runs' spread.")
+        return
     worst = max(result.waterfall, key=lambda part: part.change_us, default=None)
-    change = f"the step changed by {100 * (candidate_us / base_us - 1):+.1f}%"
+    change = give_or_take(f"the step changed by {candidate_us / base_us - 1:+.1%}", result.spread)
     yield Finding(
         name(result),
         change if most is None else f"{change}, and --max-slowdown is {most:g}%",

@@ -11,17 +11,40 @@ from fp4audit.figures.costs import by_rank
 FEWEST_TIMED_STEPS = 3
 # Alone on a GPU, a GEMM's time spreads by 1-2%. On a shared one, the others' turns fall into it.
 MOST_SPREAD = 0.08
+# What a step differs by between runs once the GPU idles for this share of it.
+_HOST_DRIFT, _HOST_BOUND_SHARE = 0.05, 0.2
 
 
 def step_times(audit: Audit, phase: str) -> dict[int, float]:
     """Each rank's median step in a phase. A rehearsal waits for no peer, so its kernels count."""
     if audit.rehearsal:
         return {rank.rank: rank.step_busy_us for rank in audit.ranks if rank.steps and rank.busy_us}
+    return {rank: statistics.median(own) for rank, own in _durations(audit, phase).items()}
+
+
+def step_spreads(audit: Audit, phase: str) -> dict[int, float]:
+    """How far each rank's median step may be off either way, as a share of it.
+
+    It reaches over the middle 80% of the steps. Where the GPU waits for the host it is wider,
+    since the host's pace differs from run to run by more than one run shows.
+    """
+    busy = {rank.rank: rank.step_busy_us for rank in audit.ranks if rank.busy_us}
+    spreads = {}
+    for rank, own in {} if audit.rehearsal else _durations(audit, phase).items():
+        median, outer = statistics.median(own), len(own) // 10
+        own.sort()
+        seen = (own[-1 - outer] - own[outer]) / 2 / median
+        idle_share = 1 - busy.get(rank, median) / median
+        spreads[rank] = max(seen, _HOST_DRIFT * min(idle_share / _HOST_BOUND_SHARE, 1))
+    return spreads
+
+
+def _durations(audit: Audit, phase: str) -> dict[int, list[float]]:
     durations: dict[int, list[float]] = defaultdict(list)
     for step in audit.steps:
         if step.phase == phase and step.duration_us:
             durations[step.rank].append(step.duration_us)
-    return {rank: statistics.median(values) for rank, values in durations.items()}
+    return durations
 
 
 def timed_steps(audit: Audit, gemms: Mapping[int, list[Gemm]] | None = None) -> dict[int, int]:

@@ -5,13 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp4audit.attribution.from_run import layers_of
-from fp4audit.attribution.sites import Sites
-from fp4audit.audit.model import Gemm, Layer
+from fp4audit.audit.model import Audit, Gemm, Layer, Previewed
 from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, exemption, has_few_rows
 from fp4audit.preview.results import PASSES, Row
-from fp4audit.probe import events
-from fp4audit.readers.run_folder import ProcessRecord
 from fp4audit.wording import split_index
 
 
@@ -19,31 +15,25 @@ class Part(NamedTuple):
     """A layer on one rank."""
 
     layer: Layer
-    seen: events.Preview
+    seen: Previewed
     by_design: str | None
     is_grouped: bool
 
 
-def parts_of(record: ProcessRecord) -> Iterator[Part]:
-    layers, sites = layers_of(record), record.of(events.Site)
-    seen = {each.layer: each for each in record.of(events.Preview)}
-    known = Sites(record, layers)
-    calls: dict[int, list[events.Site]] = defaultdict(list)
-    for site in sites:
-        if site.pass_ == "fprop" and site.layer in layers and layers[site.layer].kind == "linear":
-            calls[site.layer].append(site)
-    most_tokens = max((site.m for own in calls.values() for site in own), default=0)
-    last = max(calls, default=None)
-    for number, own in calls.items():
-        layer, found = layers[number], seen.get(number, events.Preview(number))
-        largest = max(own, key=lambda site: site.m)
-        gemm = Gemm(layer.rank, layer.module, "fprop", "", 1, largest.m, groups=largest.groups)
-        reason = exemption(layer, number == last)
-        if all(map(known.is_forward_only, own)):
-            reason = FORWARD_ONLY
-        elif not reason and has_few_rows(gemm, most_tokens):
-            reason = FEW_ROWS
-        yield Part(layer, found, reason, largest.groups > 1 and layer.type != "nn.Linear")
+def parts_of(audit: Audit) -> Iterator[Part]:
+    layers = {(layer.rank, layer.module): layer for layer in audit.layers if layer.kind == "linear"}
+    for rank in audit.ranks:
+        own = [x for x in audit.previews if x.rank == rank.rank and (x.rank, x.module) in layers]
+        most_rows = max((seen.most_rows for seen in own), default=0)
+        for seen in own:
+            layer = layers[seen.rank, seen.module]
+            gemm = Gemm(
+                layer.rank, layer.module, "fprop", "", 1, seen.most_rows, groups=seen.groups
+            )
+            reason = FORWARD_ONLY if seen.forward_only else exemption(layer, seen is own[-1])
+            if not reason and has_few_rows(gemm, most_rows):
+                reason = FEW_ROWS
+            yield Part(layer, seen, reason, seen.groups > 1 and layer.type != "nn.Linear")
 
 
 def loss_unit(parts: list[Part]) -> tuple[float, bool]:

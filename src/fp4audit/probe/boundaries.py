@@ -27,7 +27,7 @@ class Boundaries:
             self._restart()
 
     def happened(self, sign: int, actor: int = 0) -> None:
-        """An optimizer stepped, a backward pass finished, or the user said so."""
+        """Note an optimizer's step, a backward pass or the user's mark, which may end a step."""
         self.rely_on(sign)
         if sign < self.sign:
             return
@@ -43,6 +43,9 @@ class Boundaries:
             self._end_step()
         else:
             self._others.add(actor)
+
+    def expect_optimizer(self) -> None:
+        self.rely_on(OPTIMIZER)
 
     def expect_marks(self) -> None:
         self.rely_on(EXPLICIT)

@@ -1,10 +1,19 @@
-"""The probe of one process: its parts, as the frameworks' hooks reach them."""
+"""The probe of one process: its instruments, and the windows in which a run attaches them."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakSet
 
+import torch
+
+from . import further_steps
+from .adapter import Adapter
 from .boundaries import Boundaries
-from .events import Plan, Request
+from .events import INSPECTED, MEASURED, UNTRACED, Plan, Request
 from .hooks import Hooks
+from .instrument import Instrument, Window
+from .instruments.backward_paths import BackwardPaths
+from .instruments.blind_spots import BlindSpots
 from .instruments.casts import Casts
 from .instruments.clock import Clock
 from .instruments.collectives import Collectives
@@ -12,55 +21,50 @@ from .instruments.cublaslt_log import CublasLtLog
 from .instruments.gemms import Call, Gemms
 from .instruments.gradients import Gradients
 from .instruments.layers import Descriptions
-from .instruments.numerics import Numerics
 from .instruments.process import ProcessFacts
-from .instruments.reach import Reach
-from .instruments.references import References
+from .instruments.references import time_references
+from .instruments.step_on import StepOn
 from .instruments.updates import Updates
-from .layers.callers import called_from, callers
+from .layers.callers import LIBRARIES, called_from, callers
 from .layers.owners import Layers
+from .numerics.instrument import Numerics
+from .operands.tap import Tap
 from .profilers import make_profiler
 from .record import Record
 from .schedule import Schedule
+from .stepless import Stepless
 
 
 class Probe:
-    def __init__(self, plan: Plan, record: Record) -> None:
+    def __init__(self, plan: Plan, record: Record, frameworks: Sequence[Adapter]) -> None:
         self.plan = plan
         self.record = record
-        self.hooks = Hooks(record)
+        self.frameworks = frameworks
+        packages = [package for framework in frameworks for package in framework.packages]
+        installed = (each for each in frameworks if not each.is_edited)
+        LIBRARIES.update(name.partition(".")[0] for each in installed for name in each.packages)
+        # Those that find a step's end and its loss. All other hooks are an instrument's.
+        self.step_hooks = Hooks(record)
+        self.step_hooks.apply()
         self.profiler = make_profiler(plan)
+        self.schedule = Schedule(record, self.step_hooks, self.profiler)
+        self.boundaries = Boundaries(self.schedule.end_step, self.schedule.restart)
         self.layers = Layers()
         self.clock = Clock(record)
-        self.facts = ProcessFacts(record)
-        self.casts = Casts(self.profiler)
+        self.stepless = Stepless(record)
+        self.facts = ProcessFacts(record, packages)
+        self.casts = Casts(record, self.profiler)
         self.gemms = Gemms(record, self.profiler, self.layers, self.casts)
-        self.collectives = Collectives(record, self.profiler, self.gemms)
-        self.reach = Reach(record, self.gemms)
+        self.collectives = Collectives(record, self.profiler, self.gemms, packages)
         self.descriptions = Descriptions(record, self.layers)
-        self.numerics = Numerics(record, self.gemms)
-        self.updates = Updates(plan, record, self.layers)
-        self.schedule = Schedule(plan, record, self.hooks, self.profiler)
-        self.schedule.instruments += [
-            Gradients(plan, record, self.layers),  # before the clock starts again
-            self.clock,
-            self.casts,
-            self.gemms,
-            self.gemms.watch,
-            self.collectives,
-            self.reach,
-            self.facts,
-            self.descriptions,
-            CublasLtLog(record),
-            *([self.numerics, self.updates] if plan.numerics else []),
-            *([References(record, self.gemms)] if plan.references else []),
-        ]
-        self.is_tracing = self.schedule.is_tracing
-        self.boundaries = Boundaries(self.schedule.end_step, self.schedule.restart)
-        self.preview: Any = None  # its instrument, in a run of `preview`
+        self.tap = Tap(record, self.gemms)
+        self.optimizers: WeakSet[Any] = WeakSet()
         self.optimizer_depth = 0
         self.backward_depth = 0
         self.is_finding_shapes = False
+
+    def start(self) -> None:
+        self.schedule.run(self._preview() if self.plan.preview else self._check())
 
     def runs_on_samples(self) -> bool:
         """Whether a library is trying the model out, on data that the job does not train on."""
@@ -70,10 +74,56 @@ class Probe:
         """Whether a GEMM is to be recorded."""
         if self.gemms.thread.in_range or not (call.m and call.k and call.n):
             return False
-        # The first GEMM of a data loader's worker turns the hooks off.
-        return self.is_tracing() or (self.hooks.enabled and not self.gemms.ignores(call))
+        is_recorded = self.schedule.begin()
+        if is_recorded and not self.schedule.count:
+            self.stepless.note_gemm()
+        return is_recorded
 
     def request(self, precision: str, origin: str, detail: str, source: str | None = None) -> None:
         """Record that the job asked for a precision, by default at the line that is running."""
-        if self.schedule.tracing:
+        if self.schedule.is_in_first_window:
             self.record.write(Request(precision, origin, detail, source or callers().source))
+
+    def _check(self) -> Iterator[Window]:
+        plan, record = self.plan, self.record
+        gradients = Gradients(record, self.layers)
+        updates = [Updates(record, self.layers, self.optimizers)] if plan.numerics else []
+        # The clock comes last, so that it starts once the others are in place.
+        usual = [self.gemms, self.facts, self.descriptions, gradients, *updates, self.clock]
+        traced = [self.casts, self.collectives, BackwardPaths(record, self.gemms), *usual]
+        setup = [*self._step_on(), BlindSpots(record, self.frameworks)]
+        yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup)
+
+        self.schedule.on_early_end = self._time_references
+        yield Window(UNTRACED, plan.untraced, [gradients, self.clock])
+
+        numbers = [Numerics(record, self.gemms, self.tap), self.tap] if plan.numerics else []
+        yield Window(INSPECTED, 1, [CublasLtLog(record), *numbers, *usual])
+
+        self.schedule.on_early_end = lambda: None
+        self._time_references()
+        record.meet_peers("inspected")
+        yield from further_steps.windows(plan, record, self.clock)
+
+    def _preview(self) -> Iterator[Window]:
+        from .preview.instrument import Preview
+
+        record, recipe = self.record, str(self.plan.preview)
+        preview = Preview(record, self.tap, recipe, self.runs_on_samples, self.schedule.restart)
+        self.descriptions.describers.insert(0, preview.describe)
+        layers = [
+            self.descriptions,
+            BackwardPaths(record, self.gemms),
+            Gradients(record, self.layers),
+        ]
+        tapped = [preview, self.tap]
+        yield Window(INSPECTED, 1, [*self._step_on(), self.gemms, self.facts, *layers, *tapped])
+        record.meet_peers("inspected")
+
+    def _step_on(self) -> list[Instrument]:
+        target = self.plan.step_on
+        return [StepOn(self.record, target, self.step_hooks, self.boundaries)] if target else []
+
+    def _time_references(self) -> None:
+        if self.plan.references and torch.cuda.is_initialized():
+            self.step_hooks.guarded(time_references, self.gemms, self.record)

@@ -12,12 +12,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from .events import LOADED_MARKER, Uncaught
+from .adapter import Adapter
+from .events import LOADED_MARKER, Finished, Uncaught
+from .patching import lasting
 from .record import PEER_TIMEOUT_S, Record
 
 # What a shell reports of a terminated process. A launcher that does see it must not take it for 0.
@@ -26,19 +28,24 @@ CUT_SHORT = 128 + signal.SIGTERM
 _exit_now = os._exit
 _exit_code: object = None  # as last given to sys.exit
 _ended_pid: int | None = None
+_held: tuple[int, Callable[[], None]] | None = None  # a pid, and what it has yet to write
 _store_of_nodes: Any = None
+_frameworks: Sequence[Adapter] = ()
+_leaving = threading.RLock()  # the thread that takes it keeps it
 
 
-def watch(record: Record) -> None:
-    """Called as each interpreter of the job starts."""
+def watch(record: Record, frameworks: Sequence[Adapter]) -> None:
+    """Follow the ways in which this interpreter can exit."""
+    global _frameworks
+    _frameworks = frameworks
 
-    @functools.wraps(_exit_now)
     def noting_exit_now(status: int) -> NoReturn:
         _leave(record, status)
-        _exit_now(CUT_SHORT if _ended_pid == os.getpid() else status)
+        _exit_now(CUT_SHORT if has_ended() else status)
 
-    sys.exit, os._exit = _noting_code(sys.exit), noting_exit_now
-    builtins.exit = _noting_code(builtins.exit)  # type: ignore[assignment]
+    lasting.replace(os, "_exit", lambda original: functools.wraps(original)(noting_exit_now))
+    lasting.replace(sys, "exit", _noting_code)
+    lasting.replace(builtins, "exit", _noting_code)
     atexit.register(lambda: _leave(record, _exit_code))  # the first, so it runs last
     # Shows `check` who has the probe: a fork keeps it open, and an exec does not.
     with suppress(OSError):
@@ -46,7 +53,7 @@ def watch(record: Record) -> None:
 
 
 def _noting_code(exit_: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-    """No exit handler is told the exit code."""
+    """Keep the exit code, which no exit handler is told."""
 
     @functools.wraps(exit_)
     def noting_exit(code: Any = None) -> NoReturn:
@@ -58,52 +65,76 @@ def _noting_code(exit_: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
     return noting_exit
 
 
+def has_ended() -> bool:
+    return _ended_pid == os.getpid()
+
+
+def hold(flush: Callable[[], None]) -> None:
+    """Treat any exit from now on as the probe's ending: the audit has what it needs."""
+    global _held
+    _held = os.getpid(), flush
+    _note_store()
+
+
 def end_job(record: Record) -> None:
-    global _ended_pid, _store_of_nodes
-    _ended_pid = os.getpid()
+    _finish(record)
     record.wait_for("may-unwind")
-    with suppress(Exception):
-        if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
-            _store_of_nodes = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
     thread = threading.current_thread()
     # It would end that thread alone. Autograd's own threads pass an exception on.
     if thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread):
         end_at_once(record)
-    if close := _torchtitan_close():
+    for close in filter(None, (framework.closer() for framework in _frameworks)):
         atexit.register(close)
     raise SystemExit(CUT_SHORT)
 
 
 def end_at_once(record: Record) -> None:
-    """The script swallowed the first ending and trained on."""
+    """Exit without unwinding, as when the script swallowed the first ending and trained on."""
     _leave(record, CUT_SHORT)
     _exit_now(CUT_SHORT)
 
 
-def _torchtitan_close() -> Callable[[], None] | None:
-    """torchtitan closes its trainer after an Exception, which SystemExit is not."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_code.co_name == "train":
-            trainer = frame.f_locals.get("self")
-            if any(kind.__module__.startswith("torchtitan.") for kind in type(trainer).__mro__):
-                return getattr(trainer, "close", None)
-    return None
+def _finish(record: Record) -> None:
+    global _ended_pid
+    _ended_pid = os.getpid()
+    _note_store()
+    if _held:
+        with suppress(Exception):
+            _held[1]()
+    record.write(Finished())
+
+
+def _note_store() -> None:
+    global _store_of_nodes
+    with suppress(Exception):
+        if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
+            _store_of_nodes = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
 
 
 def _leave(record: Record, code: object) -> None:
-    if _ended_pid == os.getpid():
+    if _held and _held[0] == os.getpid() and not has_ended():
+        if failure := _failure(code):
+            record.note(f"After its audited steps the job failed: {failure}")
+        _finish(record)
+    if has_ended():
+        _leaving.acquire()
         _outlast_launchers(record)
         return
+    if failure := _failure(code):
+        record.write(Uncaught(failure))
+    if record.has_announced("stepping"):
+        record.announce("exited")
+
+
+def _failure(code: object) -> str | None:
     error = getattr(sys, "last_value", None)
     with suppress(Exception):
         # pytest and debuggers leave one there too, but it has not come up through the whole stack.
         if error is not None and sys.last_traceback.tb_frame.f_back is None:  # type: ignore[union-attr]
-            record.write(Uncaught(f"{type(error).__name__}: {error}".strip().splitlines()[0]))
-        elif code:
-            record.write(Uncaught(f"exit code {code}" if isinstance(code, int) else str(code)))
-    if record.has_announced("stepping"):
-        record.announce("exited")
+            return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        if code:
+            return f"exit code {code}" if isinstance(code, int) else str(code)
+    return None
 
 
 def _outlast_launchers(record: Record) -> None:
@@ -122,7 +153,7 @@ def _outlast_launchers(record: Record) -> None:
 
 
 def _meet_other_nodes(record: Record) -> None:
-    """One node's torchrun holds the store, and without it the others would end their ranks."""
+    """Wait for all nodes: one's torchrun holds the store, without which the others would fail."""
     if (store := _store_of_nodes) is None:
         return
     if store.add("fp4audit/unwound", 1) == int(os.environ["WORLD_SIZE"]):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
 LOADED_MARKER = "loaded"
@@ -79,6 +79,9 @@ class Plan:
     world_size: int | None = None
     mail: str | None = None
     protected: bool = False  # nothing that the job writes is to last
+    # The limits of the timing that follows the inspected step.
+    further_steps: int = 0
+    further_s: float = 10
 
     @property
     def last_traced_step(self) -> int:
@@ -91,13 +94,9 @@ class Plan:
         # Looking at gradients costs time, so it gets a step of its own.
         return self.last_traced_step + self.untraced + 1
 
-    def phase(self, step: int) -> str:
-        """The phase of a step, counted from 1."""
-        if step <= self.warmup:
-            return WARMUP
-        if step <= self.last_traced_step:
-            return MEASURED
-        return UNTRACED if step < self.total_steps else INSPECTED
+    @property
+    def most_steps(self) -> int:
+        return self.total_steps + self.further_steps
 
     def encode(self) -> str:
         return json.dumps(asdict(self))
@@ -109,6 +108,8 @@ class Plan:
 
 class Event:
     """A line of a process's record: a JSON object whose "event" names its class."""
+
+    is_measurement: ClassVar[bool] = False  # of one step or window, and so never a repetition
 
     def encode(self) -> str:
         return json.dumps({"event": type(self).__name__, **vars(self)}) + "\n"
@@ -130,7 +131,16 @@ class Process(Event):
 
 
 @dataclass
+class Opened(Event):
+    """A window has opened. The events up to the next such are of it."""
+
+    is_measurement = True
+    window: int  # counted from 1
+
+
+@dataclass
 class Step(Event):
+    is_measurement = True
     number: int
     count: int  # since the count last began
     phase: str
@@ -153,6 +163,7 @@ class Rewind(Event):
 
 @dataclass
 class Timing(Event):
+    is_measurement = True
     step: int
     duration_us: float | None
     loss: float | None
@@ -173,6 +184,7 @@ class Scope(NamedTuple):
 class Site(Event):
     """A way in which a GEMM was called. The labels of its ranges hold its id."""
 
+    is_measurement = True
     id: int
     layer: int
     pass_: str
@@ -195,6 +207,15 @@ class Site(Event):
     step: int | None = None  # the first in which it was called
     untraced: bool = False  # it was called after the trace had ended
     lacks: str | None = None
+
+
+@dataclass
+class Calls(Event):
+    """How often each site was called in a step, by the host or by a graph's replay."""
+
+    is_measurement = True
+    step: int
+    counts: dict[int, int]
 
 
 @dataclass
@@ -239,6 +260,7 @@ class Reached(Event):
 class Gradients(Event):
     """One look at them."""
 
+    is_measurement = True
     states: dict[int, str]  # of each layer that has one: alive, zero or non-finite
     step: int | None = None
     norm: float | None = None
@@ -248,6 +270,7 @@ class Gradients(Event):
 class Numbers(Event):
     """A GEMM beside the exact product. The figures are explained with the audit's table."""
 
+    is_measurement = True
     layer: int
     pass_: str
     figures: dict[str, float | None] = field(default_factory=dict)  # None is not finite
@@ -258,6 +281,7 @@ class Numbers(Event):
 class Update(Event):
     """Its fields are explained with the audit's table of updates."""
 
+    is_measurement = True
     layer: int
     changed: float
     holder: str
@@ -276,20 +300,20 @@ class Reference(Event):
 
 @dataclass
 class Preview(Event):
-    """What a recipe would do to a layer. Sizes are sums of squares. The latest counts."""
+    """Its fields are explained with the audit's table of previews. The latest counts."""
 
     layer: int
     tokens: int = 0
     seen_tokens: int = 0
-    gradient: float = 0  # the size of its output's gradient
-    seen_gradient: float = 0
-    impact: float = 0  # the size of the seen tokens' changes in the loss
-    loss_unit: float = 0  # if it gives logits: labels, times the square of one's weight in the loss
-    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # and the exact size
-    is_of_labels: bool = False  # its output's gradient is like that of cross-entropy
+    gradient: float = 0.0
+    seen_gradient: float = 0.0
+    impact: float = 0.0
+    loss_unit: float = 0.0
+    errors: dict[str, list[float]] = field(default_factory=dict)
+    is_of_labels: bool = False
     looks_fresh: bool = False
-    unseen: str | None = None  # why a call could not be seen: a table of rules/preview.toml
-    path_in_stage: str | None = None  # where a pipeline stage numbers its blocks from 0
+    unseen: str | None = None
+    path_in_stage: str | None = None
 
 
 @dataclass
@@ -361,6 +385,7 @@ class Collective(Event):
 class Traffic(Event):
     """The calls and bytes of each collective in a step."""
 
+    is_measurement = True
     step: int
     totals: dict[int, tuple[int, int]]
 
@@ -370,6 +395,7 @@ class Problem(Event):
     """Something could not be observed. This rules out a pass."""
 
     message: str
+    hides_steps: bool = False
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Wraps the job's functions so that the probe sees their calls and can never disturb them."""
+"""Patches through which the probe sees the job's calls, and can never disturb them."""
 
 import functools
 import inspect
@@ -7,27 +7,21 @@ from typing import Any
 
 import torch
 
+from .patching import FAILED, Before, Patches, traced_by_compiler
 from .record import Record
-
-After = Callable[[Any], None]
-# Called with the arguments of the call. What it returns is called with the result.
-Before = Callable[..., After | None]
-# The result of a call that raised.
-FAILED = object()
 
 _eval_frame = torch._C._dynamo.eval_frame
 _is_compiling = torch.compiler.is_compiling
 
 
-class Hooks:
+class Hooks(Patches):
     def __init__(self, record: Record) -> None:
-        self.enabled = True
+        super().__init__()
         self._record = record
-        hide_from_dynamo(self.guarded)
 
     def guarded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run probe code out of Dynamo's sight. Its errors go to the record, not into training."""
-        if not self.enabled:
+        if self._record.is_of_worker:
             return None
         dynamo_callback = _eval_frame.set_eval_frame(None)
         try:
@@ -43,11 +37,15 @@ class Hooks:
         """`original`, observed. Compiled code traces through it unseen, unless `breaks_graph`."""
         guarded = self.guarded
 
+        def note_tracing() -> bool:
+            traced_by_compiler.add(observed)
+            return True
+
         @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if _is_compiling():
+            if _is_compiling() and note_tracing():
                 return original(*args, **kwargs)
-            after = guarded(before, *args, **kwargs)
+            after = guarded(before, *args, **kwargs) if self.is_applied else None
             result = FAILED
             try:
                 result = original(*args, **kwargs)
@@ -56,30 +54,45 @@ class Hooks:
                 if after is not None:
                     guarded(after, result)
 
+        # Dynamo calls a function with this mark as it traces, and compiles only the result.
+        note_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
         hide_from_dynamo(observed)
         if breaks_graph:
             observed._torchdynamo_disable = True  # type: ignore[attr-defined]
         return observed
 
-    def patch(
+    def observe(
         self,
         owner: Any,
         name: str,
         before: Before,
         *,
         optional: bool = False,
+        everywhere: bool = False,
         breaks_graph: bool = False,
     ) -> None:
         """Observe a function of a module or class. `optional` is for what some releases lack."""
-        found = inspect.getattr_static(owner, name, None)
-        if found is None:
-            if not optional:
-                self._record.problem(f"cannot observe {owner.__name__}.{name}: it does not exist")
-        elif isinstance(found, classmethod | staticmethod):
-            wrapped = self.wrap(found.__func__, before, breaks_graph=breaks_graph)
-            setattr(owner, name, type(found)(wrapped))
-        else:
-            setattr(owner, name, self.wrap(found, before, breaks_graph=breaks_graph))
+        if inspect.getattr_static(owner, name, None) is not None:
+            wrap = functools.partial(self.wrap, before=before, breaks_graph=breaks_graph)
+            self.replace(owner, name, wrap, everywhere=everywhere)
+        elif not optional:
+            self._record.problem(f"cannot observe {owner.__name__}.{name}: it does not exist")
+
+    def observe_operator(self, overload: Any, before: Before) -> None:
+        """Observe an operator on every thread, compiled code's calls included.
+
+        BackendSelect is the last key before a device's kernel, below autograd, autocast and tensor
+        subclasses. A dispatch mode would see as much, but it changes how operators decompose and
+        turns torch.compile off. `before` is given the dispatch keys first.
+        """
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+        def redispatch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return overload.redispatch(keys & below, *args, **kwargs)
+
+        hide_from_dynamo(redispatch)
+        kernel = self.wrap(redispatch, before)
+        self.replace_kernel(overload, "BackendSelect", kernel, with_keyset=True)
 
 
 def hide_from_dynamo(function: Any) -> None:
@@ -90,3 +103,6 @@ def hide_from_dynamo(function: Any) -> None:
         _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     else:
         _eval_frame.skip_code(function.__code__)
+
+
+hide_from_dynamo(Hooks.guarded)

@@ -9,7 +9,7 @@ from typing import Any
 Callback = Callable[[Any], None]
 
 
-class ImportWatcher:
+class _Watcher:
     """A finder for `sys.meta_path` that finds nothing itself."""
 
     def __init__(self) -> None:
@@ -19,8 +19,10 @@ class ImportWatcher:
     def when_imported(self, name: str, callback: Callback) -> None:
         if name in sys.modules:
             callback(sys.modules[name])
-        else:
-            self._waiting.setdefault(name, []).append(callback)
+            return
+        self._waiting.setdefault(name, []).append(callback)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -56,3 +58,6 @@ class _NotifyingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._notify(name)
+
+
+when_imported = _Watcher().when_imported

@@ -2,15 +2,17 @@
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from . import ending
+from .backends import BACKENDS
 from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
-from .frameworks import FRAMEWORKS
-from .imports import ImportWatcher
+from .frameworks import adapters
+from .imports import when_imported
 from .protection import mlflow, remote_files, s3, savers, skipping, wandb
 from .record import Record
 
@@ -25,8 +27,8 @@ def install() -> None:
     if is_compile_worker or not folder.is_dir():
         return
     (folder / LOADED_MARKER).touch()
-    record, watcher = Record(plan), ImportWatcher()
-    ending.watch(record)
+    record, frameworks = Record(plan), adapters()
+    ending.watch(record, frameworks)
     if plan.protected:
         _protect(plan, record)
     if plan.rank is not None:
@@ -36,26 +38,36 @@ def install() -> None:
         import_module(".rehearsal.saves", __package__).do_without_peers(plan, record)
         import_module(".rehearsal.refusals", __package__).refuse_real_peers(record)
 
-    def wait_for_torch(file: str, function: str, module: Any) -> None:
-        watcher.when_imported("torch", lambda _torch: attach(file, function, module))
-
-    def attach(file: str, function: str, module: Any) -> None:
+    def attach(function: Callable[[Any, Any], None], module: Any) -> None:
         global probe
         try:
-            probe = probe or import_module(".core", __package__).Probe(plan, record)
-            getattr(import_module(f".frameworks.{file}", __package__), function)(probe, module)
+            probe = probe or import_module(".core", __package__).Probe(plan, record, frameworks)
+            function(probe, module)
         except Exception as error:
             record.problem(f"the probe could not attach to {module.__name__}: {error!r}")
 
+    def wait_for(name: str, function: Callable[[Any, Any], None]) -> None:
+        when_imported(
+            name, lambda module: when_imported("torch", lambda _: attach(function, module))
+        )
+
     # All at once: it may be one of these libraries that imports torch.
-    for name, file, function in FRAMEWORKS:
-        watcher.when_imported(name, partial(wait_for_torch, file, function))
-    sys.meta_path.insert(0, watcher)
+    for name, file, function in BACKENDS:
+        wait_for(name, partial(_call, f".backends.{file}", function))
+    wait_for("torch", partial(_call, ".rehearsal.lone_rank", "attach"))
+    wait_for("torch", lambda probe, _torch: probe.start())
+    for hook in (hook for framework in frameworks for hook in framework.hooks):
+        for name in hook.modules:
+            wait_for(name, hook.attach)
+
+
+def _call(module: str, function: str, *arguments: Any) -> None:
+    getattr(import_module(module, __package__), function)(*arguments)
 
 
 def _protect(plan: Plan, record: Record) -> None:
     def steps_left() -> int:
-        return probe.schedule.steps_left if probe else plan.total_steps
+        return plan.most_steps - (probe.schedule.count if probe else 0)
 
     skipping.skip(savers.savers(steps_left), plan, record)
     remote_files.keep_local(record)

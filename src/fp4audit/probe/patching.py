@@ -1,16 +1,148 @@
-"""Puts a substitute in the place of a library's function."""
+"""The one way in which the probe changes a library, and undoes that. It needs no torch."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any
+from types import MethodType, ModuleType
+from typing import Any, Protocol
+from weakref import WeakSet
 
-from .imports import ImportWatcher
+from .imports import when_imported
 
-_watcher = ImportWatcher()
+After = Callable[[Any], None]
+# Observes a call: it is given the arguments, and what it returns is given the result.
+Before = Callable[..., After | None]
+FAILED = object()  # the result of a call that raised
+# Gives what is to take a function's place.
+Wrapping = Callable[[Any], Any]
+# Compiled code guards on the functions that it traced, and would be compiled again without them.
+traced_by_compiler: WeakSet[Any] = WeakSet()
+
+
+class Patch(Protocol):
+    def apply(self) -> None: ...
+    def undo(self) -> None: ...
+
+
+class Patches:
+    """Changes that are applied and undone together, any number of times."""
+
+    def __init__(self) -> None:
+        self.is_applied = False
+        self._patches: list[Patch] = []
+
+    def add(self, patch: Patch) -> None:
+        self._patches.append(patch)
+        if self.is_applied:
+            patch.apply()
+
+    def apply(self) -> None:
+        if not self.is_applied:
+            self.is_applied = True
+            for patch in self._patches:
+                patch.apply()
+
+    def undo(self) -> None:
+        if self.is_applied:
+            self.is_applied = False
+            for patch in reversed(self._patches):
+                patch.undo()
+
+    def replace(self, owner: Any, name: str, wrap: Wrapping, *, everywhere: bool = False) -> None:
+        """Wrap a function of a module or class; `everywhere`, also where modules imported it.
+
+        The job may keep a wrapper past the undo, so that must then call straight through.
+        """
+        self.add(_Function(owner, name, wrap, everywhere))
+
+    def replace_kernel(self, operator: Any, key: str, kernel: Any, **options: Any) -> None:
+        """Register a kernel with torch's dispatcher."""
+        self.add(_Kernel(operator, key, kernel, options))
+
+    def hold(self, register: Callable[[], Any]) -> None:
+        """Use a hook of torch's own. `register` returns its handle, or None."""
+        self.add(_Handle(register))
+
+
+class _Function:
+    def __init__(self, owner: Any, name: str, wrap: Wrapping, everywhere: bool) -> None:
+        self._owner, self._name, self._wrap, self._everywhere = owner, name, wrap, everywhere
+        self._original: Any = None
+        self._wrapper: Any = None
+        self._is_inherited = self._is_in_place = False
+
+    def apply(self) -> None:
+        if self._is_in_place:
+            return
+        # The same wrapper serves again, so that copies which the job took come back to life.
+        if (found := inspect.getattr_static(self._owner, self._name)) is not self._original:
+            is_bound = isinstance(found, classmethod | staticmethod)
+            wrapper = type(found)(self._wrap(found.__func__)) if is_bound else self._wrap(found)
+            self._original, self._wrapper = found, wrapper
+        self._is_inherited = self._name not in vars(self._owner)
+        self._exchange(self._original, self._wrapper)
+        self._is_in_place = True
+
+    def undo(self) -> None:
+        is_wrapped_again = vars(self._owner).get(self._name) is not self._wrapper
+        function = getattr(self._wrapper, "__func__", self._wrapper)
+        if is_wrapped_again or function in traced_by_compiler:
+            return
+        self._exchange(self._wrapper, self._original)
+        if self._is_inherited:
+            delattr(self._owner, self._name)
+        self._is_in_place = False
+
+    def _exchange(self, old: Any, new: Any) -> None:
+        setattr(self._owner, self._name, new)
+        if self._everywhere:
+            _rebind(self._name, old, new)
+
+
+class _Kernel:
+    def __init__(self, operator: Any, key: str, kernel: Any, options: dict[str, Any]) -> None:
+        self._operator, self._key, self._kernel, self._options = operator, key, kernel, options
+        self._library: Any = None
+        self._retired: Any = None
+
+    def apply(self) -> None:
+        self._library = sys.modules["torch"].library.Library(self._operator.namespace, "IMPL")
+        self._library.impl(self._operator, self._kernel, self._key, **self._options)
+
+    def undo(self) -> None:
+        # Another thread may be on its way into the kernel, which must therefore stay in memory.
+        if get_kernel := getattr(sys.modules["torch"].library, "get_kernel", None):
+            self._retired = get_kernel(self._operator, self._key)
+        self._library._destroy()
+
+
+class _Handle:
+    def __init__(self, register: Callable[[], Any]) -> None:
+        self._register = register
+        self._handle: Any = None
+
+    def apply(self) -> None:
+        self._handle = self._register()
+
+    def undo(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    # Neither isinstance nor getattr, which would wake a lazy module.
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            if names.get(name) is old:
+                names[name] = new
+
+
+# What changes the job on purpose, such as a skipped save. It stays for as long as the process.
+lasting = Patches()
+lasting.apply()
 
 
 @dataclass
@@ -30,14 +162,8 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
 
-def when_imported(module: str, callback: Callable[[Any], None]) -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    _watcher.when_imported(module, callback)
-
-
 def substitute(target: str, instead: Callable[..., Any], *, in_subclasses: bool = False) -> None:
-    """`target` is "module:function" or "module:Class.method", whenever the job imports it.
+    """Replace "module:function" or "module:Class.method" for good, once the job imports it.
 
     `instead` is given the original before the call's arguments. What a release lacks is skipped.
     With `in_subclasses`, it also takes the place of the methods that override this one.
@@ -49,20 +175,18 @@ def substitute(target: str, instead: Callable[..., Any], *, in_subclasses: bool 
 def _substitute(path: str, instead: Callable[..., Any], in_subclasses: bool, module: Any) -> None:
     holder, _, name = path.rpartition(".")
     owner = getattr(module, holder, None) if holder else module
-    if owner is None or (original := getattr(owner, name, None)) is None:
+    if owner is None or inspect.getattr_static(owner, name, None) is None:
         return
-    setattr(owner, name, substituted := _substituted(original, instead))
-    if not holder:
-        rebind(name, original, substituted)
-        return
+    original, wrap = getattr(owner, name), functools.partial(_substituted, instead)
+    lasting.replace(owner, name, wrap, everywhere=not holder)
     # A module may offer the method of one instance as its own function.
     if type(offered := vars(module).get(name)) is MethodType and offered.__func__ is original:
-        rebind(name, offered, MethodType(substituted, offered.__self__))
+        _rebind(name, offered, MethodType(getattr(owner, name), offered.__self__))
     if in_subclasses and isinstance(owner, type):
-        _follow_subclasses(owner, name, instead)
+        _follow_subclasses(owner, name, wrap)
 
 
-def _substituted(original: Any, instead: Callable[..., Any]) -> Any:
+def _substituted(instead: Callable[..., Any], original: Any) -> Any:
     @functools.wraps(original)
     def substituted(*args: Any, **kwargs: Any) -> Any:
         return instead(original, *args, **kwargs)
@@ -70,26 +194,13 @@ def _substituted(original: Any, instead: Callable[..., Any]) -> Any:
     return substituted
 
 
-def _follow_subclasses(owner: Any, name: str, instead: Callable[..., Any]) -> None:
+def _follow_subclasses(owner: Any, name: str, wrap: Wrapping) -> None:
     earlier = vars(owner).get("__init_subclass__")
 
     def on_subclass(kind: Any, /, **options: Any) -> None:
         inherited = super(owner, kind).__init_subclass__
         (earlier.__get__(None, kind) if earlier else inherited)(**options)
-        if inspect.isfunction(override := vars(kind).get(name)):
-            setattr(kind, name, _substituted(override, instead))
+        if inspect.isfunction(vars(kind).get(name)):
+            lasting.replace(kind, name, wrap)
 
     owner.__init_subclass__ = classmethod(on_subclass)
-
-
-def rebind(name: str, original: object, replacement: object) -> None:
-    """In every module that has imported a function by name."""
-    for module in list(sys.modules.values()):
-        names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-        if names.get(name) is original:
-            names[name] = replacement
-
-
-def _is_module(candidate: object) -> bool:
-    # isinstance would wake a lazy module.
-    return issubclass(type(candidate), type(sys))

@@ -36,6 +36,9 @@ class Nsys:
     def on_first_step(self) -> None:
         pass
 
+    def on_exit(self) -> None:
+        pass
+
     def stop(self) -> None:
         if self._capture is not None:
             self._end(self._capture)
@@ -48,7 +51,7 @@ class Kineto:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.session: Any = None
-        self.stopped = False
+        self.stopped = self.has_seen_graphs = False
         self._open: dict[int, list[Any]] = defaultdict(list)  # each thread's ranges
 
     def on_first_gemm(self) -> None:
@@ -63,6 +66,16 @@ class Kineto:
             self.session.__enter__()
 
     def stop(self) -> None:
+        """End the trace, and have CUPTI leave: it would slow every later launch."""
+        if self.session is None or self.has_seen_graphs:  # whose replays could then crash
+            self.on_exit()
+            return
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")
+        self.on_exit()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # it leaves during the next call into CUDA
+
+    def on_exit(self) -> None:
         session, self.session, self.stopped = self.session, None, True
         if session is not None:
             session.__exit__(None, None, None)
@@ -80,7 +93,7 @@ class Untraced:
     def _nothing(self, *_: object) -> None:
         pass
 
-    on_first_gemm = on_first_step = stop = push = pop = _nothing
+    on_first_gemm = on_first_step = on_exit = stop = push = pop = _nothing
 
 
 Profiler = Nsys | Kineto | Untraced

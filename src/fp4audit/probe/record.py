@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from io import FileIO
 from pathlib import Path
 
 from .events import ALONE_MARKER, RECORD_SUFFIX, Event, Note, Plan, Problem
@@ -14,24 +15,42 @@ class Record:
     def __init__(self, plan: Plan) -> None:
         self.folder = Path(plan.folder)
         self._peers = os.environ.get("LOCAL_WORLD_SIZE", "") if plan.wraps_launcher else ""
-        self._is_rehearsal = plan.rank is not None
-        self._written: set[str] = set()
+        self.is_rehearsal = plan.rank is not None
+        self.is_of_worker = False  # such as a data loader's, in which nothing is recorded
         self.is_broken = False
-        os.register_at_fork(after_in_child=self._written.clear)
+        self._declared: set[str] = set()
+        self._file: FileIO | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def write(self, event: Event) -> None:
-        """Append an event, unless the very same one is there already."""
-        if (key := repr((type(event), vars(event)))) in self._written or self.is_broken:
+        """Append an event. A declaration is written only once."""
+        if self.is_broken:
             return
-        line = event.encode()
-        self._written.add(key)
-        try:
-            with (self.folder / f"{os.getpid()}{RECORD_SUFFIX}").open("a") as file:
-                file.write(line)
-        except OSError:
+        if not event.is_measurement:
+            if (key := repr((type(event), vars(event)))) in self._declared:
+                return
+            self._declared.add(key)
+        if not self._append(event.encode().encode()):
             # Nothing more is written, so a record with a hole never looks finished.
             self.is_broken = True
             self.announce("broken")
+
+    def _append(self, line: bytes) -> bool:
+        # A training process keeps its record open: opening it would cost every timed step.
+        path = self.folder / f"{os.getpid()}{RECORD_SUFFIX}"
+        try:
+            with nullcontext(self._file) if self._file else FileIO(path, "a") as file:
+                return file.write(line) == len(line) and os.fstat(file.fileno()).st_nlink > 0
+        except OSError:
+            return False
+
+    def keep_open(self) -> None:
+        with suppress(OSError):
+            self._file = self._file or FileIO(self.folder / f"{os.getpid()}{RECORD_SUFFIX}", "a")
+
+    def _after_fork(self) -> None:
+        self._declared.clear()
+        self._file = None
 
     def problem(self, message: str) -> None:
         self.write(Problem(message))
@@ -47,7 +66,7 @@ class Record:
             (self.folder / f"{os.getpid()}.{stage}").touch()
 
     def announce_if_alone(self, world_size: int) -> None:
-        if len(self._announced("stepping")) >= (1 if self._is_rehearsal else world_size):
+        if len(self._announced("stepping")) >= (1 if self.is_rehearsal else world_size):
             with suppress(OSError):
                 (self.folder / ALONE_MARKER).touch()
 

@@ -1,138 +1,165 @@
-"""Takes a process through the phases of an audit, calls the instruments, and ends it."""
+"""Takes a process through its windows, and tells their instruments what the job does."""
 
 import atexit
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from . import ending
+from . import ending, events
 from .boundaries import is_capturing
-from .events import MEASURED, Finished, Plan, Restart, Rewind, Step, label
 from .hooks import Hooks
-from .instrument import FINISHED, Instrument
+from .instrument import Instrument, Step, Window
 from .profilers import Profiler
 from .record import Record
-from .stepless import Stepless
 
 # A job that captures graphs all the time must still come to an end.
 _MOST_REWINDS = 3
+_BETWEEN = Window(events.UNTRACED, 0, [])
 
 
 class Schedule:
-    def __init__(self, plan: Plan, record: Record, hooks: Hooks, profiler: Profiler) -> None:
-        self.instruments: list[Instrument] = []
-        self.tracing = True
-        self._plan, self._record, self._hooks, self._profiler = plan, record, hooks, profiler
-        self._count = 0  # finished steps since the count last began
+    def __init__(self, record: Record, hooks: Hooks, profiler: Profiler) -> None:
+        self.window = _BETWEEN
+        self.count = 0  # finished steps since the count last began
+        # For a job that ends by itself, without an error, after its first window.
+        self.on_early_end: Callable[[], None] = lambda: None
+        self._record, self._guarded, self._profiler = record, hooks.guarded, profiler
+        self._windows: Iterator[Window] = iter(())
+        self._opened = 0  # windows so far
+        self._opened_after = 0  # the count, as the latest one opened
         self._steps = 0  # finished steps in all
         self._rewinds = 0
-        self._begun = False
-        self._ended = False
-        self._stepless = Stepless(record)
+        self._has_begun = False
         os.register_at_fork(after_in_child=self._after_fork)
 
-    @property
-    def steps_left(self) -> int:
-        return self._plan.total_steps - self._count
+    def run(self, windows: Iterator[Window]) -> None:
+        """Open the first window. Each other is asked for as one closes, and then the job ends."""
+        self._windows = windows
+        self._open(next(windows))
 
-    def is_tracing(self) -> bool:
-        """Whether GEMMs are being recorded. The first one to ask starts the recording."""
-        if not self._begun:
-            self._begun = True
+    @property
+    def step(self) -> Step:
+        window, within = self.window, self.count + 1 - self._opened_after
+        ends = within == window.warmup, within == window.warmup + window.steps
+        return Step(self._steps + 1, self.count + 1, *ends)
+
+    @property
+    def is_in_first_window(self) -> bool:
+        return self._opened == 1
+
+    def begin(self) -> bool:
+        """Start recording at the first GEMM. False in a data loader's worker."""
+        if not self._has_begun:
+            self._has_begun = True
             if torch.utils.data.get_worker_info() is not None:
-                self._hooks.enabled = self.tracing = False
+                self._record.is_of_worker = True
             else:
-                atexit.register(self._hooks.guarded, self._at_exit)
+                atexit.register(self._guarded, self._at_exit)
+                self._record.write(events.Opened(self._opened))
                 self._profiler.on_first_gemm()
-                self._tell("begin")
-        if self.tracing and not self._count:
-            self._stepless.note_gemm()
-        return self.tracing
+                self.tell("begin")
+        return not self._record.is_of_worker
+
+    def tell(self, moment: str, *arguments: Any) -> None:
+        """Call a method of `Instrument` on those that are attached."""
+        self._tell(self.window.instruments, moment, *arguments)
 
     def before_update(self, optimizer: Any = None) -> None:
-        if not (self._ended or is_capturing()):
-            self._tell("before_update", self._count + 1, optimizer)
+        if not is_capturing():
+            self.tell("before_update", self.step, optimizer)
 
     def end_step(self) -> None:
-        if self._ended:
+        if ending.has_ended():
             ending.end_at_once(self._record)
-        self._count += 1
-        self._steps += 1
-        tracing = self.is_tracing()
-        phase, following = map(self._plan.phase, (self._count, self._count + 1))
-        self._tell("end_step", self._steps, following)
-        self._record.write(Step(self._steps, self._count, phase, time.time()))
-        if is_first := self._count == 1:
+        if not self.begin():
+            return
+        step, window = self.step, self.window
+        self.count, self._steps = step.count, step.number
+        self.tell("end_step", step)
+        phase = events.WARMUP if step.count - self._opened_after <= window.warmup else window.phase
+        self._record.write(events.Step(step.number, step.count, phase, time.time()))
+        if step.count == 1:
+            self._record.keep_open()
             self._record.announce("stepping")
-            self._tell("write")
-        if self._steps == 1:
+            self.tell("flush")
+        if step.number == 1:
             self._profiler.on_first_step()
-        if tracing:
-            self._profiler.push(label("step", self._steps))
+        if window.is_traced:
+            self._profiler.push(events.label("step", step.number))
             self._profiler.pop()
-        if self._count == self._plan.last_traced_step and tracing:
-            self._hooks.guarded(self._end_tracing)
-        if self._count == self._plan.total_steps:
-            self._ended = True
-            self._hooks.guarded(self._finish)
-            ending.end_job(self._record)
-        if following != phase or is_first:
-            self._tell("enter", following)
+        # An instrument may have begun the count again.
+        if step.ends_window and self.count:
+            self._guarded(self._close)
+            if following := self._guarded(next, self._windows, None):
+                self._open(following)
+            else:
+                ending.end_job(self._record)
 
     def restart(self) -> None:
-        """The steps so far were none."""
-        if self._count and self.tracing:
-            self._record.write(Restart(self._steps))
-            self._count = 0
+        """Begin the count again: the steps so far were start-up."""
+        if self.count and self.is_in_first_window:
+            self._record.write(events.Restart(self._steps))
+            self.count = 0
 
     def rewind(self) -> None:
-        """The running step does work that later ones will not. Make it the last of warm-up."""
-        if self._plan.phase(self._count + 1) == MEASURED and self._rewinds < _MOST_REWINDS:
+        """Make the running step the last of warm-up: it does work that later ones will not."""
+        is_measured = self.window.is_traced and self.count >= self.window.warmup
+        if is_measured and self._rewinds < _MOST_REWINDS:
             self._rewinds += 1
-            self._record.write(Rewind(self._steps))
-            self._count = self._plan.warmup - 1
+            self._record.write(events.Rewind(self._steps))
+            self.count = self.window.warmup - 1
 
-    def _tell(self, moment: str, *arguments: Any) -> None:
-        for instrument in self.instruments:
-            self._hooks.guarded(getattr(instrument, moment), *arguments)
+    def _open(self, window: Window) -> None:
+        self.window, self._opened_after = window, self.count
+        self._opened += 1
+        if self._has_begun:  # a launcher that only imports torch leaves no record
+            self._record.write(events.Opened(self._opened))
+        for instrument in window.instruments:
+            self._guarded(instrument.attach, window, self.step)
+            self._guarded(instrument.hooks.apply)
 
-    def _end_tracing(self) -> None:
-        self.tracing = False
+    def _unhook(self) -> Sequence[Instrument]:
+        instruments, self.window = self.window.instruments, _BETWEEN
+        for instrument in reversed(instruments):
+            self._guarded(instrument.hooks.undo)
+        return instruments
+
+    def _close(self) -> None:
+        is_traced, instruments = self.window.is_traced, self._unhook()
         _synchronize()
-        self._tell("write")
-        # The first process to stop nsys stops it for all.
-        self._record.meet_peers("measured")
-        self._profiler.stop()
-        self._record.meet_peers("untraced")
+        self._tell(instruments, "flush")
+        if is_traced:
+            # The first process to stop nsys stops it for all.
+            self._record.meet_peers("measured")
+            self._profiler.stop()
+            self._record.meet_peers("untraced")
+        self._tell(instruments, "detach")
 
-    def _finish(self) -> None:
-        _synchronize()
-        self._tell("write")
-        self._tell("enter", FINISHED)
-        self._record.write(Finished())
-        self._record.meet_peers("finished")
+    def _tell(self, instruments: Sequence[Instrument], moment: str, *arguments: Any) -> None:
+        for instrument in instruments:
+            self._guarded(getattr(instrument, moment), *arguments)
 
     def _at_exit(self) -> None:
         """Keep what a job that ends by itself has shown so far."""
-        if self._ended:
-            return
+        instruments = self._unhook()
         # After a CUDA error, which is the job's to report, every call fails.
         with suppress(RuntimeError):
-            _synchronize()
-            if self._plan.profiler == "torch":
-                self._profiler.stop()
-        self._tell("write")
-        if not self.tracing and not hasattr(sys, "last_value"):
-            self._tell("enter", FINISHED)
+            if instruments and not ending.has_ended():
+                _synchronize()
+                self._profiler.on_exit()
+        self._tell(instruments, "flush")
+        if not (self.is_in_first_window or hasattr(sys, "last_value")):
+            self._tell(instruments, "detach")
+            self.on_early_end()
 
     def _after_fork(self) -> None:
         # A child of a training process is a worker. One forked before any GEMM may be a rank.
-        if self._begun:
-            self._hooks.enabled = False
+        self._record.is_of_worker = self._has_begun
 
 
 def _synchronize() -> None:

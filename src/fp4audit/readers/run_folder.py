@@ -1,7 +1,7 @@
 """Reads a run folder: its manifest, the probe's record of each process, traces and logs."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,14 @@ from typing import TypeVar, cast
 import msgspec
 
 from fp4audit import limits
-from fp4audit.capture.run_folder import FORMAT_VERSION, JOB_LOG, MANIFEST, NSYS_EXPORT, Manifest
+from fp4audit.capture.run_folder import (
+    FORMAT_VERSION,
+    JOB_LOG,
+    MANIFEST,
+    NSYS_EXPORT,
+    Manifest,
+    decode_event,
+)
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.probe import events
 from fp4audit.probe.events import Event, Problem, Process, Step
@@ -30,10 +37,27 @@ _LONGEST_PIECE = 1 << 16  # of a log's line, which may be endless
 @dataclass
 class ProcessRecord:
     pid: int
+    in_order: list[Event] = field(default_factory=list)
     _events: dict[type[Event], list[Event]] = field(default_factory=lambda: defaultdict(list))
+    _windows: dict[int, int] = field(default_factory=dict)  # by each event's id
 
     def add(self, event: Event) -> None:
+        self.in_order.append(event)
         self._events[type(event)].append(event)
+        if opened := self.of(events.Opened):
+            self._windows[id(event)] = opened[-1].window
+
+    def window_of(self, event: Event) -> int | None:
+        """None in the first format of run folders, which had no windows."""
+        return self._windows.get(id(event))
+
+    def calls_in(self, steps: list[int]) -> Counter[int]:
+        """How often each site was called in these steps; without any, in all."""
+        counts: Counter[int] = Counter()
+        for calls in self.of(events.Calls):
+            if calls.step in steps or not steps:
+                counts.update(calls.counts)
+        return counts
 
     def of(self, kind: type[Kind]) -> list[Kind]:
         return cast(list[Kind], self._events[kind])
@@ -127,9 +151,8 @@ def _read_record(path: Path) -> ProcessRecord:
     record = ProcessRecord(int(path.stem))
     for number, line in enumerate(_finished_lines(path), start=1):
         try:
-            fields = json.loads(line)
-            record.add(msgspec.convert(fields, events.EVENTS[fields["event"]], str_keys=True))
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            record.add(decode_event(line))
+        except ValueError as error:
             record.add(Problem(f"line {number} of {path.name} is damaged ({error})"))
             break
     return record

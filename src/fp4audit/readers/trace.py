@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
 import numpy as np
@@ -72,3 +72,9 @@ class Trace:
     rank: int | None = None
     world_size: int | None = None
     created: str | None = None  # when its first kernel ran, in ISO 8601
+
+    @classmethod
+    def empty(cls) -> "Trace":
+        nothing = np.empty(0, np.int64)
+        kernels = Kernels(*[nothing] * len(fields(Kernels)))
+        return cls([], kernels, [], Ranges(*[nothing] * len(fields(Ranges))))

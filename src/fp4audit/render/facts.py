@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from fp4audit.audit.model import OPERANDS, Audit, Rank, Recipe
 from fp4audit.figures.budget import step_budget
-from fp4audit.figures.ranks import step_times
+from fp4audit.figures.ranks import step_spreads, step_times
 from fp4audit.precision import is_low
 from fp4audit.render import rehearsal, traffic
 from fp4audit.render.document import MINOR, Fact
 from fp4audit.verdict.judge import Report
-from fp4audit.wording import count, duration, some
+from fp4audit.wording import count, duration, give_or_take, some
 
 _LEAST_SHOWN_SHARE = 0.005
 _MOST_RECIPES = 3
@@ -119,8 +119,10 @@ def _time(audit: Audit, rank: Rank) -> Iterator[Fact]:
     if not (total := sum(budget.values())):
         return
     label = "step" if rank.steps else "trace"
-    medians = {"traced": step_times(audit, "measured"), "untraced": step_times(audit, "untraced")}
-    steps = {name: duration(us[rank.rank]) for name, us in medians.items() if rank.rank in us}
+    steps = {}
+    for name, phase in (("traced", "measured"), ("untraced", "untraced")):
+        if (median := step_times(audit, phase).get(rank.rank)) is not None:
+            steps[name] = give_or_take(duration(median), step_spreads(audit, phase).get(rank.rank))
     text = ", ".join(f"{time} {name}" for name, time in steps.items()) or duration(total)
     of_rank = f" on rank {rank.rank}" if len(audit.ranks) > 1 else ""
     yield Fact(label, text + of_rank, figure=steps.get("untraced") or steps.get("traced", ""))

@@ -5,7 +5,7 @@ from typing import TextIO
 
 from fp4audit.audit.model import Audit, Gemm, Numbers
 from fp4audit.figures.budget import step_budget
-from fp4audit.figures.ranks import step_times
+from fp4audit.figures.ranks import step_spreads, step_times
 from fp4audit.policy.intent import Intent
 from fp4audit.render import rehearsal, traffic
 from fp4audit.render.escaping import to_json
@@ -85,9 +85,11 @@ def _numbers(row: Numbers) -> dict[str, object]:
 
 
 def _ranks(audit: Audit) -> list[dict[str, object]]:
-    traced, untraced = step_times(audit, "measured"), step_times(audit, "untraced")
+    figures = {}
+    for key, phase in (("step", "measured"), ("untraced_step", "untraced")):
+        figures[f"{key}_us"] = step_times(audit, phase)
+        figures[f"{key}_spread"] = step_spreads(audit, phase)
     return [
-        asdict(rank)
-        | {"step_us": traced.get(rank.rank), "untraced_step_us": untraced.get(rank.rank)}
+        asdict(rank) | {key: by_rank.get(rank.rank) for key, by_rank in figures.items()}
         for rank in audit.ranks
     ]

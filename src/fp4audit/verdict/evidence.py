@@ -14,6 +14,9 @@ _KNOWN = {*BITS, MIXED}
 
 def missing_evidence(case: Case) -> Iterator[Gap]:
     audit, intent = case.audit, case.intent
+    if audit.previewed_recipe:
+        yield Gap("This is a preview: it traced nothing.", "Show it with `fp4audit preview FILE`.")
+        return
     yield from audit.gaps
     yield from _missing_turns(case) if audit.rehearsal else _missing_ranks(case)
     if not any(gemm.executed != UNKNOWN for gemm in audit.gemms) and audit.gaps:

@@ -20,7 +20,7 @@ from fp4audit.render.document import (
 from fp4audit.render.facts import work
 from fp4audit.render.html.charts import Axis, LineChart, Series
 from fp4audit.render.summary import constructed_notice, notices, tally
-from fp4audit.wording import duration, fold, ratio, some, spans
+from fp4audit.wording import duration, fold, give_or_take, ratio, some, spans
 
 _MOST_ROWS, _MOST_LOSSES = 40, 6
 _MIB = 2**20
@@ -65,10 +65,10 @@ def describe(comparison: Comparison) -> Document:
 
 def _reason(comparison: Comparison) -> str:
     parts = tally(comparison.findings, bool(comparison.gaps))
-    base_us, candidate_us = comparison.base.step_us, comparison.candidate.step_us
-    if base_us and candidate_us:
-        speedup = f", {ratio(comparison.speedup)}" if comparison.speedup else ""
-        parts.insert(0, f"a step went {duration(base_us)} -> {duration(candidate_us)}{speedup}")
+    base, candidate = comparison.base, comparison.candidate
+    if base.step_us and candidate.step_us:
+        speedup = f", {_speedup(comparison)}" if comparison.speedup else ""
+        parts.insert(0, f"a step went {_step(base)} -> {_step(candidate)}{speedup}")
     if comparison.unequal_work:
         parts.append("the runs do unequal work")
     elif comparison.warnings:
@@ -76,14 +76,21 @@ def _reason(comparison: Comparison) -> str:
     return ", ".join(parts)
 
 
+def _step(side: Side) -> str:
+    return give_or_take(duration(side.step_us), side.step_spread) if side.step_us else "not timed"
+
+
+def _speedup(comparison: Comparison) -> str:
+    return give_or_take(ratio(comparison.speedup), comparison.spread)
+
+
 def _tiles(comparison: Comparison, sides: dict[str, Side]) -> Iterator[Fact]:
     for role, side in sides.items():
-        step = duration(side.step_us) if side.step_us else "not timed"
-        yield Fact(f"the {role}'s step", work(side.work_shares), figure=step)
+        yield Fact(f"the {role}'s step", work(side.work_shares), figure=_step(side))
     if comparison.speedup:
         limit = comparison.max_slowdown
         gate = "of the whole step" if limit is None else f"may be {limit:g}% slower at most"
-        yield Fact("speedup", gate, figure=ratio(comparison.speedup))
+        yield Fact("speedup", gate, figure=_speedup(comparison))
     for peak in comparison.memory.peaks[:1]:
         yield Fact("peak memory", f"by {peak.meter}", figure=f"{_growth(peak.saved_bytes)} MiB")
 

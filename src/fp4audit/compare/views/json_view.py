@@ -16,6 +16,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
         "schema": SCHEMA,
         "verdict": comparison.verdict,
         "speedup": comparison.speedup,
+        "speedup_spread": comparison.spread if comparison.speedup else None,
         "unequal_work": comparison.unequal_work,
         "max_slowdown": comparison.max_slowdown,
         "findings": [

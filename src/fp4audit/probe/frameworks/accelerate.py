@@ -1,17 +1,21 @@
 """accelerate: `mixed_precision="fp8"` asks for FP8, whether or not a layer is then converted."""
 
+from __future__ import annotations
+
 import functools
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..core import Probe
+from ..adapter import Adapter, Hook, leave_out_misaligned
 from ..events import Layer
-from ..hooks import FAILED, After
-from ..layers.naming import Placement
-from .defaults import leaves_out_misaligned
+from ..patching import FAILED, After
+
+if TYPE_CHECKING:
+    from ..core import Probe
+    from ..layers.naming import Placement
 
 
-def attach(probe: Probe, module: Any) -> None:
+def _attach(probe: Probe, module: Any) -> None:
     def building(accelerator: Any, *_: Any, **kwargs: Any) -> After:
         def built(result: Any) -> None:
             if result is FAILED:
@@ -19,7 +23,7 @@ def attach(probe: Probe, module: Any) -> None:
             # On a GPU without FP8, accelerate changes its own setting and only warns.
             asked = (kwargs.get("mixed_precision"), accelerator.mixed_precision)
             if "fp8" in asked or getattr(accelerator, "fp8_enabled", False):
-                describe = functools.partial(leaves_out_misaligned, "accelerate")
+                describe = functools.partial(leave_out_misaligned, "accelerate")
                 probe.descriptions.describers.append(describe)
                 handler = getattr(accelerator, "te_recipe_handler", None)
                 is_mx = getattr(handler, "use_mxfp8_block_scaling", False)
@@ -29,10 +33,10 @@ def attach(probe: Probe, module: Any) -> None:
 
         return built
 
-    probe.hooks.patch(module.Accelerator, "__init__", building)
+    probe.descriptions.hooks.observe(module.Accelerator, "__init__", building)
 
 
-def attach_torchao(probe: Probe, module: Any) -> None:
+def _attach_torchao(probe: Probe, module: Any) -> None:
     """Unless it is given a filter, accelerate keeps a model's first and last layer from torchao."""
     kept_high: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -45,5 +49,14 @@ def attach_torchao(probe: Probe, module: Any) -> None:
         if placement.chain[-1] in kept_high:
             layer.declared, layer.declared_by = "bf16", "accelerate's default filter"
 
-    probe.hooks.patch(module, "convert_model_to_fp8_ao", converting)
+    probe.descriptions.hooks.observe(module, "convert_model_to_fp8_ao", converting)
     probe.descriptions.describers.append(describe)
+
+
+ADAPTER = Adapter(
+    ("accelerate",),
+    hooks=(
+        Hook(["accelerate.accelerator"], _attach, reads="accelerate's mixed_precision"),
+        Hook(["accelerate.utils.ao"], _attach_torchao),
+    ),
+)

@@ -1,23 +1,37 @@
 """Lightning and Fabric: the Transformer Engine precision plugin."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..core import Probe
-from ..hooks import After
-from .defaults import leaves_out_misaligned
-from .recipes import describe_recipe
+from ..adapter import Adapter, Hook, leave_out_misaligned
+from ..backends.recipes import describe_recipe
+from ..patching import After
+
+if TYPE_CHECKING:
+    from ..core import Probe
 
 
-def attach(probe: Probe, module: Any) -> None:
+def _attach(probe: Probe, module: Any) -> None:
     def building(plugin: Any, *_: Any, **__: Any) -> After:
         def built(_result: Any) -> None:
             recipe = describe_recipe(getattr(plugin, "recipe", None))
             precision = (recipe and recipe.precision) or "fp8"
             probe.request(precision, "framework", "Lightning's TransformerEnginePrecision")
-            describe = functools.partial(leaves_out_misaligned, "Lightning")
+            describe = functools.partial(leave_out_misaligned, "Lightning")
             probe.descriptions.describers.append(describe)
 
         return built
 
-    probe.hooks.patch(module.TransformerEnginePrecision, "__init__", building)
+    probe.descriptions.hooks.observe(module.TransformerEnginePrecision, "__init__", building)
+
+
+_PLUGINS = [
+    f"{fabric}.plugins.precision.transformer_engine"
+    for fabric in ("lightning.fabric", "lightning_fabric")
+]
+ADAPTER = Adapter(
+    ("lightning", "pytorch_lightning"),
+    hooks=(Hook(_PLUGINS, _attach, reads="Lightning's precision plugin"),),
+)

@@ -1,46 +1,54 @@
 """Megatron: the precision in its config, the layers that it keeps high, and its training loop."""
 
+from __future__ import annotations
+
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
-from ..boundaries import OPTIMIZER
-from ..core import Probe
+from ..adapter import Adapter, Hook
 from ..events import Layer, Request, Selector
-from ..hooks import After
-from ..layers.naming import Placement
-from .training_loop import backward_pass, optimizer_step
+from ..patching import After
+
+if TYPE_CHECKING:
+    from ..core import Probe
+    from ..layers.naming import Placement
 
 
-def attach_config(probe: Probe, module: Any) -> None:
+def _attach_config(probe: Probe, module: Any) -> None:
     probe.descriptions.describers.append(
         functools.partial(_describe, probe, module.TransformerConfig)
     )
 
 
-def attach_optimizer(probe: Probe, module: Any) -> None:
-    """Megatron's optimizers are no torch optimizers; their `step` also clips and copies."""
+def _attach_optimizer(probe: Probe, module: Any) -> None:
+    """End steps with Megatron's optimizers, which are not torch's, and also clip and copy."""
+    from ..backends.training_loop import optimizer_step
+
     observed: set[type] = set()
 
     def built(optimizer: Any, *_: Any, **__: Any) -> None:
-        probe.boundaries.rely_on(OPTIMIZER)
+        probe.boundaries.expect_optimizer()
         if type(optimizer) not in observed:
             observed.add(type(optimizer))
             step = functools.partial(optimizer_step, probe)
-            probe.hooks.patch(type(optimizer), "step", step, breaks_graph=True)
+            probe.step_hooks.observe(type(optimizer), "step", step, breaks_graph=True)
 
     for cls in (module.MegatronOptimizer, module.ChainedOptimizer):
-        probe.hooks.patch(cls, "__init__", built)
+        probe.step_hooks.observe(cls, "__init__", built)
 
 
-def attach_launcher(probe: Probe, _module: Any) -> None:
-    """Start-up runs backward passes to compile fused functions, before any optimizer is made."""
-    probe.boundaries.rely_on(OPTIMIZER)
+def _attach_launcher(probe: Probe, _module: Any) -> None:
+    """Take no backward pass for a step: start-up runs some to compile fused functions."""
+    probe.boundaries.expect_optimizer()
 
 
-def attach_schedules(probe: Probe, module: Any) -> None:
+def _attach_schedules(probe: Probe, module: Any) -> None:
+    """Find the loss of Megatron's own backward passes."""
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    from ..backends.training_loop import backward_pass
+
     # A pipeline may free an output, the last stage's loss too, before or after its backward pass.
     freed: Any = WeakIdKeyDictionary()
     unscaled: list[Any] = []
@@ -59,21 +67,21 @@ def attach_schedules(probe: Probe, module: Any) -> None:
         loss = next(iter(unscaled), output) if gradient is None else None
         return backward_pass(probe, [output], loss)
 
-    probe.hooks.patch(module, "deallocate_output_tensor", freeing, optional=True)
-    probe.hooks.patch(module, "backward_step", stepping, optional=True)
-    probe.hooks.patch(module, "custom_backward", running)
+    probe.step_hooks.observe(module, "deallocate_output_tensor", freeing, optional=True)
+    probe.step_hooks.observe(module, "backward_step", stepping, optional=True)
+    probe.step_hooks.observe(module, "custom_backward", running)
 
 
 def _may_be_a_loss(out: Any) -> bool:
     return bool(getattr(out, "requires_grad", False) and out.numel() == 1)
 
 
-def attach_precision_file(probe: Probe, module: Any) -> None:
+def _attach_precision_file(probe: Probe, module: Any) -> None:
     def matching(matcher: Any, *_: Any, **__: Any) -> After:
         origin = "Megatron's precision file"
         return lambda key: probe.record.write(Selector(matcher.pattern, origin, key is not None))
 
-    probe.hooks.patch(module.GlobMatcher, "match", matching)
+    probe.descriptions.hooks.observe(module.GlobMatcher, "match", matching)
 
 
 def _describe(probe: Probe, config_class: type, layer: Layer, placement: Placement) -> None:
@@ -108,7 +116,7 @@ def _describe(probe: Probe, config_class: type, layer: Layer, placement: Placeme
 
 
 def _precision(fp4_recipe: Any, fp8_recipe: Any) -> str | None:
-    """A custom recipe may give any low precision, and so is held to the widest."""
+    """The precision of a recipe. A custom one may give any, and so is held to the widest."""
     if fp4_recipe:
         return "fp8" if _name(fp4_recipe) == "custom" else "nvfp4"
     if not fp8_recipe:
@@ -121,7 +129,7 @@ def _name(recipe: Any) -> str:
 
 
 def _recipe_without_format(config: Any) -> Request | None:
-    """A recipe has a default, so only the command line shows that one was chosen."""
+    """The request of a chosen recipe. Recipes have a default, so only the command line tells."""
     flags = {argument.partition("=")[0] for argument in sys.argv}
     if "--fp4-recipe" in flags:
         return Request("nvfp4", "framework", "Megatron's --fp4-recipe")
@@ -146,7 +154,7 @@ def _overrides(recipe: Any, is_quantized: bool) -> bool:
 
 
 def _number_globally(placement: Placement) -> int | None:
-    """Each pipeline stage counts its layers from 0. Name them as a checkpoint does."""
+    """Number a block as a checkpoint does: each pipeline stage counts its own from 0."""
     for position, module in enumerate(placement.chain[1:]):
         number = vars(module).get("layer_number")
         is_decoder_layer = placement.names[position - 2 : position] == ["decoder", "layers"]
@@ -162,3 +170,19 @@ def _is_bf16_end(config: Any, layer_number: int) -> bool:
         return False
     is_first = layer_number <= config.num_layers_at_start_in_bf16
     return bool(is_first or layer_number > config.num_layers - config.num_layers_at_end_in_bf16)
+
+
+ADAPTER = Adapter(
+    ("megatron.core",),
+    hooks=(
+        Hook(
+            ["megatron.core.transformer.transformer_config"],
+            _attach_config,
+            reads="the precision that Megatron is given",
+        ),
+        Hook(["megatron.core.optimizer.optimizer"], _attach_optimizer),
+        Hook(["megatron.core.pipeline_parallel.schedules"], _attach_schedules),
+        Hook(["megatron.core.quantization.quant_config"], _attach_precision_file),
+        Hook(["megatron.training.initialize"], _attach_launcher),
+    ),
+)

@@ -1,46 +1,51 @@
 """torchao, as torchtitan uses it too: float8, MXFP8 and NVFP4 training."""
 
-import functools
-from typing import Any
+from __future__ import annotations
 
-from ..core import Probe
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ..adapter import Adapter, Hook
+from ..backends.recipes import NVFP4_OPTIONS
 from ..events import Layer, Recipe
-from ..hooks import After
-from ..layers.naming import Placement
 from ..layers.weights import converted_to, local, matrices, precision_of_class
-from .recipes import NVFP4_OPTIONS
+from ..patching import After
+
+if TYPE_CHECKING:
+    from ..core import Probe
+    from ..layers.naming import Placement
 
 # One operand of each pass. torchao makes sure that the other is cast alike.
 _CASTS = {"fprop": "input", "dgrad": "grad_output", "wgrad": "input_for_grad_weight"}
 
 
-def attach_layers(probe: Probe, _torchao: Any) -> None:
+def _attach_layers(probe: Probe, _torchao: Any) -> None:
     probe.descriptions.describers.append(functools.partial(_describe, probe))
 
 
-def attach_conversion(probe: Probe, module: Any) -> None:
+def _attach_conversion(probe: Probe, module: Any) -> None:
     def converting(*_: Any, **__: Any) -> None:
         probe.request("fp8", "framework", "torchao's convert_to_float8_training")
 
-    probe.hooks.patch(module, "convert_to_float8_training", converting)
+    probe.descriptions.hooks.observe(module, "convert_to_float8_training", converting)
 
 
-def attach_quantize(probe: Probe, module: Any) -> None:
+def _attach_quantize(probe: Probe, module: Any) -> None:
     def quantizing(_model: Any = None, config: Any = None, *_: Any, **__: Any) -> None:
         precision = precision_of_class(config)
         if precision and "Training" in type(config).__name__:
             probe.request(precision, "framework", f"torchao's {type(config).__name__}")
 
-    probe.hooks.patch(module, "quantize_", quantizing)
+    probe.descriptions.hooks.observe(module, "quantize_", quantizing)
 
 
-def attach_casts(probe: Probe, module: Any) -> None:
-    """Uncompiled, a cast is a run of ordinary kernels whose names do not give it away."""
+def _attach_casts(probe: Probe, module: Any) -> None:
+    """Mark each cast. Uncompiled, it is a run of ordinary kernels whose names tell nothing."""
 
     def casting(*_: Any, **__: Any) -> After | None:
-        return probe.casts.open() if probe.is_tracing() else None
+        return probe.casts.open() if probe.schedule.begin() else None
 
-    probe.hooks.patch(module, "hp_tensor_to_float8_dynamic", casting, optional=True)
+    probe.casts.hooks.observe(module, "hp_tensor_to_float8_dynamic", casting, optional=True)
 
 
 def _describe(probe: Probe, layer: Layer, placement: Placement) -> None:
@@ -62,7 +67,7 @@ def _describe(probe: Probe, layer: Layer, placement: Placement) -> None:
 
 
 def _describe_mxfp8(layer: Layer, module: Any) -> None:
-    """Its settings are the layer's own, or those of its wrapped weight."""
+    """Read the settings of an MXFP8 layer, which are its own or its wrapped weight's."""
     configs = (getattr(local(weight), "config", None) for weight in matrices(module).values())
     settings = vars(next(filter(None, configs), module))
     layer.emulated = "EMULATED" in str(settings.get("kernel_preference"))
@@ -82,3 +87,14 @@ def _describe_float8(probe: Probe, layer: Layer, config: Any) -> None:
     if high and "fprop" not in high:
         layer.declared, layer.declared_by = "bf16", f"torchao's recipe {name}"
         layer.declared_passes = " ".join(high)
+
+
+ADAPTER = Adapter(
+    ("torchao",),
+    hooks=(
+        Hook(["torchao"], _attach_layers),
+        Hook(["torchao.float8.float8_linear"], _attach_casts),
+        Hook(["torchao.float8.float8_linear_utils"], _attach_conversion),
+        Hook(["torchao.quantization.quant_api"], _attach_quantize),
+    ),
+)

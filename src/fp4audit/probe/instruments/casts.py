@@ -6,24 +6,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..events import label
-from ..hooks import After
-from ..instrument import Instrument
+from ..instrument import Instrument, Step
+from ..patching import After
 from ..profilers import Profiler
+from ..record import Record
 
 
 class _Thread(threading.local):
     in_range = False  # of a cast or of a GEMM, which never nest
+    latest: Any = None  # the GEMM that was placed last
 
 
 class Casts(Instrument):
-    def __init__(self, profiler: Profiler) -> None:
+    def __init__(self, record: Record, profiler: Profiler) -> None:
+        super().__init__(record)
         self.thread = _Thread()
         self._profiler = profiler
         self._numbers = itertools.count()
         self._of_output: dict[int, int] = {}
 
     def open(self, *, may_be_skipped: bool = False) -> After | None:
-        if self.thread.in_range:
+        if self.thread.in_range or not self.hooks.is_applied:
             return None
         number = next(self._numbers)
         self._profiler.push(label("cast", number))
@@ -45,5 +48,5 @@ class Casts(Instrument):
         made = self._of_output
         return [made.pop(id(weight)) for weight in weights if id(weight) in made]
 
-    def end_step(self, number: int, following: str) -> None:
+    def end_step(self, step: Step) -> None:
         self._of_output.clear()

@@ -1,15 +1,19 @@
 """Times steps and keeps their losses without ever making the host wait for the GPU."""
 
 import time
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..events import Timing
-from ..instrument import Instrument
+from ..events import UNTRACED, Timing
+from ..instrument import Instrument, Step, Window
 from ..record import Record
+
+_MOST_KEPT = 256
 
 
 @dataclass
@@ -22,31 +26,38 @@ class _Step:
 
 class Clock(Instrument):
     def __init__(self, record: Record) -> None:
-        self._record = record
+        super().__init__(record)
+        self.steps = 0
+        self.untraced_s: deque[float] = deque(maxlen=_MOST_KEPT)
+        self._is_untraced = False
         self._running = _Step(0, None)
-        self._finished: list[_Step] = []
-        self._was_paused = False
+        self._finished: deque[_Step] = deque()
 
-    def note_loss(self, loss: Any) -> None:
-        self._running.losses.append(loss.detach())
+    def attach(self, window: Window, step: Step) -> None:
+        self._is_untraced = window.phase == UNTRACED
+        self._running = _Step(0, _now() if step.number > 1 else None)
 
-    def end_step(self, number: int, following: str) -> None:
-        self._running.number, self._running.end = number, _now()
+    def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
+        if loss is not None:
+            self._running.losses.append(loss.detach())
+
+    def end_step(self, step: Step) -> None:
+        self.steps = self._running.number = step.number
+        self._running.end = _now()
         self._finished.append(self._running)
         self._running = _Step(0, self._running.end)
 
-    def write(self) -> None:
+    def flush(self) -> None:
         # After a CUDA error, which is the job's to report, every call fails.
         with suppress(RuntimeError):
             while self._finished and _has_passed(self._finished[0].end):
-                step = self._finished.pop(0)
+                step = self._finished.popleft()
                 loss = sum(float(part) for part in step.losses) if step.losses else None
-                self._record.write(Timing(step.number, _microseconds(step.start, step.end), loss))
-        self._was_paused = True
-
-    def enter(self, phase: str) -> None:
-        if self._was_paused:
-            self._running.start, self._was_paused = _now(), False
+                duration_us = _microseconds(step.start, step.end)
+                self.record.write(Timing(step.number, duration_us, loss))
+                if duration_us and self._is_untraced:
+                    self.untraced_s.append(duration_us / 1e6)
+            self._running.start = _now()  # the flush is no part of the next step
 
 
 def _now() -> Any:

@@ -2,23 +2,22 @@
 
 import sys
 import threading
-import weakref
 from collections import defaultdict
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from ..events import COMMUNICATOR, MEASURED, WARMUP, Collective, Traffic, label
-from ..hooks import After
-from ..instrument import Instrument
+from ..boundaries import is_capturing
+from ..events import COMMUNICATOR, Collective, Traffic, label
+from ..instrument import Instrument, Step
 from ..layers.callers import callers
+from ..patching import After
 from ..profilers import Profiler
 from ..record import Record
 from .gemms import Gemms
+from .tally import Tally
 
-# Only their functions are recorded: the names in a user's code stay private, and prove nothing.
-_LIBRARIES = ("torch", "megatron", "transformer_engine", "deepspeed")
 _OUTERMOST = ("_call_impl", "_engine_run_backward", "custom_backward")
 _MOST_FRAMES = 24
 
@@ -37,61 +36,52 @@ class _Thread(threading.local):
 
 
 class Collectives(Instrument):
-    def __init__(self, record: Record, profiler: Profiler, gemms: Gemms) -> None:
+    def __init__(
+        self, record: Record, profiler: Profiler, gemms: Gemms, frameworks: list[str]
+    ) -> None:
+        super().__init__(record)
         self.is_recording = False
+        # Only their functions are recorded: names in a user's code stay private, and prove nothing.
+        self._libraries = (
+            "torch",
+            "transformer_engine",
+            *(x.partition(".")[0] for x in frameworks),
+        )
         self.thread = _Thread()
-        self._record, self._profiler, self._gemms = record, profiler, gemms
+        self._profiler, self._gemms = profiler, gemms
         self._sites: dict[tuple[object, ...], int] = {}
         self._names: dict[int, tuple[CodeType, str | None]] = {}
-        self._sent: list[tuple[int, int]] = []  # in this step: each site, and its bytes
-        self._steps: list[tuple[int, list[tuple[int, int]]]] = []
-        self._in_graphs: weakref.WeakKeyDictionary[Any, list[tuple[int, int]]]
-        self._in_graphs = weakref.WeakKeyDictionary()
+        self._sent: Tally[tuple[int, int]] = Tally(self.hooks)  # each site, with its bytes
 
     def begin(self) -> None:
         self.is_recording = True
 
-    def open(
-        self, op: str, loads: list[Load], group: Any, traits: list[str], graph: object
-    ) -> After:
-        """`graph` is the CUDA graph that is being captured, whose replays will send this."""
+    def open(self, op: str, loads: list[Load], group: Any, traits: list[str]) -> After:
         node = torch._C._current_autograd_node()
         layer, place = self._place(node)
         names = (*self._callers(), *([f"autograd {node.name()}"] if node else []))
         context = (op, group.size(), _stride(group), getattr(group, "group_desc", ""), layer, names)
-        sent = self._sent if graph is None else self._in_graphs.setdefault(graph, [])
-        sites = []
+        sites, is_captured = [], is_capturing()
         for load in loads:
             key = (*context, load.dtype, load.on_gpu, (*place, *traits, *load.traits))
             if (site := self._sites.get(key)) is None:
                 site = self._sites[key] = len(self._sites)
-                self._record.write(_described(site, *key))
-            sent.append((site, load.bytes))
+                self.record.write(_described(site, *key))
+            self._sent.add((site, load.bytes), is_captured)
             sites.append(site)
         first, *others = dict.fromkeys(sites)
         self._profiler.push(label("collective", first, others))
         return lambda _result: self._profiler.pop()
 
-    def capture(self, graph: object, *_: object, **__: object) -> None:
-        self._in_graphs.pop(graph, None)
+    def end_step(self, step: Step) -> None:
+        self._sent.end_step(step.number)
 
-    def replay(self, graph: object) -> None:
-        if self.is_recording:
-            self._sent += self._in_graphs.get(graph, [])
-
-    def end_step(self, number: int, following: str) -> None:
-        if self._sent:
-            self._steps.append((number, self._sent))
-        self._sent = []
-        self.is_recording &= following in (WARMUP, MEASURED)
-
-    def write(self) -> None:
-        while self._steps:
-            step, sent = self._steps.pop(0)
+    def flush(self) -> None:
+        for step, sent in self._sent.take():
             sizes = defaultdict(list)
             for site, size in sent:
                 sizes[site].append(size)
-            self._record.write(Traffic(step, {s: (len(z), sum(z)) for s, z in sizes.items()}))
+            self.record.write(Traffic(step, {s: (len(z), sum(z)) for s, z in sizes.items()}))
 
     def _place(self, node: Any) -> tuple[int | None, list[str]]:
         """The layer's id, and the traits that tell where in the step this is."""
@@ -110,7 +100,7 @@ class Collectives(Instrument):
         return layer, [trait for trait, holds in traits.items() if holds]
 
     def _callers(self) -> list[str]:
-        """Up to the innermost module, or to where the backward pass began."""
+        """The libraries' functions up to the innermost module, or to the backward pass's start."""
         names = []
         frame: FrameType | None = sys._getframe(1)
         for _ in range(_MOST_FRAMES):
@@ -118,7 +108,7 @@ class Collectives(Instrument):
                 break
             if (known := self._names.get(id(code))) is None:
                 module = str(frame.f_globals.get("__name__"))
-                name = f"{module}.{code.co_name}" if module.startswith(_LIBRARIES) else None
+                name = f"{module}.{code.co_name}" if module.startswith(self._libraries) else None
                 known = self._names[id(code)] = (code, name)
             if known[1]:
                 names.append(known[1])

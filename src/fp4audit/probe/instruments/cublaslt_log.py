@@ -7,22 +7,21 @@ import ctypes
 import os
 from pathlib import Path
 
-from ..events import CUBLASLT_SUFFIX, INSPECTED
-from ..instrument import FINISHED, Instrument
-from ..record import Record
+from ..events import CUBLASLT_SUFFIX
+from ..instrument import Instrument, Step, Window
 
 _TRACE_MASK = 2
 
 
 class CublasLtLog(Instrument):
-    def __init__(self, record: Record) -> None:
-        self._folder = record.folder
-
-    def enter(self, phase: str) -> None:
-        if phase == INSPECTED and (library := _loaded_library()):
-            library.cublasLtLoggerOpenFile(bytes(self._folder / f"{os.getpid()}{CUBLASLT_SUFFIX}"))
+    def attach(self, window: Window, step: Step) -> None:
+        if library := _loaded_library():
+            path = self.record.folder / f"{os.getpid()}{CUBLASLT_SUFFIX}"
+            library.cublasLtLoggerOpenFile(bytes(path))
             library.cublasLtLoggerSetMask(_TRACE_MASK)
-        elif phase == FINISHED and (library := _loaded_library()):
+
+    def detach(self) -> None:
+        if library := _loaded_library():
             library.cublasLtLoggerSetMask(0)
 
 

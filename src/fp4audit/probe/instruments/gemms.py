@@ -1,21 +1,22 @@
 """Gives each GEMM a range in the trace, and each call site a record."""
 
-import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..events import MEASURED, WARMUP, Scope, Site, label
-from ..hooks import After
-from ..instrument import Instrument
+from ..events import Calls, Scope, Site, label
+from ..instrument import Instrument, Step, Window
 from ..layers.callers import Callers, callers
 from ..layers.owners import Layer, Layers
 from ..layers.tape import Forward, Tape, in_custom_function
+from ..patching import After
 from ..profilers import Profiler
 from ..record import Record
 from .casts import Casts
-from .watch import Watch
+from .tally import Tally
 
 
 class Call(NamedTuple):
@@ -34,25 +35,37 @@ class Call(NamedTuple):
     lacks: str | None = None  # the parts of the NVFP4 recipe that its quantizers leave out
 
 
+class Placed(NamedTuple):
+    """A GEMM with its layer and pass."""
+
+    call: Call
+    forward: Forward
+    pass_: str
+
+
 class Gemms(Instrument):
     def __init__(self, record: Record, profiler: Profiler, layers: Layers, casts: Casts) -> None:
+        super().__init__(record)
         self.layers = layers
         self.tape = Tape()
         self.scopes = [Scope()]
         self.thread = casts.thread
-        self.watch = Watch()
-        self.seen: list[tuple[Call, Forward, str]] = []  # each call site, by its id
-        # Told of each GEMM's pass and result as it returns.
-        self.listeners: list[Callable[[Call, Forward, str, Any], None]] = []
-        self._step, self._untraced = 1, False
-        self._casts = casts
-        self._record = record
-        self._profiler = profiler
-        self._sites: dict[tuple[Any, ...], int] = {}
+        self.placed: list[Placed] = []  # each call site of this window
+        self.traced: list[Placed] = []  # and of the last one that was traced
+        # The latest site of each layer, pass and precision, in any window.
+        self.kinds: dict[tuple[Layer, str, str], Placed] = {}
+        self._step, self._is_traced, self._warmup = 1, False, 0
+        self._casts, self._profiler = casts, profiler
+        self._ids = itertools.count()
+        self._sites: dict[tuple[Placed, bool], int] = {}
         self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
+        self._calls: Tally[int] = Tally(self.hooks)
 
-    def ignores(self, call: Call) -> bool:
-        return self._untraced and self.watch.skips(call.m, call.k, call.n, call.precision)
+    def attach(self, window: Window, step: Step) -> None:
+        self._step, self._is_traced, self.placed = step.number, window.is_traced, []
+        self._warmup = window.warmup
+        if window.is_traced:
+            self.traced = self.placed
 
     def forward(
         self, call: Call, layer: Layer, where: Callers, weights: Sequence[Any] = ()
@@ -76,11 +89,9 @@ class Gemms(Instrument):
         casts = self._casts.claim(weights)
         return self.open(call, forward, "recompute" if recomputed else "fprop", casts)
 
-    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After | None:
-        """A GEMM outside the forward pass that has no forward GEMM."""
+    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After:
+        """Open a GEMM outside the forward pass that has no forward GEMM."""
         m, k, n = call.m, call.k, call.n
-        if self.watch.expects(m, k, n, call.precision):
-            return None
         tokens, k, n = {"dgrad": (m, n, k), "wgrad": (k, m, n)}.get(pass_, (m, k, n))
         return self.open(call, Forward(layer, tokens, k, n, self.scopes[-1], where.source), pass_)
 
@@ -88,10 +99,11 @@ class Gemms(Instrument):
         self, call: Call, forward: Forward, pass_: str, weight_casts: Sequence[int] = ()
     ) -> After:
         captured = call.on_gpu and torch.cuda.is_current_stream_capturing()
-        key = (call, forward, pass_, captured, self._untraced)
-        if (site := self._sites.get(key)) is None:
-            site = self._sites[key] = len(self._sites)
-            self.seen.append((call, forward, pass_))
+        self.thread.latest = placed = Placed(call, forward, pass_)
+        if (site := self._sites.get((placed, captured))) is None:
+            site = self._sites[placed, captured] = next(self._ids)
+            self.placed.append(placed)
+            self.kinds[forward.layer, pass_, call.precision] = placed
             m, k, n = forward.shape_of(pass_)
             described = Site(
                 **call._replace(m=m, k=k, n=n)._asdict(),
@@ -105,44 +117,32 @@ class Gemms(Instrument):
                 captured=captured,
                 no_grad=forward.no_grad,
                 step=self._step,
-                untraced=self._untraced,
+                untraced=not self._is_traced,
             )
-            self._record.write(described)
-            self.watch.learn(forward.k, forward.n, call.precision)
-            if pass_ == "wgrad":  # a batched one has the inputs of all its groups as rows
-                self.watch.learn(call.m, call.n, call.precision)
-        if not self._untraced:
+            self.record.write(described)
+        self._calls.add(site, captured)
+        if self._is_traced:
             self._profiler.push(label("gemm", site, weight_casts))
         self.thread.in_range = True
-        return (
-            functools.partial(self._tell, call, forward, pass_) if self.listeners else self._leave
-        )
+        return self._leave
 
-    def forward_shapes(self) -> dict[tuple[int, int, int, int], set[str]]:
-        """Tokens, inputs, outputs and groups of each linear layer, with the precisions seen."""
-        shapes: dict[tuple[int, int, int, int], set[str]] = {}
-        for call, forward, _, _, untraced in self._sites:
-            if forward.layer.kind == "linear" and not untraced:
-                shape = (forward.tokens, forward.k, forward.n, call.groups)
-                shapes.setdefault(shape, set()).add(call.precision)
-        return shapes
-
-    def recipes_in_force(self) -> set[str | None]:
-        return {forward.scope.recipe for _, forward, *_ in self._sites}
-
-    def end_step(self, number: int, following: str) -> None:
-        self._step, self._untraced = number + 1, following not in (WARMUP, MEASURED)
+    def end_step(self, step: Step) -> None:
+        self._step = step.number + 1
+        self._calls.end_step(step.number)
         self.layers.forget_addresses()
         # Setting up may call a layer from other lines than training does.
-        if following == WARMUP:
+        if step.count < self._warmup:
             self._sources.clear()
 
-    def _tell(self, call: Call, forward: Forward, pass_: str, result: Any) -> None:
-        self._leave(result)
-        for listener in self.listeners:
-            listener(call, forward, pass_, result)
+    def flush(self) -> None:
+        for step, sites in self._calls.take():
+            self.record.write(Calls(step, dict(Counter(sites))))
+
+    def detach(self) -> None:
+        self.tape = Tape()
+        self._sites.clear()
 
     def _leave(self, _result: Any) -> None:
         self.thread.in_range = False
-        if not self._untraced:
+        if self._is_traced:
             self._profiler.pop()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import events
-from ..instrument import Instrument
+from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR, Layer, Layers
 from ..layers.weights import local, matrices, weights_of
 from ..record import Record
@@ -15,32 +15,36 @@ from ..record import Record
 class Gradients(Instrument):
     """Looks where no step is timed: after warm-up and the trace, and in the last two steps."""
 
-    def __init__(self, plan: events.Plan, record: Record, layers: Layers) -> None:
-        self._plan, self._record, self._layers = plan, record, layers
-        self._count = 0
+    def __init__(self, record: Record, layers: Layers) -> None:
+        super().__init__(record)
+        self._layers = layers
+        self._phase, self._count = events.WARMUP, 0
         self._optimizer: Any = None
         self._unwritten: list[events.Gradients] = []
 
-    def before_update(self, count: int, optimizer: Any) -> None:
-        self._count = count
-        if count in (self._plan.warmup, self._plan.total_steps):
+    def attach(self, window: Window, step: Step) -> None:
+        self._phase = window.phase
+
+    def before_update(self, step: Step, optimizer: Any) -> None:
+        self._count = step.count
+        if step.ends_warmup or self._phase == events.INSPECTED:
             self._look(optimizer, with_norm=True)
             self._write_looks()
-        elif count in (self._plan.last_traced_step, self._plan.total_steps - 1):
+        elif step.ends_window:
             self._optimizer = optimizer
 
-    def enter(self, phase: str) -> None:
+    def detach(self) -> None:
         # The optimizer has just returned, so most scripts have not cleared them yet. As some have,
         # a second such look is written only with the last, which comes before the update.
-        if phase in (events.UNTRACED, events.INSPECTED):
+        if self._phase != events.INSPECTED:
             self._look(self._optimizer)
-        if phase == events.UNTRACED:
+        if self._phase == events.MEASURED:
             self._write_looks()
         self._optimizer = None
 
     def _write_looks(self) -> None:
         while self._unwritten:
-            self._record.write(self._unwritten.pop(0))
+            self.record.write(self._unwritten.pop(0))
 
     def _look(self, optimizer: Any, *, with_norm: bool = False) -> None:
         # A loss scaler overflows on purpose now and then.
@@ -51,11 +55,11 @@ class Gradients(Instrument):
                 norm = _norm(layers) if with_norm else None
                 self._unwritten.append(events.Gradients(states_of(layers), self._count, norm))
         except RuntimeError as error:
-            self._record.note("The gradients could not be read", error)
+            self.record.note("The gradients could not be read", error)
 
 
 def _updated_by(optimizer: Any, layers: list[Layer]) -> list[Layer]:
-    """Another optimizer's gradients may be cleared just now. One with master copies owns none."""
+    """The optimizer's layers, as another's gradients may be cleared. With master copies, all."""
     linear = [layer for layer in layers if layer.kind == LINEAR and layer.owner() is not None]
     groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
     weights = {id(weight) for group in groups for weight in group["params"]}

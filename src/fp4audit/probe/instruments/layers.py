@@ -1,11 +1,12 @@
 """What the record says of each layer: its path, its structure and what frameworks declare."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import events
 from ..instrument import Instrument
 from ..layers import naming
+from ..layers.lineage import class_count
 from ..layers.naming import Placement
 from ..layers.owners import LINEAR, Layer, Layers
 from ..layers.weights import are_frozen, matrices
@@ -19,16 +20,18 @@ _NARROWEST_WEIGHT = 128
 
 class Descriptions(Instrument):
     def __init__(self, record: Record, layers: Layers) -> None:
+        super().__init__(record)
         self.describers: list[Describer] = []
-        self._record, self._layers = record, layers
-        self.class_counts: set[int] = set()  # the widths of the logits that losses were made of
+        self._layers = layers
+        self._class_counts: set[int] = set()  # the widths of the logits that losses were made of
         self._written = 0
 
-    @property
-    def is_due(self) -> bool:
-        return self._written < len(self._layers.all)
+    def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
+        is_due = self._written < len(self._layers.all)
+        if is_due and loss is not None and (classes := class_count(loss)):
+            self._class_counts.add(classes)
 
-    def write(self) -> None:
+    def flush(self) -> None:
         """Record the new layers. It takes all of them to give each a path of its own."""
         layers = self._layers.all
         first, self._written = self._written, len(layers)
@@ -39,7 +42,7 @@ class Descriptions(Instrument):
         vocabularies: dict[int, list[int]] = {}
         for layer, placed in placements.items():
             own = described[layer.id]
-            own.maps_to_vocabulary = layer.out_features in self.class_counts
+            own.maps_to_vocabulary = layer.out_features in self._class_counts
             own.maps_to_vocabulary |= naming.maps_to_vocabulary(layer, placed, vocabularies)
             own.frozen = are_frozen(matrices(placed.chain[-1]).values())
             own.maps_to_experts = naming.maps_to_experts(layer, placed)
@@ -48,8 +51,8 @@ class Descriptions(Instrument):
         for layer, path in naming.paths(placements).items():
             described[layer.id].module = path
         for own in described[first:]:
-            self._record.write(own)
-        self._record.write(events.UnusedWeights(list(_unused(placements))))
+            self.record.write(own)
+        self.record.write(events.UnusedWeights(list(_unused(placements))))
 
 
 def _described(layer: Layer) -> events.Layer:

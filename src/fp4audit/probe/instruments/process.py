@@ -8,7 +8,7 @@ import sys
 import torch
 
 from ..events import INSPECTED, Process
-from ..instrument import Instrument
+from ..instrument import Instrument, Step, Window
 from ..record import Record
 
 # With the names of the launch, the only part of the environment that is ever recorded.
@@ -23,13 +23,12 @@ _RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_TRAINERS = ("megatron.core", "torchtitan", "accelerate", "lightning")
-_LIBRARIES = ("torch", "transformer_engine", "torchao", *_TRAINERS)
 
 
 class ProcessFacts(Instrument):
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, frameworks: list[str]) -> None:
+        super().__init__(record)
+        self._libraries = ["torch", "transformer_engine", *frameworks]
         self._earlier_peak = 0
         self._peak_before_inspection: int | None = None
 
@@ -37,36 +36,36 @@ class ProcessFacts(Instrument):
         self._earlier_peak = max(self._earlier_peak, torch.cuda.max_memory_allocated())
 
     def begin(self) -> None:
-        self.write()
+        self.flush()
 
-    def write(self) -> None:
-        process = _describe()
+    def flush(self) -> None:
+        process = _describe(self._libraries)
         if process.allocator_peak_bytes is not None:
             process.allocator_peak_bytes = max(process.allocator_peak_bytes, self._earlier_peak)
             process.allocator_peak_bytes = (
                 self._peak_before_inspection or process.allocator_peak_bytes
             )
-        self._record.write(process)
-        self._record.announce_if_alone(process.world_size)
+        self.record.write(process)
+        self.record.announce_if_alone(process.world_size)
 
-    def enter(self, phase: str) -> None:
+    def attach(self, window: Window, step: Step) -> None:
         # What the probe's own looks at the numbers take is not the job's.
-        if phase == INSPECTED and torch.cuda.is_initialized():
+        if window.phase == INSPECTED and torch.cuda.is_initialized():
             self._peak_before_inspection = max(
                 self._earlier_peak, torch.cuda.max_memory_allocated()
             )
 
 
-def _describe() -> Process:
+def _describe(libraries: list[str]) -> Process:
     # vars(), because a lazy module would import things to answer getattr.
     versions = {
         name: vars(sys.modules[name]).get("__version__")
-        for name in _LIBRARIES
+        for name in libraries
         if name in sys.modules
     }
     versions |= {"python": platform.python_version(), "cuda": torch.version.cuda}
     process = Process(
-        *_rank_and_world_size(),
+        *rank_and_world_size(),
         versions={name: str(version) for name, version in versions.items() if version},
         settings={k: v for k, v in os.environ.items() if PRECISION_SETTINGS.fullmatch(k)},
     )
@@ -93,7 +92,7 @@ def _launch() -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
-def _rank_and_world_size() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     for rank, world_size in _RANK_VARIABLES:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..backends.recipes import describe_recipe, recipe_name
 from ..events import Reference
-from ..frameworks.recipes import describe_recipe, recipe_name
-from ..instrument import FINISHED, Instrument
+from ..layers.owners import LINEAR
 from ..record import Record
 from ..timing.linear_passes import Operands, te_passes, torch_passes
 from ..timing.timer import Passes, time_interleaved
@@ -33,17 +33,8 @@ class _Reference(NamedTuple):
     passes: Callable[[Operands], Passes]
 
 
-class References(Instrument):
-    def __init__(self, record: Record, gemms: Gemms) -> None:
-        self._record, self._gemms = record, gemms
-
-    def enter(self, phase: str) -> None:
-        if phase == FINISHED and torch.cuda.is_initialized():
-            time_references(self._gemms, self._record)
-
-
 def time_references(gemms: Gemms, record: Record) -> None:
-    """Whatever goes wrong here is a note: references refine a verdict and never decide one."""
+    """Time the traced shapes. A failure is only a note: references never decide a verdict."""
     deadline = time.monotonic() + BUDGET_S
     with _noting_errors(record, "Some shapes have no reference"):
         for reference in _wanted(gemms):
@@ -68,11 +59,11 @@ def _noting_errors(record: Record, lack: str) -> Iterator[None]:
 
 def _wanted(gemms: Gemms) -> Iterator[_Reference]:
     """BF16 for what ran low, then the job's recipe for what ran above it; the largest first."""
-    shapes = {
-        (tokens, k, n): {_BITS.get(precision, 16) for precision in seen}
-        for (tokens, k, n, groups), seen in gemms.forward_shapes().items()
-        if groups == 1
-    }
+    shapes: dict[tuple[int, int, int], set[int]] = {}
+    for call, forward, _ in gemms.traced:
+        if forward.layer.kind == LINEAR and call.groups == 1:
+            bits = shapes.setdefault((forward.tokens, forward.k, forward.n), set())
+            bits.add(_BITS.get(call.precision, 16))
     by_size = sorted(shapes, key=math.prod, reverse=True)
     for shape in by_size:
         if min(shapes[shape]) < 16:
@@ -81,7 +72,7 @@ def _wanted(gemms: Gemms) -> Iterator[_Reference]:
         return
     passes = functools.partial(te_passes, recipe=recipe, with_casts=True)
     # The last layer is most often the output head, which is large and high by design.
-    linear = [layer for layer in gemms.layers.all if layer.kind == "linear"]
+    linear = [layer for layer in gemms.layers.all if layer.kind == LINEAR]
     inner = {(layer.in_features, layer.out_features) for layer in linear[:-1]}
     for shape in by_size:
         fell_back = max(shapes[shape]) > _bits_of(recipe)
@@ -103,13 +94,13 @@ def _lowest_recipe(gemms: Gemms) -> Any:
     manager = getattr(module, "FP8GlobalStateManager", None)
     regions = getattr(getattr(manager, "quantization_state", manager), "autocast_arguments", {})
     # It also keeps a default recipe for each region that was switched off.
-    in_force = gemms.recipes_in_force()
+    in_force = {forward.scope.recipe for _, forward, _ in gemms.traced}
     used = [recipe for recipe, *_ in regions.values() if recipe_name(recipe.__class__) in in_force]
     return min(filter(_bits_of, used), key=_bits_of, default=None)
 
 
 def _bits_of(recipe: Any) -> int:
-    """0 for a recipe of no one precision, such as a custom one."""
+    """The width of a recipe's operands; 0 for one of no single precision, such as a custom one."""
     described = describe_recipe(recipe)
     return _BITS.get(described.precision or "", 0) if described else 0
 

@@ -8,7 +8,7 @@ import torch
 
 from .. import events
 from ..boundaries import is_capturing
-from ..instrument import FINISHED, Instrument
+from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR, Layer, Layers
 from ..layers.weights import local, weights_of
 from ..numerics.samples import is_readable
@@ -26,9 +26,9 @@ _PLAIN_OPTIMIZERS = ("torch.optim.", "transformer_engine.", "apex.")
 class Updates(Instrument):
     """Compares the end of warm-up with the end of the run, where no step is timed."""
 
-    def __init__(self, plan: events.Plan, record: Record, layers: Layers) -> None:
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._plan, self._record, self._layers = plan, record, layers
+    def __init__(self, record: Record, layers: Layers, optimizers: "weakref.WeakSet[Any]") -> None:
+        super().__init__(record)
+        self._layers, self._optimizers = layers, optimizers
         self._first: dict[Layer, Any] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._rates: list[float] = []
@@ -36,21 +36,22 @@ class Updates(Instrument):
         self._trained: set[int] = set()  # the layers that have gradients in the last step
         self._is_inspecting = False
 
-    def before_update(self, count: int, optimizer: Any) -> None:
-        if count == self._plan.total_steps:
-            self._is_inspecting = True
+    def attach(self, window: Window, step: Step) -> None:
+        self._is_inspecting = window.phase == events.INSPECTED
+
+    def before_update(self, step: Step, optimizer: Any) -> None:
+        if self._is_inspecting:
             waiting = [
                 x for x in self._first if x.id not in self._trained and x.owner() is not None
             ]
             self._trained |= {id_ for id_, state in states_of(waiting).items() if state == "alive"}
-        if count == self._plan.warmup and not self._first:
+        if step.ends_warmup and not self._first:
             owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
             self._first = {layer: _sample(weights_of(layer)) for layer in owned}
             largest = sorted(self._held_apart(), key=lambda copy: -copy.numel())[:_MOST_COPIES]
             self._copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
 
-    def stepping(self, optimizer: Any) -> None:
-        """An optimizer is about to update, be it inside another. A skipped step never gets here."""
+    def before_optimizer(self, optimizer: Any) -> None:
         if (
             self._is_inspecting
             and isinstance(optimizer, torch.optim.Optimizer)
@@ -66,11 +67,14 @@ class Updates(Instrument):
                 if not trained.isdisjoint(map(id, group["params"])):
                     self._rates_of_copies.append(_rate(group))
 
-    def enter(self, phase: str) -> None:
-        if phase != FINISHED or not self._rates:
-            return
+    def detach(self) -> None:
+        if self._rates:
+            self._write_updates()
+        self._rates, self._rates_of_copies = [], []
+
+    def _write_updates(self) -> None:
         holders = {
-            id(p): (o, g) for o in self.optimizers for g in o.param_groups for p in g["params"]
+            id(p): (o, g) for o in self._optimizers for g in o.param_groups for p in g["params"]
         }
         rate = min(self._rates_of_copies, default=max(self._rates))
         moved = self._movement_of_copies()
@@ -88,13 +92,13 @@ class Updates(Instrument):
             else:
                 holder = "copy" if self._rates_of_copies else "none"
                 update = events.Update(layer.id, changed, holder, rate, moved)
-            self._record.write(update)
+            self.record.write(update)
 
     def _held_apart(self) -> list[Any]:
         """What optimizers hold that is no model's: master weights, or those of replaced layers."""
         modules = [*self._layers.roots(), *filter(None, (x.owner() for x in self._layers.all))]
         own = {id(weight) for module in modules for weight in module.parameters()}
-        held = (p for o in self.optimizers for group in o.param_groups for p in group["params"])
+        held = (p for o in self._optimizers for group in o.param_groups for p in group["params"])
         return [weight for weight in held if id(weight) not in own]
 
     def _movement_of_copies(self) -> float | None:
@@ -125,7 +129,7 @@ def _payload(weight: Any) -> Any:
 
 
 def _sample(weights: list[Any]) -> Any:
-    """From all of a layer's experts, since some may get no tokens."""
+    """Values from all of a layer's experts, since some may get no tokens."""
     payloads = [each.detach() for each in map(_payload, weights) if is_readable(each)]
     flat = [each.view(-1) for each in payloads if each.is_contiguous()]
     # An odd stride meets every column.

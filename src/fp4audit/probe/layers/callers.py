@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-_FRAMEWORKS = {"accelerate", "lightning", "megatron", "pytorch_lightning", "transformer_engine"}
-_FRAMEWORKS |= {"fp4audit", "fp4audit_probe", "torch", "torchao"}
+# Packages whose lines are not the user's, wherever they lie. The frameworks add theirs.
+LIBRARIES = {"fp4audit", "fp4audit_probe", "torch", "transformer_engine"}
 _COMPILER = ("torch._inductor", "torch._functorch._aot_autograd")
 _TE_LAYERS = ("transformer_engine.pytorch.module", "transformer_engine.pytorch.ops")
 # te.ops and delayed Wgrad reach their GEMMs without Module.__call__.
@@ -50,7 +50,7 @@ _known: dict[int, _Code] = {}
 
 
 def callers(*, up_to_module: bool = False) -> Callers:
-    """With `up_to_module`, the frames above the innermost module are left unread."""
+    """Read the stack; with `up_to_module`, only as far as the innermost module."""
     found = Callers()
     module_frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
@@ -118,7 +118,7 @@ def _describe(frame: FrameType) -> _Code:
 
 def _user_file(filename: str, module: str) -> str | None:
     """The file as it may stand in a shared audit, or None if it is a library's."""
-    is_library = module.partition(".")[0] in _FRAMEWORKS or "-packages/" in filename
+    is_library = module.partition(".")[0] in LIBRARIES or "-packages/" in filename
     if is_library or filename.startswith(("<", _STANDARD_LIBRARY)):
         return None
     path = (_START_FOLDER / filename).resolve()

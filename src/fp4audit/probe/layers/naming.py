@@ -97,7 +97,8 @@ def paths(placements: dict[Layer, Placement]) -> dict[Layer, str]:
             classes[class_name] += 1
         parts = (prefixes.get(id(root)), placement.path, layer.suffix)
         # A whole model's collectives are those of no layer.
-        result[layer] = ".".join(filter(None, parts)) or class_name * (layer.kind != COMMUNICATOR)
+        unnamed = "" if layer.kind == COMMUNICATOR else class_name
+        result[layer] = ".".join(filter(None, parts)) or unnamed
     return result
 
 

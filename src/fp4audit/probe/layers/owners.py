@@ -26,7 +26,7 @@ class Layer:
     out_features: int
     coarse: bool = False  # stands for all layers of one shape in a compiled region
     # Of its latest plain PyTorch Fprop, to tell a repetition from a Dgrad of the same shape.
-    manner: tuple[Any, ...] = ()
+    call_style: tuple[Any, ...] = ()
     address: int = 0
     compiled: bool = False
 

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import torch
-
 _PRECISIONS = {"NVFP4": "nvfp4", "MXFP8": "mxfp8", "Float8": "fp8"}
 
 
@@ -26,7 +24,7 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def stacks_of(region: Any, k: int, n: int) -> list[torch.nn.Module]:
+def stacks_of(region: Any, k: int, n: int) -> list[Any]:
     """The modules that hold experts of this size as one tensor."""
     return [
         module

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import events
 from ..boundaries import is_capturing
-from ..core import Probe
-from ..hooks import FAILED
-from ..instrument import Instrument
-from ..instruments.gemms import Call
+from ..instrument import Instrument, Step, Window
+from ..instruments.gemms import Call, Placed
 from ..layers.callers import callers
 from ..layers.naming import Placement
-from ..layers.owners import LINEAR, Layer
+from ..layers.owners import Layer
 from ..layers.tape import Forward
 from ..layers.weights import converted_to
-from ..numerics.samples import UnseenError
-from . import damage, edges
-from .operands import Fprop, Products
+from ..operands.aten import Products, is_plain
+from ..operands.functions import Edges, Gradients, is_cast, is_linear, unwrapped
+from ..operands.tap import Tap
+from ..operands.te import TeGemm
+from ..patching import FAILED, After
+from ..record import Record
+from . import damage
+from .kept_calls import KeptCall
+from .of_te import TeOperands
 
 # For each layer. Of its other tokens only the size of the gradient is taken.
 _MOST_TOKENS = 4096
@@ -32,104 +36,142 @@ _MOST_RESTARTS = 40
 @dataclass
 class _Followed:
     result: events.Preview
-    waiting: dict[int, tuple[Forward, Fprop]] = field(default_factory=dict)  # by the Forward's id
+    waiting: dict[int, tuple[Forward, KeptCall]] = field(default_factory=dict)  # by Forward's id
 
 
 class Preview(Instrument):
-    def __init__(self, probe: Probe, recipe: str) -> None:
-        self._probe, self._recipe = probe, recipe
+    needs_whole_tensors = True
+
+    def __init__(
+        self,
+        record: Record,
+        tap: Tap,
+        recipe: str,
+        runs_on_samples: Callable[[], bool],
+        restart: Callable[[], None],
+    ) -> None:
+        super().__init__(record)
+        self._tap, self._recipe = tap, recipe
+        self._runs_on_samples, self._restart = runs_on_samples, restart
         # Where an operand exists only in FP8, it stands in: NVFP4's rounding dwarfs its own.
-        self.accepts_fp8 = recipe == "nvfp4"
+        self._accepts_fp8 = recipe == "nvfp4"
+        self._te = TeOperands(tap.originals, self._accepts_fp8)
         self._layers: dict[Layer, _Followed] = {}
-        self._offered: Callable[[], Products] = list
+        self._latest: _Followed | None = None  # the layer that is being worked on
+        self._at_edges: dict[int, tuple[_Followed, Forward]] = {}  # by the running module's id
         self._roots: dict[int, Any] = {}  # so that a model that has gone by the end has its names
         self._paths: dict[int, tuple[str, Placement]] = {}
         self._is_void = False  # all so far is to be dropped, if the job goes on
         self._is_delayed = False
         self._optimizer: Any = None
 
-    def offer(self, products: Callable[[], Products]) -> None:
-        """The operands of the GEMM that is about to be placed."""
-        self._offered = products
+    def attach(self, window: Window, step: Step) -> None:
+        self._tap.connect(self, None)
 
-    def observe(self, call: Call, forward: Forward, pass_: str, result: Any) -> None:
-        offered, self._offered = self._offered, list
-        if forward.layer.kind != LINEAR or forward.no_grad or result is FAILED:
+    def before_gemm(self, gemm: Placed, operands: Any) -> After | None:
+        return None if gemm.forward.no_grad else partial(self._after_gemm, gemm, operands)
+
+    def after_module(self, module: Any, x: Any, y: Any) -> None:
+        if (found := self._at_edges.pop(id(module), None)) is None:
+            return
+        followed, forward = found
+        self._latest, followed.result.unseen = followed, "operands"
+        edges, weight = Edges(module, x, y), module.weight
+        if self._usable(weight) is None or (inputs := self._usable(x)) is None:
+            return
+        followed.result.unseen = None
+        self._keep(followed, forward, [(inputs, lambda: unwrapped(weight).T)], is_at_edges=True)
+
+        def backward(gradients: Gradients) -> None:
+            gradient = self._usable(gradients.output)
+            if id(forward) in followed.waiting:
+                self._backward(followed, forward, [] if gradient is None else [(gradient, None)])
+
+        edges.on_backward(self._tap, backward)
+
+    def on_error(self, error: Exception) -> None:
+        if not isinstance(error, torch.cuda.OutOfMemoryError):
+            raise error
+        if self._latest:
+            self._latest.result.unseen = "memory"
+
+    def describe(self, layer: events.Layer, placement: Placement) -> None:
+        """Note a layer's path, before a framework renumbers it."""
+        self._paths[layer.id] = placement.path, placement
+
+    def before_update(self, step: Step, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def end_step(self, step: Step) -> None:
+        # Not by this rank's own gradients: all ranks must take the same number of steps.
+        is_early = self._is_delayed and step.number < events.DELAYED_SCALING_STEPS
+        is_useless = is_early or not self._layers or _has_skipped(self._optimizer)
+        if is_useless and step.number <= _MOST_RESTARTS:
+            self._is_void = True
+            self.record.announce("stepping")  # so that its own end is not taken for a kill
+            self._restart()
+
+    def flush(self) -> None:
+        for layer, followed in self._layers.items():
+            path, placement = self._paths.get(layer.id, ("", None))
+            if placement and placement.path != path:
+                followed.result.path_in_stage = path
+            self.record.write(followed.result)
+
+    def _after_gemm(self, gemm: Placed, operands: Any, result: Any) -> None:
+        call, forward, pass_ = gemm
+        if result is FAILED:
             return
         if pass_ not in ("fprop", "recompute"):
-            followed = self._layers.get(forward.layer)
-            if followed and id(forward) in followed.waiting:
-                self.quietly(self._backward, followed, forward, offered, result=followed.result)
-        elif is_capturing() or not self._probe.runs_on_samples():
+            self._latest = known = self._layers.get(forward.layer)
+            waiting = known.waiting.get(id(forward)) if known else None
+            if known and waiting and not waiting[1].is_at_edges:
+                self._tap.quietly(lambda: self._backward(known, forward, self._of(operands)))
+        elif is_capturing() or not self._runs_on_samples():
             if pass_ == "fprop" and self._is_void:
                 self._layers.clear()
                 self._is_void = False
             self._is_delayed |= call.scaling == "delayed"
             fresh = _Followed(events.Preview(forward.layer.id))
-            followed = self._layers.setdefault(forward.layer, fresh)
-            followed.result.tokens += forward.tokens * (pass_ == "fprop")
+            self._latest = followed = self._layers.setdefault(forward.layer, fresh)
+            if pass_ == "fprop":
+                followed.result.tokens += forward.tokens
             if is_capturing():
                 followed.result.unseen = "graph"
-            self.quietly(self._forward, followed, call, forward, offered, result=followed.result)
+            self._tap.quietly(self._forward, followed, call, forward, operands)
 
-    def quietly(self, work: Callable[..., None], *arguments: Any, result: Any = None) -> None:
-        """Do tensor work that neither the job nor the rest of the probe can see."""
-        thread = self._probe.gemms.thread
-        was_in_range, thread.in_range = thread.in_range, True
-        try:
-            with torch.no_grad(), _disable_current_modes(), torch._C._DisableAutocast():
-                if not is_capturing():
-                    work(*arguments)
-        except UnseenError:
-            pass
-        except torch.cuda.OutOfMemoryError:
-            if result is not None:
-                result.unseen = "memory"
-        finally:
-            thread.in_range = was_in_range
+    def _of(self, operands: Any) -> Products:
+        if isinstance(operands, TeGemm):
+            return self._te.products(operands)
+        return operands.products() if operands else []
 
-    def describe(self, layer: events.Layer, placement: Placement) -> None:
-        """Called before a framework renumbers the path."""
-        self._paths[layer.id] = placement.path, placement
+    def _usable(self, tensor: Any) -> Any:
+        """A tensor at a layer's edge as a matrix in high precision, if it can be had so."""
+        if (is_cast(tensor) and not self._accepts_fp8) or not is_plain(plain := unwrapped(tensor)):
+            return None
+        return plain.reshape(-1, plain.shape[-1])
 
-    def before_update(self, count: int, optimizer: Any) -> None:
-        self._optimizer = optimizer
-
-    def end_step(self, number: int, following: str) -> None:
-        # Not by this rank's own gradients: all ranks must take the same number of steps.
-        is_early = self._is_delayed and number < events.DELAYED_SCALING_STEPS
-        is_useless = is_early or not self._layers or _has_skipped(self._optimizer)
-        if is_useless and number <= _MOST_RESTARTS:
-            self._is_void = True
-            self._probe.record.announce("stepping")  # so that its own end is not taken for a kill
-            self._probe.schedule.restart()
-
-    def write(self) -> None:
-        for layer, followed in self._layers.items():
-            path, placement = self._paths.get(layer.id, ("", None))
-            if placement and placement.path != path:
-                followed.result.path_in_stage = path
-            self._probe.record.write(followed.result)
-
-    def _forward(
-        self, followed: _Followed, call: Call, forward: Forward, offered: Callable[[], Products]
-    ) -> None:
-        result, where = followed.result, callers()
+    def _forward(self, followed: _Followed, call: Call, forward: Forward, operands: Any) -> None:
+        result, where, owner = followed.result, callers(), forward.layer.owner()
         self._roots[id(where.root)] = where.root
         if where.compiled or call.overlapped:
             result.unseen = "compiled" if where.compiled else "overlap"
             return
         # A layer that emulates its format multiplies plain tensors, which it has already rounded.
-        products = [] if where.module is not None and converted_to(where.module) else offered()
-        is_at_edges = not products and call.backend != "te"
-        if is_at_edges:
-            products = edges.of_forward(forward, self.accepts_fp8)
-        elif call.backend == "torch" and list(map(_is_parameter, products[0])) == [True, False]:
-            products = [(b.T, a.T) for a, b in products]
-        if not products:
+        is_converted = where.module is not None and converted_to(where.module)
+        if products := [] if is_converted else self._of(operands):
+            if call.backend == "torch" and list(map(_is_parameter, products[0])) == [True, False]:
+                products = [(b.T, a.T) for a, b in products]
+            self._keep(followed, forward, products, is_at_edges=False)
+        elif call.backend != "te" and is_linear(owner) and not forward.layer.suffix:
+            self._at_edges[id(owner)] = followed, forward
+        else:
             result.unseen = "operands"
-            return
-        fprop = Fprop(products, is_at_edges)
+
+    def _keep(
+        self, followed: _Followed, forward: Forward, products: Products, *, is_at_edges: bool
+    ) -> None:
+        result, fprop = followed.result, KeptCall(products, is_at_edges)
         # Whether a checkpoint's backward pass will belong to its first run is not known yet.
         alike = (p for f, p in followed.waiting.values() if f.recomputed == forward.recomputed)
         kept = [each for each in alike if each.kept_tokens]
@@ -141,11 +183,8 @@ class Preview(Instrument):
             fprop.keep(products, _MOST_TOKENS)
         followed.waiting[id(forward)] = forward, fprop
 
-    def _backward(
-        self, followed: _Followed, forward: Forward, offered: Callable[[], Products]
-    ) -> None:
+    def _backward(self, followed: _Followed, forward: Forward, products: Products) -> None:
         result, (_, fprop) = followed.result, followed.waiting[id(forward)]
-        products = edges.of_backward(forward, self.accepts_fp8) if fprop.is_at_edges else offered()
         if (gradients := fprop.gradients(products)) is None:
             result.unseen = result.unseen or "operands"
             return
@@ -170,8 +209,8 @@ class Preview(Instrument):
         result.impact += found.impact
         result.seen_gradient += found.gradient
         for pass_, (error, exact) in found.errors.items():
-            before = result.errors.get(pass_, (0, 0))
-            result.errors[pass_] = before[0] + error, before[1] + exact
+            before = result.errors.get(pass_, [0, 0])
+            result.errors[pass_] = [before[0] + error, before[1] + exact]
 
 
 def _is_parameter(matrix: Any) -> bool:
@@ -179,6 +218,6 @@ def _is_parameter(matrix: Any) -> bool:
 
 
 def _has_skipped(optimizer: Any) -> bool:
-    """A fused optimizer, or Megatron's, is stepped though the loss scale overflowed."""
+    """Whether the loss scale overflowed. A fused optimizer, or Megatron's, is stepped even so."""
     parts = getattr(optimizer, "chained_optimizers", [optimizer])
     return any(bool(getattr(part, "found_inf", False)) for part in parts)

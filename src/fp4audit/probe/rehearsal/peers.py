@@ -17,7 +17,7 @@ from ..boundaries import is_capturing
 from ..core import Probe
 from ..events import Stages
 from ..hooks import hide_from_dynamo
-from ..patching import substitute
+from ..patching import lasting, substitute
 from . import mirror, values
 from .mail import Mail
 from .refusals import refuse
@@ -39,7 +39,6 @@ class Peers:
         self._last_sent: dict[object, Any] = {}
         self._modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._follow_modules()
-        self._library = torch.library.Library("c10d", "IMPL")
         answers: dict[str, Callable[..., None]] = {
             "allreduce_ allreduce_coalesced_": mirror.all_reduce,
             "reduce_": mirror.reduce,
@@ -60,8 +59,9 @@ class Peers:
             for name in names.split():
                 self._register(getattr(torch.ops.c10d, name).default, answer)
         # The work that torch makes of a future knows none of these.
-        dist.Work.is_completed = dist.Work.wait = lambda *_, **__: True
-        dist.Work._source_rank = lambda _work: 0
+        lasting.replace(dist.Work, "is_completed", lambda _original: lambda _work: True)
+        lasting.replace(dist.Work, "wait", lambda _original: lambda *_, **__: True)
+        lasting.replace(dist.Work, "_source_rank", lambda _original: lambda _work: 0)
 
     def _follow_modules(self) -> None:
         """Also those built before the process group, and copies, which register no parameter."""
@@ -80,7 +80,7 @@ class Peers:
         substitute("torch.nn.modules.module:Module.__setstate__", restore)
 
     def _register(self, operator: Any, answer: Callable[..., None]) -> None:
-        results, guarded = len(operator._schema.returns), self._probe.hooks.guarded
+        results, guarded = len(operator._schema.returns), self._probe.step_hooks.guarded
 
         def kernel(*args: Any) -> Any:
             guarded(_call, answer, args)
@@ -91,7 +91,7 @@ class Peers:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
             for device in ("CPU", "CUDA"):
-                self._library.impl(operator, kernel, device)
+                lasting.replace_kernel(operator, device, kernel)
 
     def _broadcast(self, group: Any, tensors: list[Any], root: int, *_: Any) -> None:
         stack = mirror.stack()

@@ -9,9 +9,10 @@ import torch
 
 from ..core import Probe
 from ..events import Instructions
-from ..hooks import After
 from ..instruments.gemms import Call
 from ..layers.callers import callers
+from ..operands.tap import no_operands
+from ..patching import After
 from .formats import combine, format_of_dtype
 from .placing import Operands, place
 
@@ -48,14 +49,16 @@ def attach(probe: Probe, triton: Any) -> None:
         _thread.is_launching = True
         return launched
 
-    probe.hooks.patch(triton.runtime.jit.JITFunction, "run", launching)
+    probe.gemms.hooks.observe(triton.runtime.jit.JITFunction, "run", launching)
     # The last call before a launch, and the first that knows the compiled kernel.
     observe = functools.partial(_observe, probe)
-    probe.hooks.patch(triton.compiler.CompiledKernel, "launch_metadata", observe, optional=True)
+    probe.gemms.hooks.observe(
+        triton.compiler.CompiledKernel, "launch_metadata", observe, optional=True
+    )
 
 
 def precision_of(ptx: str, is_bfloat: bool) -> str | None:
-    """None if this code multiplies no matrices. Blackwell has one instruction for 16 bits."""
+    """The precision of its matrix products, if any. Blackwell has one instruction for 16 bits."""
     found = {
         next((name for pattern, name in _TYPES.items() if re.search(pattern, mma)), "unknown")
         for mma in set(_MMA.findall(ptx))
@@ -76,7 +79,7 @@ def _observe(probe: Probe, kernel: Any, _grid: Any, _stream: Any, *arguments: An
 
 
 def _open(probe: Probe, precision: str, arguments: tuple[Any, ...]) -> After | None:
-    """A GEMM's three largest tensors are its operands and result, by custom in that order."""
+    """Place a GEMM. Its three largest tensors are its operands and result, by custom in order."""
     # A tensor descriptor keeps its tensor as `base`.
     given: list[Any] = [getattr(argument, "base", argument) for argument in arguments]
     tensors = [x for x in given if isinstance(x, torch.Tensor) and x.dim() > 1 and x.numel()]
@@ -93,4 +96,6 @@ def _open(probe: Probe, precision: str, arguments: tuple[Any, ...]) -> After | N
     given_as, operands, _ = combine(format_of_dtype(a.dtype), format_of_dtype(b.dtype))
     operands = operands if given_as == precision else f"{precision} x {precision}"
     call = Call("triton", m, k, n, precision, operands)
-    return place(probe, call, Operands(a, b), callers()) if probe.wants(call) else None
+    if not probe.wants(call):
+        return None
+    return probe.tap.around(place(probe, call, Operands(a, b), callers()), no_operands)

@@ -8,10 +8,9 @@ import torch
 
 from ..core import Probe
 from ..events import Rehearsing, Stages
-from ..hooks import After
-from ..patching import substitute
-from ..rehearsal import refusals, saves
-from ..rehearsal.peers import Peers
+from ..patching import After, lasting, substitute
+from . import refusals, saves
+from .peers import Peers
 
 _C10D = "torch.distributed.distributed_c10d"
 _FAKE = "fake"
@@ -37,8 +36,7 @@ def attach(probe: Probe, _torch: Any) -> None:
             refusals.refuse_real_peers(probe.record)
 
     recognised: list[_Groups] = []
-    probe.hooks.patch(c10d, "init_process_group", initializing)
-    distributed.init_process_group = c10d.init_process_group
+    probe.step_hooks.observe(c10d, "init_process_group", initializing, everywhere=True)
 
 
 class _Groups:
@@ -48,10 +46,11 @@ class _Groups:
         substitute(f"{_C10D}:_new_process_group_helper", self._new_group)
         substitute(f"{_C10D}:_store_based_barrier", lambda *_, **__: None)
         substitute("torch.distributed.pipelining.stage:PipelineStage._recv_meta", _receive_shapes)
-        c10d.rendezvous = self._rendezvous
+        lasting.replace(c10d, "rendezvous", lambda _original: self._rendezvous)
 
     def begin(self) -> None:
         self._peers = self._peers or Peers(self._probe)
+        self._probe.record.is_rehearsal = True
         self._probe.record.write(Rehearsing())
 
     def _rendezvous(self, _url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Any:

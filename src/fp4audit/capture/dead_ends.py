@@ -25,7 +25,7 @@ _MOST_MICROBATCHES = 2048
 _IDLE_SHARE = 0.05  # of one core
 
 
-class Futility:
+class DeadEnds:
     def __init__(
         self, processes: JobProcesses, progress: Progress, timeout_s: float, has_gpu: bool
     ) -> None:
@@ -98,12 +98,8 @@ class Futility:
     def _lacks_step_function(self) -> bool:
         """Whether every process that has run a GEMM has looked for --step-on's function in vain."""
         progress = self._progress
-        if not (target := progress.plan.step_on) or progress.trainers:
-            return False
-        module, _, name = target.partition(":")
-        names = (target, f"{module}.{name}", f"observe {name}:")
-        misses = sum(any(each in problem for each in names) for problem in progress.problems)
-        return 0 < len(progress.multiplying) <= misses
+        all_blind = progress.multiplying <= progress.blind_to_steps
+        return bool(progress.multiplying) and all_blind and not progress.trainers
 
     def _is_stepless(self) -> bool:
         plan = self._progress.plan

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from ..boundaries import is_capturing
 from ..core import Probe
 from ..events import SMALL_BYTES
-from ..hooks import After
 from ..instruments.collectives import Load
-from .aten import observe_operator
+from ..patching import After
 
 # The operation, and which argument holds the whole tensors.
 _OPERATORS = {
@@ -52,13 +50,12 @@ def attach(probe: Probe, _torch: object) -> None:
         return
     for name in _OPERATORS:
         if operator := getattr(torch.ops.c10d, name, None):
-            observe_operator(probe, operator.default, functools.partial(_observe, probe, name))
-    probe.hooks.patch(torch.cuda.CUDAGraph, "capture_begin", probe.collectives.capture)
-    probe.hooks.patch(torch.cuda.CUDAGraph, "replay", probe.collectives.replay)
+            observe = functools.partial(_observe, probe, name)
+            probe.collectives.hooks.observe_operator(operator.default, observe)
 
 
 def attach_fsdp(probe: Probe, module: Any) -> None:
-    """FSDP2 gathers ahead, so the module that is running may not be the one that is served."""
+    """Note which module FSDP2 serves. It gathers ahead, so that may not be the running one."""
     thread = probe.collectives.thread
 
     def serving(group: Any, *_: object, **__: object) -> After:
@@ -67,7 +64,7 @@ def attach_fsdp(probe: Probe, module: Any) -> None:
         return lambda _result: setattr(thread, "owner", earlier)
 
     for name in ("unshard", "post_backward"):
-        probe.hooks.patch(module.FSDPParamGroup, name, serving, optional=True)
+        probe.collectives.hooks.observe(module.FSDPParamGroup, name, serving, optional=True)
 
 
 def _weights(module: Any) -> int:
@@ -91,8 +88,7 @@ def _observe(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object)
         "uneven": name == "alltoall_base_" and bool(args[3]),
         "parameter": op == "all_gather" and _is_parameter(_listed(args[1])[0]),
     }
-    graph = probe.boundaries.capturing_graph() if is_capturing() else None
-    leave = probe.collectives.open(op, loads, group, [t for t in traits if traits[t]], graph)
+    leave = probe.collectives.open(op, loads, group, [t for t in traits if traits[t]])
     # Only `async_op` can be False. Such a caller waits next, and no kernel shows for how long.
     is_blocking = not loads[0].on_gpu and any(each is False for each in args)
     return functools.partial(_wait_and, leave) if is_blocking else leave
@@ -111,20 +107,16 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _loads(wholes: list[list[Any]], group: Any) -> list[Load]:
-    """Each whole is a list of its parts."""
+    """What travels. Each whole is a list of its parts."""
     wholes = [parts for parts in wholes if parts and not parts[0].is_meta]
     sizes = [sum((t._values() if t.is_sparse else t).nbytes for t in parts) for parts in wholes]
     is_gloo = group.name() == "gloo"  # which takes a GPU's tensors through the host
     minor = max(sizes, default=0) * _MINOR_SHARE
-    return [
-        Load(
-            t.dtype,
-            size,
-            t.is_cuda and not is_gloo,
-            ("minor",) * (size < minor) + ("small",) * (size < SMALL_BYTES),
-        )
-        for (t, *_), size in zip(wholes, sizes, strict=True)
-    ]
+    loads = []
+    for (first, *_), size in zip(wholes, sizes, strict=True):
+        traits = tuple(t for t, limit in (("minor", minor), ("small", SMALL_BYTES)) if size < limit)
+        loads.append(Load(first.dtype, size, first.is_cuda and not is_gloo, traits))
+    return loads
 
 
 def _is_maximum(reduction: Any) -> bool:

@@ -8,11 +8,13 @@ import torch
 
 from ..core import Probe
 from ..events import Attention
-from ..hooks import After
 from ..instruments.gemms import Call
 from ..layers.callers import Callers, callers
 from ..layers.owners import LINEAR, Layer
 from ..layers.weights import matrices
+from ..operands.tap import no_operands
+from ..operands.te import TeGemm
+from ..patching import After
 from .formats import combine
 from .te_quantizers import lacking, lacking_in_operation
 from .te_storage import Operand, read_custom, read_operand, storage_of_class
@@ -27,54 +29,54 @@ _MULTI_TENSOR_CASTS = ("split_quantize", "multi_tensor_quantize", "group_quantiz
 
 
 def attach(probe: Probe, _te: Any) -> None:
-    patch, partial = probe.hooks.patch, functools.partial
-    extension = sys.modules["transformer_engine_torch"]
-    # Some of TE's modules reach the extension through this package's copy of its names.
-    reexport = sys.modules["transformer_engine.pytorch.cpp_extensions"]
-    patch(extension, "generic_gemm", partial(_gemm, probe))
-    for name in ("te_general_grouped_gemm", *_NEWER_GEMMS):
-        patch(extension, name, partial(_grouped_gemm, probe), optional=name in _NEWER_GEMMS)
-    for owner in (extension, reexport):
-        patch(owner, "quantize", partial(_quantize, probe))
-        for name in _MULTI_TENSOR_CASTS:
-            patch(owner, name, partial(_cast, probe), optional=True)
+    partial, extension = functools.partial, sys.modules["transformer_engine_torch"]
+    # Some of TE's modules reach the extension through a package's copy of its names.
+    gemms = partial(probe.gemms.hooks.observe, extension, everywhere=True)
+    casts = partial(probe.casts.hooks.observe, extension, everywhere=True)
+    gemms("generic_gemm", partial(_gemm, probe))
+    gemms("te_general_grouped_gemm", partial(_grouped_gemm, probe, TeGemm.grouped))
+    for name in _NEWER_GEMMS:
+        gemms(name, partial(_grouped_gemm, probe, no_operands), optional=True)
+    casts("quantize", partial(_quantize, probe))
+    for name in _MULTI_TENSOR_CASTS:
+        casts(name, partial(_cast, probe), optional=True)
     for name, pass_ in (("fused_attn_fwd", "fprop"), ("fused_attn_bwd", "dgrad")):
-        patch(extension, name, partial(_attention, probe, pass_))
-    patch(reexport.gemm, "custom_gemm", partial(_custom_gemm, probe), optional=True)
+        probe.casts.hooks.observe(extension, name, partial(_attention, probe, pass_))
+    custom = sys.modules["transformer_engine.pytorch.cpp_extensions"].gemm
+    probe.gemms.hooks.observe(custom, "custom_gemm", partial(_custom_gemm, probe), optional=True)
+    probe.tap.originals.observe(probe.tap.hooks)
 
 
-def _gemm(
-    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **options: Any
-) -> After | None:
-    """The hottest hook, so it is spared the handling of groups."""
+def _gemm(probe: Probe, *args: Any, **options: Any) -> After | None:
+    """Place a dense GEMM. This is the hottest hook, so it is spared the handling of groups."""
+    a, transpose_a, b, transpose_b = args[:4]
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
-    call = _describe("te", layout, read_operand(a), read_operand(b), 1)
+    call = describe_call("te", layout, read_operand(a), read_operand(b), 1)
     if options.get("comm_overlap") is not None:
         call = call._replace(overlapped=True)
-    return _open(probe, call, layout, [a])
+    return probe.tap.around(open_gemm(probe, call, layout, [a]), TeGemm.dense, args, options)
 
 
-def _grouped_gemm(
-    probe: Probe, a: Any, transpose_a: bool, b: Any, transpose_b: bool, *_: Any, **__: Any
-) -> After | None:
+def _grouped_gemm(probe: Probe, operands: Any, /, *args: Any, **options: Any) -> After | None:
+    a, transpose_a, b, transpose_b = args[:4]
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
     (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
     if layout != "NT":
         # Each group has a weight of its own, but the groups share out the tokens.
         left = left._replace(rows=left.rows // groups)
-    call = _describe("te", layout, left, right, groups)
-    return _open(probe, call, layout, a if isinstance(a, list | tuple) else [a])
+    call = describe_call("te", layout, left, right, groups)
+    leave = open_gemm(probe, call, layout, a if isinstance(a, list | tuple) else [a])
+    return probe.tap.around(leave, operands, args, options)
 
 
 def _custom_gemm(probe: Probe, a: Any, b: Any, *args: Any, **kwargs: Any) -> After | None:
-    if not probe.is_tracing():
-        return None
     layout = kwargs.get("layout") or next(x for x in args if isinstance(x, str) and x in _PASSES)
-    call = _describe("emulated", layout, read_custom(a), read_custom(b), 1)
+    call = describe_call("emulated", layout, read_custom(a), read_custom(b), 1)
     if call.precision != "unknown":
         probe.request(call.precision, "converted", f"{type(a).__name__} operands")
     # What the quantizer's own GEMM is given is not known; only its kernels tell.
-    return _open(probe, call._replace(precision="unknown"), layout, [a])
+    leave = open_gemm(probe, call._replace(precision="unknown"), layout, [a])
+    return probe.tap.around(leave, no_operands)
 
 
 def _read_groups(operand: Any) -> tuple[Operand, int]:
@@ -86,7 +88,7 @@ def _read_groups(operand: Any) -> tuple[Operand, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _describe(backend: str, layout: str, a: Operand, b: Operand, groups: int) -> Call:
+def describe_call(backend: str, layout: str, a: Operand, b: Operand, groups: int) -> Call:
     m, k, n = {
         "TN": (b.rows, a.columns, a.rows),
         "NN": (b.rows, a.rows, a.columns),
@@ -97,7 +99,7 @@ def _describe(backend: str, layout: str, a: Operand, b: Operand, groups: int) ->
     return Call(backend, m, k, n, precision, operands, scaling, groups, lacks=lacks)
 
 
-def _open(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
+def open_gemm(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
     gemms, pass_ = probe.gemms, _PASSES[layout]
     if not probe.wants(call):
         return None
@@ -156,15 +158,15 @@ def _quantize(
     probe: Probe, _tensor: Any, _quantizer: Any, _output: Any = None, noop: Any = None, **_: Any
 ) -> After | None:
     # In a CUDA graph a cached weight's cast is still launched, with a flag that makes it return.
-    return probe.casts.open(may_be_skipped=noop is not None) if probe.is_tracing() else None
+    return probe.casts.open(may_be_skipped=noop is not None) if probe.schedule.begin() else None
 
 
 def _cast(probe: Probe, *_: Any, **__: Any) -> After | None:
-    return probe.casts.open() if probe.is_tracing() else None
+    return probe.casts.open() if probe.schedule.begin() else None
 
 
 def _attention(probe: Probe, pass_: str, *args: Any, **_: Any) -> None:
-    if probe.is_tracing():
+    if probe.schedule.begin():
         requested = probe.gemms.scopes[-1].fp8_attention
         _record_attention(probe, pass_, frozenset(map(type, args)), requested)
 

@@ -9,28 +9,29 @@ import re
 from typing import Any
 
 from ..core import Probe
-from ..hooks import After, Before
 from ..layers.callers import called_from
+from ..operands.tap import no_operands
+from ..patching import After, Before
 from .formats import block_format
-from .te_gemms import _describe, _open
+from .te_gemms import describe_call, open_gemm
 from .te_storage import Operand
 
 _GETTER = re.compile(r"grouped_gemm_\w+_kernel")
 
 
 def attach(probe: Probe, module: Any) -> None:
-    """At the class methods that fetch the wrappers, so that only the job imports cuDNN's."""
+    """Hook the class methods that fetch the wrappers, so that only the job imports cuDNN's."""
     for cls in filter(inspect.isclass, list(vars(module).values())):
         for name, found in list(vars(cls).items()) if cls.__module__ == module.__name__ else []:
             if _GETTER.fullmatch(name) and isinstance(found, classmethod):
                 before = functools.partial(_wgrad if "wgrad" in name else _gemm, probe)
-                setattr(cls, name, classmethod(_observing(probe, found.__func__, before)))
+                probe.gemms.hooks.replace(cls, name, functools.partial(_observing, probe, before))
 
 
-def _observing(probe: Probe, getter: Any, before: Before) -> Any:
+def _observing(probe: Probe, before: Before, getter: Any) -> Any:
     @functools.cache
     def observed(wrapper: Any) -> Any:
-        return wrapper and probe.hooks.wrap(wrapper, before)
+        return wrapper and probe.gemms.hooks.wrap(wrapper, before)
 
     return functools.wraps(getter)(lambda cls: observed(getter(cls)))
 
@@ -48,8 +49,8 @@ def _gemm(probe: Probe, *, a_tensor: Any, sfa_tensor: Any, **given: Any) -> Afte
     # One wrapper serves FC2's Fprop and FC1's Dgrad.
     layout, shape = ("TN", (n, k)) if called_from("fuser_forward") else ("NN", (k, n))
     operands = Operand(of_weight, *shape), Operand(format_, tokens, k)
-    call = _describe("te", layout, *operands, len(given["padded_offsets"]))
-    return _open(probe, call, layout, ())
+    call = describe_call("te", layout, *operands, len(given["padded_offsets"]))
+    return probe.tap.around(open_gemm(probe, call, layout, ()), no_operands)
 
 
 def _wgrad(probe: Probe, *, a_tensor: Any, b_tensor: Any, **given: Any) -> After | None:
@@ -58,5 +59,5 @@ def _wgrad(probe: Probe, *, a_tensor: Any, b_tensor: Any, **given: Any) -> After
     tokens = a_tensor.shape[1] * of_gradient.values_per_element
     x = Operand(block_format(b_tensor.dtype, given["sfb_tensor"]), tokens, b_tensor.shape[1])
     gradient = Operand(of_gradient, tokens, a_tensor.shape[0])
-    call = _describe("te", "NT", x, gradient, len(given["offsets_tensor"]))
-    return _open(probe, call, "NT", ())
+    call = describe_call("te", "NT", x, gradient, len(given["offsets_tensor"]))
+    return probe.tap.around(open_gemm(probe, call, "NT", ()), no_operands)

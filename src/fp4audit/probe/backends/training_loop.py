@@ -1,7 +1,6 @@
 """PyTorch's part in the training loop: optimizers, backward passes, graphs and its profiler."""
 
 import functools
-import sys
 import weakref
 from typing import Any
 
@@ -10,40 +9,40 @@ import torch
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
 from ..events import label
-from ..hooks import FAILED, After
-from ..layers.lineage import class_count
 from ..layers.weights import local
+from ..patching import FAILED, After
 from ..profilers import Kineto
-from ..step_on import StepOn
 
 
 def attach(probe: Probe, _torch: Any) -> None:
-    patch, partial = probe.hooks.patch, functools.partial
+    observe, partial = probe.step_hooks.observe, functools.partial
     _observe_optimizers(probe)
-    if probe.plan.step_on:
-        probe.schedule.instruments.append(StepOn(probe, probe.plan.step_on))
-    patch(torch.autograd, "_engine_run_backward", partial(_backward, probe))
+    observe(torch.autograd, "_engine_run_backward", partial(_backward, probe))
     for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
-        patch(torch._C, name, probe.facts.before_peak_reset, optional=True)
-    patch(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
-    patch(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
-    patch(torch.autograd.profiler.profile, "_prepare_trace", partial(_second_profiler, probe))
+        observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
+    observe(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
+    observe(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
+    if not probe.plan.preview:
+        observe(torch.autograd.profiler.profile, "_prepare_trace", partial(_second_profiler, probe))
 
 
 def _observe_optimizers(probe: Probe) -> None:
-    # torch passes the `step` of every optimizer class through this as its first instance is made.
-    add_hooks = torch.optim.Optimizer.profile_hook_step
+    hooks = probe.step_hooks
 
-    def add_hooks_and_observe(step: Any) -> Any:
-        probe.hooks.guarded(probe.boundaries.rely_on, OPTIMIZER)
-        observe = functools.partial(optimizer_step, probe)
-        return probe.hooks.wrap(add_hooks(step), observe, breaks_graph=True)
+    def observing(add_hooks: Any) -> Any:
+        def add_hooks_and_observe(step: Any) -> Any:
+            hooks.guarded(probe.boundaries.expect_optimizer)
+            observe = functools.partial(optimizer_step, probe)
+            return hooks.wrap(add_hooks(step), observe, breaks_graph=True)
+
+        return add_hooks_and_observe
 
     def note(optimizer: Any, *_: Any, **__: Any) -> None:
-        probe.updates.optimizers.add(optimizer)
+        probe.optimizers.add(optimizer)
 
-    torch.optim.Optimizer.profile_hook_step = staticmethod(add_hooks_and_observe)
-    probe.hooks.patch(torch.optim.Optimizer, "add_param_group", note)
+    # torch passes the `step` of every optimizer class through this as its first instance is made.
+    hooks.replace(torch.optim.Optimizer, "profile_hook_step", observing)
+    hooks.observe(torch.optim.Optimizer, "add_param_group", note)
 
 
 def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -> After:
@@ -55,9 +54,9 @@ def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -
     has_range = False
     if is_outermost and not has_closure:
         probe.schedule.before_update(optimizer)
-        if has_range := probe.is_tracing():
+        if has_range := probe.schedule.window.is_traced and probe.schedule.begin():
             probe.profiler.push(label("optimizer", 0))
-    probe.updates.stepping(optimizer)
+    probe.schedule.tell("before_optimizer", optimizer)
 
     def after(result: Any) -> None:
         probe.optimizer_depth -= 1
@@ -77,14 +76,10 @@ def _backward(probe: Probe, outputs: Any, *_: Any, **__: Any) -> After:
 
 
 def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
-    if probe.schedule.tracing:
-        probe.hooks.guarded(probe.reach.before_backward, outputs)
     thread = probe.gemms.tape.thread
     is_training = probe.backward_depth == 0 and not probe.runs_on_samples()
-    if is_training and loss is not None and not is_capturing():
-        probe.clock.note_loss(loss)
-        if probe.descriptions.is_due and (classes := class_count(loss)):
-            probe.descriptions.class_counts.add(classes)
+    is_readable = is_training and not is_capturing()
+    probe.schedule.tell("before_backward", outputs, loss if is_readable else None)
     probe.backward_depth += 1
     thread.nested_backwards += 1
 
@@ -106,16 +101,15 @@ def _is_loss(outputs: Any) -> bool:
 
 def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:
     # Starting a profiler in the middle of a capture would spoil it.
-    probe.is_tracing()
+    probe.schedule.begin()
     probe.schedule.rewind()
     probe.boundaries.capturing_graph = weakref.ref(graph)
-    if isinstance(probe.profiler, Kineto):
-        otherwise = ", or give torchtitan --training.disable_cuda_graphs" * (
-            "torchtitan" in sys.modules
-        )
+    if isinstance(probe.profiler, Kineto) and probe.schedule.window.is_traced:
+        probe.profiler.has_seen_graphs = True
+        ways = [each.without_graphs for each in probe.frameworks if each.is_loaded]
         probe.record.problem(
             "torch.profiler cannot tell which layer a kernel replayed from a CUDA graph belongs "
-            f"to; use --profiler nsys{otherwise}"
+            f"to; {', or '.join(['use --profiler nsys', *filter(None, ways)])}"
         )
 
 
@@ -124,17 +118,15 @@ def _replay(probe: Probe, graph: Any) -> After:
 
 
 def _second_profiler(probe: Probe, session: Any) -> None:
-    """CUPTI serves one profiler at a time."""
+    """Settle a clash with the script's own profiler: CUPTI serves one at a time."""
     ours = probe.profiler
-    if probe.preview:
-        return
     if not isinstance(ours, Kineto):
         session.kineto_activities.discard(torch.profiler.ProfilerActivity.CUDA)
         probe.record.note(
             "The script's own torch.profiler recorded no GPU activity: nsys had the GPU."
         )
     elif session is not ours.session and not ours.stopped:
-        ours.stop()
+        ours.on_exit()
         probe.record.problem(
             "the script starts torch.profiler itself; turn that off, or use --profiler nsys"
         )

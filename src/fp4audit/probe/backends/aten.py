@@ -1,10 +1,4 @@
-"""Plain PyTorch GEMMs, seen in the dispatcher.
-
-BackendSelect is the last key before a device's kernel and does nothing for these operators. A
-function registered there sees every GEMM on every thread, compiled code's included, after
-autograd, autocast and tensor subclasses have had their say. A dispatch mode would see as much,
-but it changes how operators decompose and turns torch.compile off.
-"""
+"""Plain PyTorch GEMMs, seen in the dispatcher."""
 
 import functools
 import math
@@ -13,10 +7,10 @@ from typing import Any
 import torch
 
 from ..core import Probe
-from ..hooks import After, Before, hide_from_dynamo
 from ..instruments.gemms import Call
 from ..layers.callers import callers
-from ..preview.operands import of_torch
+from ..operands.aten import TorchGemm
+from ..patching import After
 from .formats import combine, format_of_dtype, scaled_mm_format
 from .placing import Operands, place
 
@@ -24,8 +18,6 @@ from .placing import Operands, place
 _OPERATORS = dict.fromkeys(("mm", "bmm", "_int_mm", "_grouped_mm"), 0)
 _OPERATORS |= {f"_scaled{form}_mm{v2}": 0 for form in ("", "_grouped") for v2 in ("", "_v2")}
 _OPERATORS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "_addmm_activation"), 1)
-# A registration lasts as long as its library.
-_LIBRARIES: list[Any] = []
 
 
 def attach(probe: Probe, _torch: Any) -> None:
@@ -33,19 +25,7 @@ def attach(probe: Probe, _torch: Any) -> None:
         operator = getattr(torch.ops.aten, name, None)
         for overload in operator.overloads() if operator else []:
             before = functools.partial(_observe, probe, name, position)
-            observe_operator(probe, getattr(operator, overload), before)
-
-
-def observe_operator(probe: Probe, overload: Any, before: Before) -> None:
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def redispatch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return overload.redispatch(keys & below, *args, **kwargs)
-
-    hide_from_dynamo(redispatch)
-    library = torch.library.Library(overload.namespace, "IMPL")
-    library.impl(overload, probe.hooks.wrap(redispatch, before), "BackendSelect", with_keyset=True)
-    _LIBRARIES.append(library)
+            probe.gemms.hooks.observe_operator(getattr(operator, overload), before)
 
 
 def _observe(
@@ -62,13 +42,12 @@ def _observe(
     where = callers()
     if where.in_te_layer:
         # TE's layers run their GEMMs themselves. This is a quantizer's Hadamard transform.
-        return probe.casts.open() if probe.schedule.tracing else None
+        return probe.casts.open()
     # Scaled GEMMs allow one layout only, but torchao asks for fast accumulation in Fprop alone.
     is_telling = "scaled" not in name or any(flag is True for flag in rest)
-    manner = (call.operands, b.stride(-2) == 1, is_telling)
-    if probe.preview:
-        probe.preview.offer(functools.partial(of_torch, a, b, rest))
-    return place(probe, call, Operands(a, b, manner, is_telling), where)
+    style = (call.operands, b.stride(-2) == 1, is_telling)
+    leave = place(probe, call, Operands(a, b, style, is_telling), where)
+    return probe.tap.around(leave, TorchGemm, a, b, rest)
 
 
 def _describe(name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> Call:

@@ -4,13 +4,13 @@ Their Dgrad usually shows that. But an autograd.Function may compute it with a k
 cannot see, and the layer would then pass for one that is only evaluated.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..events import Reached
-from ..instrument import Instrument
+from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR
 from ..layers.tape import Forward
 from ..layers.weights import weights_of
@@ -18,17 +18,21 @@ from ..record import Record
 from .gemms import Gemms
 
 
-class Reach(Instrument):
+class BackwardPaths(Instrument):
     """Walks the autograd graph, but only in a step in which such a layer is new."""
 
     def __init__(self, record: Record, gemms: Gemms) -> None:
-        self._record, self._gemms = record, gemms
+        super().__init__(record)
+        self._gemms = gemms
         self._known_sites = 0
         self._idle: set[tuple[int, bool]] = set()
         self._is_due = False
 
-    def before_backward(self, outputs: Iterable[Any]) -> None:
-        sites = self._gemms.seen[self._known_sites :]
+    def attach(self, window: Window, step: Step) -> None:
+        self._known_sites = 0
+
+    def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
+        sites = self._gemms.placed[self._known_sites :]
         self._known_sites += len(sites)
         # Every GEMM of Transformer Engine is seen.
         idle = {_occasion(f) for call, f, _ in sites if call.backend != "te" and _seems_idle(f)}
@@ -38,9 +42,9 @@ class Reach(Instrument):
             forwards = self._gemms.tape.inside(node)
             occasions = list(map(_occasion, forwards))
             if self._idle.intersection(occasions) and _gives_result_of(node, forwards[0]):
-                self._record.write(Reached(occasions))
+                self.record.write(Reached(occasions))
 
-    def end_step(self, number: int, following: str) -> None:
+    def end_step(self, step: Step) -> None:
         self._is_due = False
 
 
@@ -49,7 +53,7 @@ def _occasion(forward: Forward) -> tuple[int, bool]:
 
 
 def _gives_result_of(node: Any, last: Forward) -> bool:
-    """A loss may run a teacher on the side, and a checkpoint has a backward pass of its own."""
+    """Whether the node returns that GEMM's result. A loss may run a teacher on the side."""
     widths = (each.shape[-1] for each in node._input_metadata if each.shape)
     return last.n in widths and "Checkpoint" not in node.name()
 

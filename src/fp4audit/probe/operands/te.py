@@ -1,87 +1,116 @@
-"""Keeps a sample of what each of Transformer Engine's quantized tensors was made from."""
+"""The operands of Transformer Engine's GEMMs, and what each quantized one was made from."""
 
 import functools
-import inspect
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import Probe
-from ..hooks import FAILED, After, Before
+from ..backends.te_storage import read_operand, storage_of
+from ..hooks import Hooks
 from ..numerics.emulation import Scheme
-from ..numerics.samples import Sample, UnseenError, sample_of, sample_of_result
-from .te_storage import read_operand, storage_of
+from ..numerics.samples import UnseenError, sample_of, sample_of_result
+from ..patching import FAILED, After
 
+_TE = "transformer_engine.pytorch"
 # Norms, activations and their gradients, which quantize in the same kernel.
 _FUSED = re.compile(r"(layer|rms)norm_fwd|(?!scaled_|group_)\w*lu")
 # Transposing and swizzling replace some of a tensor's buffers, but never all.
 _BUFFERS = ["_data", "_rowwise_data", "_columnwise_data", "_transpose"]
 _BUFFERS += ["_scale_inv", "_rowwise_scale_inv", "_columnwise_scale_inv"]
 _MOST_GROUPS = 4
+# The extension's positional arguments.
+_GEMM = "a transpose_a b transpose_b out quantizer _ bias _ gelu _ grad _ _ accumulate split"
+_GROUPED = "a transpose_a b transpose_b out _ sizes bias _ single gelu grad _ _ accumulate split"
+
+
+class Product(NamedTuple):
+    """One GEMM, or one group of a grouped one. `right` is the weight, but in Wgrad the input."""
+
+    left: Any
+    right: Any
+    bias: Any
+    group: int | None = None
+
+
+class TeGemm(NamedTuple):
+    given: dict[str, Any]  # its arguments, by name
+    products: list[Product]
+
+    @classmethod
+    def dense(cls, args: Sequence[Any], options: dict[str, Any]) -> "TeGemm":
+        given = dict(zip(_GEMM.split(), args, strict=False)) | options
+        return cls(given, [Product(given["b"], given["a"], given["bias"])])
+
+    @classmethod
+    def grouped(cls, args: Sequence[Any], options: dict[str, Any]) -> "TeGemm":
+        given = dict(zip(_GROUPED.split(), args, strict=False)) | options
+        groups = enumerate(zip(given["b"], given["a"], given["bias"], strict=True))
+        return cls(given, [Product(*parts, group) for group, parts in groups])
 
 
 class Originals:
-    """A sample lives as long as the memory of the tensor that it describes."""
+    """Keeps each original, whole or as a `Sample`, while its quantized tensor's memory lives."""
 
-    _sample_of, _sample_of_result = staticmethod(sample_of), staticmethod(sample_of_result)
-
-    def __init__(self, probe: Probe) -> None:
-        self._probe, self._quietly = probe, probe.numerics.quietly
+    def __init__(self, quietly: Callable[..., Any]) -> None:
+        self.are_whole = False
         self.seeds = itertools.count(1)
-        self._samples = WeakIdKeyDictionary()
-        probe.numerics.holdings.append(self._samples)
+        self._quietly = quietly
+        self._kept = WeakIdKeyDictionary()
+
+    def observe(self, hooks: Hooks) -> None:
+        observe = functools.partial(hooks.observe, optional=True, everywhere=True)
         extension = sys.modules["transformer_engine_torch"]
-        patch_everywhere(probe, extension, "quantize", self._cast)
-        patch_everywhere(probe, extension, "bgrad_quantize", self._cast)
-        patch_everywhere(probe, extension, "split_quantize", self._split)
+        observe(extension, "quantize", self._cast)
+        observe(extension, "bgrad_quantize", self._cast)
+        observe(extension, "split_quantize", self._split)
         unfused = {name: f for name, f in vars(extension).items() if _FUSED.fullmatch(name)}
         for name in unfused:
-            hook = functools.partial(self._fused, unfused[name.removeprefix("dbias_")])
-            patch_everywhere(probe, extension, name, hook)
-        if fused := sys.modules.get(
-            "transformer_engine.pytorch.ops.fused.backward_activation_bias"
-        ):
-            probe.hooks.patch(fused.BackwardActivationBias, "fuser_backward", _look_up_again)
-        distributed = sys.modules["transformer_engine.pytorch.distributed"]
-        patch_everywhere(probe, distributed, "gather_along_first_dim", self._gather)
+            plain = unfused[name.removeprefix("dbias_")]
+            observe(extension, name, functools.partial(self._fused, plain))
+        if fused := sys.modules.get(f"{_TE}.ops.fused.backward_activation_bias"):
+            hooks.observe(fused.BackwardActivationBias, "fuser_backward", _look_up_again)
+        observe(sys.modules[f"{_TE}.distributed"], "gather_along_first_dim", self._gather)
 
-    def get(self, quantized: Any) -> Sample | None:
-        places = (self._samples.get(memory, {}).get(start) for memory, start in _places(quantized))
-        return next((sample for sample in places if sample is not None), None)
+    def get(self, quantized: Any) -> Any:
+        places = (self._kept.get(memory, {}).get(start) for memory, start in _places(quantized))
+        return next((original for original in places if original is not None), None)
 
-    def keep(self, quantized: Any, sample: Sample | None) -> None:
+    def keep(self, quantized: Any, original: Any) -> None:
         for memory, start in _places(quantized):
-            self._samples.setdefault(memory, {})[start] = sample
+            self._kept.setdefault(memory, {})[start] = original
 
-    @staticmethod
-    def _groups(sizes: Sequence[int]) -> list[int]:
-        return largest_groups(sizes)
+    def clear(self) -> None:
+        self._kept.clear()
 
     def _cast(self, tensor: Any, *_: Any, **__: Any) -> After:
         def keep(result: Any) -> None:
-            if (quantized := _quantized_in(result)) is not None:
-                self.keep(quantized, self._sample_of(tensor, next(self.seeds), run_of(quantized)))
+            if (quantized := _quantized_in(result)) is None:
+                return
+            if self.are_whole:
+                self.keep(quantized, tensor.detach())
+            else:
+                self.keep(quantized, sample_of(tensor, next(self.seeds), run_of(quantized)))
 
         return functools.partial(self._quietly, keep)
 
     def _split(self, tensor: Any, sizes: Sequence[int], *_: Any, **__: Any) -> After:
         def keep(result: Any) -> None:
             starts = [0, *itertools.accumulate(sizes)]
-            for group in self._groups(sizes) if result is not FAILED else []:
-                self.keep(
-                    result[group],
-                    self._sample_of(tensor[starts[group] : starts[group + 1]], next(self.seeds)),
-                )
+            groups = range(len(sizes)) if self.are_whole else largest_groups(sizes)
+            for group in groups if result is not FAILED else []:
+                part = tensor[starts[group] : starts[group + 1]].detach()
+                kept = part if self.are_whole else sample_of(part, next(self.seeds))
+                self.keep(result[group], kept)
 
         return functools.partial(self._quietly, keep)
 
     def _fused(self, function: Any, *args: Any, **options: Any) -> After:
-        """The result in high precision is never written, so it is worked out again."""
+        """Work the result out again in high precision, in which it is never written."""
 
         def is_input(argument: Any) -> bool:
             return isinstance(argument, torch.Tensor) and argument.dim() > 1
@@ -92,13 +121,13 @@ class Originals:
             return result if isinstance(result, torch.Tensor) else result[0]
 
         def keep(result: Any) -> None:
-            if (quantized := _quantized_in(result)) is not None and storage_of(args[0]) is None:
-                self.keep(
-                    quantized,
-                    self._sample_of_result(
-                        unquantized, list(filter(is_input, plain)), next(self.seeds)
-                    ),
-                )
+            if (quantized := _quantized_in(result)) is None or storage_of(args[0]):
+                return
+            inputs = list(filter(is_input, plain))
+            if self.are_whole:
+                self.keep(quantized, unquantized(*inputs))
+            else:
+                self.keep(quantized, sample_of_result(unquantized, inputs, next(self.seeds)))
 
         # A quantizer and a quantized output are both known by their class.
         plain = [None if storage_of(each) else each for each in args]
@@ -106,7 +135,8 @@ class Originals:
 
     def _gather(self, inp: Any, process_group: Any, *_: Any, **__: Any) -> After:
         def keep(result: Any) -> None:
-            if (whole := _quantized_in(result)) is None or whole is inp:
+            # Only this rank's part has an original, which a sample can say and a tensor cannot.
+            if self.are_whole or (whole := _quantized_in(result)) is None or whole is inp:
                 return
             known = self.get(whole)
             if known is None or known.shape[0] != read_operand(whole).rows:
@@ -117,26 +147,15 @@ class Originals:
         return functools.partial(self._quietly, keep)
 
 
-def patch_everywhere(probe: Probe, home: Any, name: str, before: Before) -> None:
-    """Observe a function under each name by which TE's modules have imported it."""
-    if (function := vars(home).get(name)) is None:
-        return
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("transformer_engine") and module is not None:
-            found = vars(module).get(name)
-            if found is not None and inspect.unwrap(found) is inspect.unwrap(function):
-                setattr(module, name, probe.hooks.wrap(found, before))
-
-
 def _look_up_again(operation: Any, *_: Any, **__: Any) -> None:
-    """This operation took its function from the extension before that was observed."""
+    """Give this operation the observed function: it took its own before that was observed."""
     name = getattr(getattr(operation, "_fused_function", None), "__name__", "")
     if observed := getattr(sys.modules["transformer_engine_torch"], name, None):
         operation._fused_function = observed
 
 
 def scheme_of(quantized: Any) -> Scheme:
-    """Of its row-wise copy, or of its column-wise one but for the Hadamard transform."""
+    """How its row-wise copy is quantized, and but for the Hadamard transform the other too."""
     format_, quantizer = read_operand(quantized).format, getattr(quantized, "_quantizer", None)
     is_square = getattr(quantizer, "with_2d_quantization", False)
     scale = "pow2" if getattr(quantizer, "force_pow_2_scales", False) else "fp32"

@@ -1,42 +1,17 @@
 """Keeps what a forward GEMM was given, and finds its output's gradient in a backward one."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ..numerics.samples import is_readable
+from ..operands.aten import Products
 from .damage import sample
 
-# The matrices of a @ b, for each expert or batch. Beside a gradient b may be None, and a
-# weight that has to be dequantized is a function that does so.
-Products = list[tuple[Any, Any]]
-_HIGH = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
-
-def is_plain(tensor: Any) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in _HIGH
-
-
-def of_torch(a: Any, b: Any, rest: tuple[Any, ...]) -> Products:
-    if not (is_plain(a) and is_plain(b)):
-        return []
-    offsets = [x for x in rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32]
-    if b.dim() > 2 and not b.stride(0):  # one weight for all batches
-        return [(a.flatten(0, -2), b[0])]
-    if not offsets:
-        return list(zip(a, b, strict=True)) if a.dim() > 2 else [(a, b)]
-    parts = [slice(*ends) for ends in pairwise([0, *offsets[0].tolist()])]
-    if a.dim() == b.dim():
-        return [(a[:, part], b[part]) for part in parts]
-    if a.dim() == 2:
-        return [(a[part], matrix) for part, matrix in zip(parts, b, strict=True)]
-    return [(matrix, b[:, part]) for part, matrix in zip(parts, a, strict=True)]
-
-
-class Fprop:
-    """Inputs wait in the host's memory: a checkpointed job has no room for them on its GPU."""
+class KeptCall:
+    """A forward call. Its input waits in the host's memory: the GPU may have no room for it."""
 
     def __init__(self, products: Products, is_at_edges: bool) -> None:
         self.is_at_edges = is_at_edges

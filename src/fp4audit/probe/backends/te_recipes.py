@@ -8,24 +8,24 @@ import torch
 
 from ..core import Probe
 from ..events import Layer, Scope
-from ..hooks import FAILED, After
 from ..layers.callers import callers, calling_package
 from ..layers.naming import Placement
 from ..layers.weights import matrices
+from ..patching import FAILED, After
 from .recipes import RECIPES, describe_recipe, recipe_name
 from .te_storage import storage_of
 
 
 def attach(probe: Probe, _te: Any) -> None:
-    patch, partial = probe.hooks.patch, functools.partial
+    observe, partial = probe.gemms.hooks.observe, functools.partial
     quantization = sys.modules["transformer_engine.pytorch.quantization"]
     manager = quantization.FP8GlobalStateManager
-    patch(manager, "autocast_enter", partial(_enter, probe))
-    patch(manager, "autocast_exit", partial(_exit, probe))
+    observe(manager, "autocast_enter", partial(_enter, probe))
+    observe(manager, "autocast_exit", partial(_exit, probe))
     recipes = sys.modules["transformer_engine.common.recipe"]
     for name in RECIPES:
         if hasattr(recipes, name):
-            patch(getattr(recipes, name), "__init__", partial(_built, probe))
+            observe(getattr(recipes, name), "__init__", partial(_built, probe))
     probe.descriptions.describers.append(_quantized_weights)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..core import Probe
 from ..events import Layer
-from ..hooks import After
 from ..layers.naming import Placement
+from ..patching import After
 
 
 def attach(probe: Probe, module: Any) -> None:
@@ -23,6 +23,6 @@ def attach(probe: Probe, module: Any) -> None:
         return lambda _result: setattr(probe, "is_finding_shapes", False)
 
     for name in ("_prepare_forward_infra", "_prepare_backward_infra"):
-        probe.hooks.patch(module.PipelineStage, name, finding_shapes, optional=True)
-    probe.hooks.patch(module._PipelineStageBase, "__init__", building)
+        probe.descriptions.hooks.observe(module.PipelineStage, name, finding_shapes, optional=True)
+    probe.descriptions.hooks.observe(module._PipelineStageBase, "__init__", building)
     probe.descriptions.describers.append(describe)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core import Probe
-from ..hooks import After
 from ..instruments.gemms import Call
 from ..layers.callers import Callers
 from ..layers.owners import LINEAR, OPTIMIZER, PRODUCT
 from ..layers.tape import Forward
 from ..layers.weights import is_frozen
+from ..patching import After
 
 _HIGH = ("bf16", "fp16", "fp32")
 
@@ -18,8 +18,8 @@ _HIGH = ("bf16", "fp16", "fp32")
 class Operands(NamedTuple):
     a: Any
     b: Any
-    manner: tuple[Any, ...] = ()  # types, layout and flags, which a repeated call has too
-    is_telling: bool = False  # no Dgrad is called in the manner of an Fprop
+    call_style: tuple[Any, ...] = ()  # types, layout and flags, which a repeated call has too
+    is_telling: bool = False  # no Dgrad is called in the style of an Fprop
 
 
 def place(probe: Probe, call: Call, operands: Operands, where: Callers) -> After | None:
@@ -52,7 +52,7 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
             return gemms.open(call, earlier, pass_)
     if layer is None:
         layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
-    layer.manner, layer.address = operands.manner, b.data_ptr()
+    layer.call_style, layer.address = operands.call_style, b.data_ptr()
     return gemms.forward(call, layer, where, [b])
 
 
@@ -66,7 +66,7 @@ def _backward(
     candidates = [(f, pass_) for f in forwards for pass_ in passes if _is_pass_of(call, f, pass_)]
     if where.compiled:
         candidates = _in_compiled_code(call, operands, forwards, candidates)
-    if not candidates and len(forwards) == 1 and not gemms.watch.is_relaxed:
+    if not candidates and len(forwards) == 1:
         candidates = [(forwards[0], pass_) for pass_ in passes]
     if match := gemms.tape.claim(candidates):
         return gemms.open(call, *match)
@@ -78,11 +78,11 @@ def _backward(
 def _in_compiled_code(
     call: Call, operands: Operands, forwards: list[Forward], gradients: list[tuple[Forward, str]]
 ) -> list[tuple[Forward, str]]:
-    """One node holds all layers of a region, and its recomputation too. The likeliest first."""
+    """The candidates, the likeliest first. One node holds a whole region, and its recomputation."""
     repeats = [
         (forward, "recompute")
         for forward in reversed(forwards)
-        if forward.layer.manner == operands.manner
+        if forward.layer.call_style == operands.call_style
         and forward.shape_of("fprop") == (call.m, call.k, call.n)
     ]
     address, is_high = operands.b.data_ptr(), call.precision in _HIGH
@@ -90,7 +90,7 @@ def _in_compiled_code(
     def unlikeness(candidate: tuple[Forward, str]) -> tuple[bool, ...]:
         layer, pass_ = candidate[0].layer, candidate[1]
         is_repeat = pass_ == "recompute"
-        was_high = bool(layer.manner) and layer.manner[0].startswith(_HIGH)
+        was_high = bool(layer.call_style) and layer.call_style[0].startswith(_HIGH)
         is_elsewhere = is_high and layer.address != address
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
         return was_high != is_high, is_repeat != operands.is_telling, is_elsewhere, lacks_pass

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from ..core import Probe
-from ..hooks import After
 from ..instruments.gemms import Call
 from ..layers.callers import callers
 from ..layers.owners import LINEAR
+from ..patching import After
 from .formats import combine, format_of_dtype
 
 
 def attach(probe: Probe, extension: Any) -> None:
     for name in ("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"):
-        probe.hooks.patch(extension, name, functools.partial(_wgrad, probe))
+        probe.gemms.hooks.observe(extension, name, functools.partial(_wgrad, probe))
 
 
 def _wgrad(probe: Probe, inputs: Any, gradient: Any, _total: Any) -> After | None:

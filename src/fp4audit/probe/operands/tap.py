@@ -1,0 +1,107 @@
+"""Hands the operands of each linear layer's GEMMs to the instrument that looks at them."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..boundaries import is_capturing
+from ..instrument import Instrument
+from ..instruments.gemms import Gemms, Placed
+from ..layers.owners import LINEAR
+from ..numerics.samples import UnseenError
+from ..patching import After, Patches
+from ..record import Record
+from .te import Originals
+
+
+class Consumer(Protocol):
+    needs_whole_tensors: bool  # otherwise only a sample of each is kept
+
+    def before_gemm(self, gemm: Placed, operands: Any) -> After | None:
+        """`operands` is a `TeGemm` or a `TorchGemm`; None where a backend has none to offer."""
+
+    def after_module(self, module: Any, x: Any, y: Any) -> None:
+        """A module that is followed has made `y` of `x`, with a graph."""
+
+    def on_error(self, error: Exception) -> None:
+        """Tensor work has failed."""
+
+
+class Tap(Instrument):
+    def __init__(self, record: Record, gemms: Gemms) -> None:
+        super().__init__(record)
+        self.consumer: Consumer | None = None
+        self.originals = Originals(self.quietly)
+        self._thread = gemms.thread
+        self._module_hooks = Patches()
+
+    def connect(self, consumer: Consumer, modules: Iterable[Any] | None) -> None:
+        """Serve a consumer until the window closes. `modules` are followed, or with None all are.
+
+        Hooks on all modules change what torch.compile traces, so known ones get their own.
+        """
+        self.consumer, self.originals.are_whole = consumer, consumer.needs_whole_tensors
+        hook = self.hooks.wrap(lambda *_: None, self._after_module)
+        if modules is None:
+            self._module_hooks.hold(
+                partial(torch.nn.modules.module.register_module_forward_hook, hook)
+            )
+        for module in modules or ():
+            # Before the hooks that reshard the weight or gather the output.
+            self._module_hooks.hold(partial(module.register_forward_hook, hook, prepend=True))
+        self._module_hooks.apply()
+
+    def disconnect(self) -> None:
+        """Free every tensor that is kept."""
+        self.consumer = None
+        self.originals.clear()
+
+    def detach(self) -> None:
+        self.disconnect()
+        self._module_hooks.undo()
+        self._module_hooks = Patches()
+
+    def around(
+        self, leave: After | None, operands: Callable[..., Any], *given: Any
+    ) -> After | None:
+        """Pass on a GEMM that has just been placed, and that `leave` closes."""
+        consumer = self.consumer
+        if consumer is None or leave is None or self._thread.latest.forward.layer.kind != LINEAR:
+            return leave
+        guarded = self.hooks.guarded
+        after = guarded(lambda: consumer.before_gemm(self._thread.latest, operands(*given)))
+
+        def leave_and_tell(result: Any) -> None:
+            leave(result)
+            after(result)
+
+        return leave_and_tell if after else leave
+
+    def quietly(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Do tensor work that neither the job nor the rest of the probe can see."""
+        if (consumer := self.consumer) is None or is_capturing():
+            return None
+        was_in_range, self._thread.in_range = self._thread.in_range, True
+        try:
+            # Selective checkpointing would count these matmuls among the job's.
+            with torch.no_grad(), _disable_current_modes(), torch._C._DisableAutocast():
+                return work(*arguments)
+        except UnseenError:
+            return None
+        except Exception as error:
+            consumer.on_error(error)
+            return None
+        finally:
+            self._thread.in_range = was_in_range
+
+    def _after_module(self, module: Any, args: Any, output: Any) -> None:
+        # Without a graph, what the module did is unknown. A checkpoint runs it again with one.
+        if self.consumer and args and getattr(output, "grad_fn", None) is not None:
+            self.quietly(self.consumer.after_module, module, args[0], output)
+
+
+def no_operands(*_: Any) -> None:
+    """For a backend whose GEMMs are given only quantized buffers."""
