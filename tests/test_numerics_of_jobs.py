@@ -10,7 +10,7 @@ from support import JOBS, fp4audit, needs_torch
 pytestmark = needs_torch
 JOB = JOBS / "own_layer.py"
 HEALTHY = ["plain", "transposed", "biased", "frozen", "resting", "warming", "master"]
-DO_MORE = ["activated", "multiplied"]
+DO_MORE = ["activated", "preactivated", "multiplied"]
 FAULTY = ["stale", "shifted", "doubled", "clipped", "orphaned", "unsynced_master"]
 
 

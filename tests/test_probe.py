@@ -107,7 +107,7 @@ def test_step_boundaries(tmp_path, style, options, microbatches):
 def test_a_hook_that_cannot_attach_is_reported(tmp_path):
     result = fp4audit(*CHECK, "--step-on", "__main__:absent", JOBS / "zoo.py", cwd=tmp_path)
 
-    assert "cannot observe __main__.absent" in result.gaps
+    assert "cannot observe __main__:absent" in result.gaps
 
 
 def test_a_weight_that_no_gemm_uses_is_recorded(tmp_path):

@@ -23,6 +23,7 @@ class Function(torch.autograd.Function):
     def forward(ctx, x, weight, layer):
         ctx.save_for_backward(x, weight)
         ctx.kind = layer.kind
+        x = torch.nn.functional.gelu(x) if layer.kind == "preactivated" else x
         weight = weight.T if layer.kind == "transposed" else weight
         y = product(x, layer.first if layer.kind == "stale" else weight, layer.kind)
         return y.tanh() * 3 if layer.kind == "activated" else y

@@ -10,6 +10,8 @@ from fp4audit.probe import events
 from fp4audit.readers.run_folder import ProcessRecord
 
 _FIGURES = {each.name for each in fields(Numbers) if each.type == float | None}
+# A cast reorders no neighbours but by random rounding, and an activation about a quarter.
+_MOST_REORDERED = 0.05
 
 
 def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) -> list[Numbers]:
@@ -18,7 +20,6 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
         if look.layer in layers:
             looks[layers[look.layer].module, look.pass_].append(look)
     linear = {layer.module for layer in layers.values() if layer.kind == "linear"}
-    # A Function's own kernel may be right where it goes on to do more than a product.
     does_more = {module for (module, _), own in looks.items() if any(map(_does_more, own))}
     has_inspected = any(step.phase == events.INSPECTED for step in record.steps)
     # A hand-written layer may work out a Wgrad that nobody takes.
@@ -77,12 +78,13 @@ def _excess(row: Numbers) -> float:
 
 
 def _does_more(look: events.Numbers) -> bool:
+    """Whether a Function's result is off since it changes the input, or goes on after its GEMM."""
     kernel, error, recipe = map(look.figures.get, ("kernel_error", "error", "recipe_error"))
-    return (
-        kernel is not None
-        and recipe is not None
-        and 2 * max(kernel, recipe) < (error or 0)
-        and kernel < 2 * recipe
+    if recipe is None or (error or 0) <= 2 * recipe:
+        return False
+    changes_input = (look.figures.get("reordered") or 0) > _MOST_REORDERED
+    return changes_input or (
+        kernel is not None and 2 * kernel < (error or 0) and kernel < 2 * recipe
     )
 
 

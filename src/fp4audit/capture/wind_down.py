@@ -75,7 +75,7 @@ class WindDown:
         self._permit("may-unwind")
 
         def short_of(stage: str, what: str) -> Callable[[], list[str]]:
-            return lambda: [what] * any(map(pid_is_alive, trainers - announced(stage)))
+            return lambda: [what] if any(map(pid_is_alive, trainers - announced(stage))) else []
 
         announced = self._progress.announced
         self._wait(short_of("unwound", "the job's own clean-up"), _UNWIND_GRACE_S)

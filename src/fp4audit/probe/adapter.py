@@ -7,6 +7,8 @@ from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from .events import Layer
+from .protection.skipping import Saver
+from .record import Record
 
 _ALIGNMENT = 16
 
@@ -23,6 +25,9 @@ class Hook(NamedTuple):
 class Adapter:
     packages: tuple[str, ...]
     hooks: Sequence[Hook] = ()
+    # A training loop's own checkpoint is skipped with its rotation and uploads.
+    savers: Sequence[Saver] = ()
+    do_without_peers: Callable[[Record], None] = lambda _record: None  # in a rehearsal
     # Finds the framework's own clean-up on the stack, where SystemExit would skip it.
     closer: Callable[[], Callable[[], None] | None] = lambda: None
     is_edited: bool = False  # people train from a clone of it, so its lines count as theirs

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import ending
+from .adapter import Adapter
 from .backends import BACKENDS
 from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
 from .frameworks import adapters
@@ -30,12 +31,12 @@ def install() -> None:
     record, frameworks = Record(plan), adapters()
     ending.watch(record, frameworks)
     if plan.protected:
-        _protect(plan, record)
+        _protect(plan, record, frameworks)
     if plan.rank is not None:
         launch = import_module(".rehearsal.launch", __package__)
         launch.assume_rank(plan)
         launch.share_bytecode(plan)
-        import_module(".rehearsal.saves", __package__).do_without_peers(plan, record)
+        import_module(".rehearsal.saves", __package__).do_without_peers(plan, record, frameworks)
         import_module(".rehearsal.refusals", __package__).refuse_real_peers(record)
 
     def attach(function: Callable[[Any, Any], None], module: Any) -> None:
@@ -65,11 +66,12 @@ def _call(module: str, function: str, *arguments: Any) -> None:
     getattr(import_module(module, __package__), function)(*arguments)
 
 
-def _protect(plan: Plan, record: Record) -> None:
+def _protect(plan: Plan, record: Record, frameworks: list[Adapter]) -> None:
     def steps_left() -> int:
         return plan.most_steps - (probe.schedule.count if probe else 0)
 
-    skipping.skip(savers.savers(steps_left), plan, record)
+    own = (saver for framework in frameworks for saver in framework.savers)
+    skipping.skip([*own, *savers.SAVERS], plan, record, steps_left)
     remote_files.keep_local(record)
     s3.keep_unchanged(record)
     # Again, since a wrapper may have exported its own.

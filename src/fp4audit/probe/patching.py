@@ -57,9 +57,11 @@ class Patches:
         """
         self.add(_Function(owner, name, wrap, everywhere))
 
-    def replace_kernel(self, operator: Any, key: str, kernel: Any, **options: Any) -> None:
+    def replace_kernel(
+        self, operator: Any, key: str, kernel: Any, *, with_keyset: bool = False
+    ) -> None:
         """Register a kernel with torch's dispatcher."""
-        self.add(_Kernel(operator, key, kernel, options))
+        self.add(_Kernel(operator, key, kernel, with_keyset))
 
     def hold(self, register: Callable[[], Any]) -> None:
         """Use a hook of torch's own. `register` returns its handle, or None."""
@@ -72,6 +74,8 @@ class _Function:
         self._original: Any = None
         self._wrapper: Any = None
         self._is_inherited = self._is_in_place = False
+        self._holders: list[dict[str, Any]] = []
+        self._modules_seen = 0
 
     def apply(self) -> None:
         if self._is_in_place:
@@ -97,25 +101,30 @@ class _Function:
 
     def _exchange(self, old: Any, new: Any) -> None:
         setattr(self._owner, self._name, new)
-        if self._everywhere:
-            _rebind(self._name, old, new)
+        if not self._everywhere:
+            return
+        if self._modules_seen != len(sys.modules):  # reading them all takes milliseconds
+            self._modules_seen, self._holders = len(sys.modules), _holders(self._name)
+        _rebind(self._holders, self._name, old, new)
 
 
 class _Kernel:
-    def __init__(self, operator: Any, key: str, kernel: Any, options: dict[str, Any]) -> None:
-        self._operator, self._key, self._kernel, self._options = operator, key, kernel, options
-        self._library: Any = None
+    def __init__(self, operator: Any, key: str, kernel: Any, with_keyset: bool) -> None:
+        self._torch = sys.modules["torch"]
+        self._operator, self._key = operator, key
+        self._registration = (operator.name(), key, kernel, with_keyset)
+        # Its native half is used again and again: torch never frees a part of each library.
+        self._library = self._torch.library.Library(operator.namespace, "IMPL")
         self._retired: Any = None
 
     def apply(self) -> None:
-        self._library = sys.modules["torch"].library.Library(self._operator.namespace, "IMPL")
-        self._library.impl(self._operator, self._kernel, self._key, **self._options)
+        self._library.m.impl(*self._registration)
 
     def undo(self) -> None:
         # Another thread may be on its way into the kernel, which must therefore stay in memory.
-        if get_kernel := getattr(sys.modules["torch"].library, "get_kernel", None):
+        if get_kernel := getattr(self._torch.library, "get_kernel", None):
             self._retired = get_kernel(self._operator, self._key)
-        self._library._destroy()
+        self._library.m.reset()
 
 
 class _Handle:
@@ -131,13 +140,17 @@ class _Handle:
             self._handle.remove()
 
 
-def _rebind(name: str, old: object, new: object) -> None:
+def _holders(name: str) -> list[dict[str, Any]]:
+    """The globals of each module that has this name."""
     # Neither isinstance nor getattr, which would wake a lazy module.
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")
-            if names.get(name) is old:
-                names[name] = new
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    return [own for each in modules if name in (own := object.__getattribute__(each, "__dict__"))]
+
+
+def _rebind(holders: list[dict[str, Any]], name: str, old: object, new: object) -> None:
+    for names in holders:
+        if names.get(name) is old:
+            names[name] = new
 
 
 # What changes the job on purpose, such as a skipped save. It stays for as long as the process.
@@ -181,7 +194,7 @@ def _substitute(path: str, instead: Callable[..., Any], in_subclasses: bool, mod
     lasting.replace(owner, name, wrap, everywhere=not holder)
     # A module may offer the method of one instance as its own function.
     if type(offered := vars(module).get(name)) is MethodType and offered.__func__ is original:
-        _rebind(name, offered, MethodType(getattr(owner, name), offered.__self__))
+        _rebind(_holders(name), name, offered, MethodType(getattr(owner, name), offered.__self__))
     if in_subclasses and isinstance(owner, type):
         _follow_subclasses(owner, name, wrap)
 

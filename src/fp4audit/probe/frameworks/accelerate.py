@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..adapter import Adapter, Hook, leave_out_misaligned
 from ..events import Layer
-from ..patching import FAILED, After
+from ..patching import FAILED, After, Call
+from ..protection.remote_files import is_remote
+from ..protection.skipping import Saver
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -53,10 +56,34 @@ def _attach_torchao(probe: Probe, module: Any) -> None:
     probe.descriptions.describers.append(describe)
 
 
+def _state_folder(call: Call) -> Any:
+    project = call.args[0].project_configuration
+    if call["input_dir"] or not project.automatic_checkpoint_naming:
+        return call["input_dir"] or call["output_dir"]
+    is_loading = call.function.__name__ == "load_state"
+    return f"{project.project_dir}/checkpoints/checkpoint_{project.iteration - is_loading}"
+
+
+def _next_state(call: Call) -> Path:
+    folder = Path(_state_folder(call))
+    call.args[0].project_configuration.iteration += 1
+    return folder
+
+
+_STATE = Saver(
+    "accelerate's state",
+    ("accelerate.accelerator:Accelerator.save_state",),
+    result=_next_state,
+    may_write=lambda call: not is_remote(_state_folder(call)),
+    needs_peers=True,
+    folder=_state_folder,
+    loaders=("accelerate.accelerator:Accelerator.load_state",),
+)
 ADAPTER = Adapter(
     ("accelerate",),
     hooks=(
         Hook(["accelerate.accelerator"], _attach, reads="accelerate's mixed_precision"),
         Hook(["accelerate.utils.ao"], _attach_torchao),
     ),
+    savers=[_STATE],
 )

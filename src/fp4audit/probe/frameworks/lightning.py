@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..adapter import Adapter, Hook, leave_out_misaligned
 from ..backends.recipes import describe_recipe
-from ..patching import After
+from ..patching import After, Call
+from ..protection.skipping import Saver
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -27,6 +28,23 @@ def _attach(probe: Probe, module: Any) -> None:
     probe.descriptions.hooks.observe(module.TransformerEnginePrecision, "__init__", building)
 
 
+def _steps_to_go(call: Call) -> Any:
+    return call["trainer"].estimated_stepping_batches - call["trainer"].global_step
+
+
+_CHECKPOINT = Saver(
+    "Lightning's checkpoint",
+    tuple(
+        f"{package}.callbacks.{method}"
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for method in (
+            "model_checkpoint:ModelCheckpoint._save_checkpoint",
+            "model_checkpoint:ModelCheckpoint._remove_checkpoint",
+            "on_exception_checkpoint:OnExceptionCheckpoint.on_exception",
+        )
+    ),
+    steps_to_go=_steps_to_go,
+)
 _PLUGINS = [
     f"{fabric}.plugins.precision.transformer_engine"
     for fabric in ("lightning.fabric", "lightning_fabric")
@@ -34,4 +52,5 @@ _PLUGINS = [
 ADAPTER = Adapter(
     ("lightning", "pytorch_lightning"),
     hooks=(Hook(_PLUGINS, _attach, reads="Lightning's precision plugin"),),
+    savers=[_CHECKPOINT],
 )

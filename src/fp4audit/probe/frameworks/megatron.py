@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import functools
 import sys
+from importlib import import_module
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from ..adapter import Adapter, Hook
 from ..events import Layer, Request, Selector
-from ..patching import After
+from ..patching import After, Call, substitute
+from ..protection.remote_files import is_remote
+from ..protection.skipping import Saver
+from ..record import Record
 
 if TYPE_CHECKING:
     from ..core import Probe
     from ..layers.naming import Placement
+
+_BRIDGE = "megatron.bridge.training"
+_BRIDGE_CONVERTERS = {"save_megatron_model", "save_megatron_mimo_model"}
+_CORE = "megatron.core.dist_checkpointing"
+_RESILIENCY = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 
 
 def _attach_config(probe: Probe, module: Any) -> None:
@@ -172,6 +182,59 @@ def _is_bf16_end(config: Any, layer_number: int) -> bool:
     return bool(is_first or layer_number > config.num_layers - config.num_layers_at_end_in_bf16)
 
 
+def _savers() -> list[Saver]:
+    return [
+        Saver(
+            "Megatron's checkpoint",
+            (
+                "megatron.training.checkpointing:save_checkpoint",
+                "megatron.checkpointing:save_checkpoint",  # in forks such as Megatron-DeepSpeed
+            ),
+            needs_peers=True,
+        ),
+        Saver(
+            "Megatron-Bridge's checkpoint",
+            # The second also leads to a job's own checkpoint manager.
+            (
+                f"{_BRIDGE}.checkpointing:save_checkpoint",
+                f"{_BRIDGE}.train:save_checkpoint_and_time",
+            ),
+            may_write=_converts_locally,
+            needs_peers=True,
+        ),
+        Saver(
+            "Megatron-Core's checkpoint",
+            (f"{_CORE}.serialization:save",),
+            result=_empty_request,
+            may_write=lambda call: not is_remote(call["checkpoint_dir"]),
+            needs_peers=True,
+            folder=lambda call: call["checkpoint_dir"],
+        ),
+    ]
+
+
+def _converts_locally(call: Call) -> bool:
+    """Whether the job imports its first weights from another format, to train from those."""
+    callers = {frame.f_code.co_name for frame, _ in walk_stack(sys._getframe())}
+    return bool(callers & _BRIDGE_CONVERTERS) and not is_remote(call["state"].cfg.checkpoint.save)
+
+
+def _empty_request(call: Call) -> Any:
+    if not call["async_sharded_save"]:
+        return None
+    own = getattr(sys.modules.get(f"{_CORE}.strategies.async_utils"), "AsyncRequest", None)
+    # `tuple` does nothing, and can be pickled for a worker process.
+    return (own or import_module(_RESILIENCY).AsyncRequest)(tuple, (), [])
+
+
+def _skip_loading(record: Record) -> None:
+    def start_afresh(*_: Any, **__: Any) -> tuple[int, int]:
+        record.note("Megatron's --load was skipped: it checks a checkpoint among all ranks.")
+        return 0, 0  # the iteration, and the operations so far
+
+    substitute("megatron.training.checkpointing:load_checkpoint", start_afresh)
+
+
 ADAPTER = Adapter(
     ("megatron.core",),
     hooks=(
@@ -185,4 +248,6 @@ ADAPTER = Adapter(
         Hook(["megatron.core.quantization.quant_config"], _attach_precision_file),
         Hook(["megatron.training.initialize"], _attach_launcher),
     ),
+    savers=_savers(),
+    do_without_peers=_skip_loading,
 )

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from ..adapter import Adapter, Hook, leave_out_misaligned
 from ..events import Layer, Option, Request
 from ..layers.weights import precision_of_class
-from ..patching import FAILED, After
+from ..patching import FAILED, After, Call
+from ..protection.skipping import Saver
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -82,12 +83,24 @@ def _closer() -> Callable[[], None] | None:
 
 
 _CONVERTERS = [f"torchtitan.components.quantization.{name}" for name in ("float8", "mx", "nvfp4")]
+_CHECKPOINT = Saver(
+    "torchtitan's checkpoint",
+    (
+        "torchtitan.components.checkpoint:CheckpointManager._should_save",
+        "torchtitan.components.checkpointer.dcp:CheckpointManager._should_save",
+        "torchtitan.components.checkpointer.base:BaseCheckpointManager._should_save",
+    ),
+    result=lambda _call: False,
+    is_due=Call.make,
+    needs_peers=True,
+)
 ADAPTER = Adapter(
     ("torchtitan",),
     hooks=(
         Hook(_CONVERTERS, _attach_converters, reads="torchtitan's converters"),
         Hook(["torchtitan.components.loss"], _attach_loss),
     ),
+    savers=[_CHECKPOINT],
     closer=_closer,
     is_edited=True,
     without_graphs="give torchtitan --training.disable_cuda_graphs",

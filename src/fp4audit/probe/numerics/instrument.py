@@ -72,7 +72,7 @@ class Numerics(Instrument):
             comparison = TeComparison(self._tap, layer, pass_, operands)
             return partial(self._after_te_gemm, key, comparison)
         if pass_ == "fprop" and (function := self._functions.get(id(layer.owner()))):
-            return partial(self._tap.quietly, function[1].keep_product)
+            return partial(self._tap.quietly, function[1].keep_product, operands)
         return None
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:

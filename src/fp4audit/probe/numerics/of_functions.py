@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..instruments.gemms import Call
+from ..operands.aten import TorchGemm
 from ..operands.functions import Gradients, unwrapped
 from .comparison import Figures, Result, Side, compare, distance, drift, exact_product
 from .emulation import RECIPES, Scheme
@@ -12,6 +13,7 @@ from .samples import Sample, UnseenError, as_matrix, cut, sample_of, spread
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)  # the seeds of their samples
 _BLOCK = 128
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class FunctionComparison:
@@ -20,13 +22,17 @@ class FunctionComparison:
     def __init__(self, calls: dict[str, Call]) -> None:
         self._calls = calls
         self._product: Any = None  # as the Fprop kernel wrote it
+        self._cast_input: Any = None  # and as it was given
 
-    def keep_product(self, result: Any) -> None:
-        if isinstance(result, torch.Tensor):
-            matrix = as_matrix(result)
-            rows = spread(matrix.shape[0], _INPUT, 1, result.device)
-            columns = spread(matrix.shape[1], _WEIGHT, self._run(), result.device)
-            self._product = matrix[rows[:, None], columns].float()
+    def keep_product(self, operands: Any, result: Any) -> None:
+        if not isinstance(result, torch.Tensor):
+            return
+        matrix = as_matrix(result)
+        rows = spread(matrix.shape[0], _INPUT, 1, result.device)
+        columns = spread(matrix.shape[1], _WEIGHT, self._run(), result.device)
+        self._product = matrix[rows[:, None], columns].float()
+        if isinstance(operands, TorchGemm) and (cast := operands.a).dtype in _FP8:
+            self._cast_input = as_matrix(cast).view(torch.uint8)[rows].view(cast.dtype).float()
 
     def samples(self, x: Any, weight: Any) -> list[Sample]:
         return [sample_of(unwrapped(x), _INPUT), sample_of(unwrapped(weight), _WEIGHT, self._run())]
@@ -39,6 +45,9 @@ class FunctionComparison:
         if product is not None and product.shape == exact.shape:
             errors = distance(product, exact), distance(product - base, exact)
             figures["kernel_error"] = torch.minimum(*errors)
+        cast, self._cast_input = self._cast_input, None
+        if cast is not None and cast.shape == inputs.rows.values.shape:
+            figures["reordered"] = _reordered(inputs.rows.values.float(), cast)
         return [figures]
 
     def backward(self, pass_: str, other: Sample, gradients: Gradients) -> list[Figures]:
@@ -72,6 +81,12 @@ class FunctionComparison:
     def _run(self) -> int:
         call = self._calls.get("fprop")
         return (_schemes(call, "fprop")[1].block[0] or 1) if call else 1
+
+
+def _reordered(values: Any, cast: Any) -> Any:
+    """The share of neighbours whose sizes have changed places. No cast does that, at any scale."""
+    before, after = (each[:, ::2].abs() - each[:, 1::2].abs() for each in (values, cast))
+    return (before.sign() * after.sign() < 0).float().mean()
 
 
 def _schemes(call: Call, pass_: str) -> tuple[Scheme, Scheme]:

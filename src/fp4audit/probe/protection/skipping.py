@@ -27,18 +27,26 @@ class Saver:
     is_due: Callable[[Call], bool] = lambda _call: True  # false if the call would save nothing
     # True for a save that the job may read back, and that only local files would take.
     may_write: Callable[[Call], bool] = lambda _call: False
+    # Of a fit. One that ends before the audit does saves, since scripts then load its best model.
+    steps_to_go: Callable[[Call], Any] = lambda _call: None
     needs_peers: bool = False
     # For a saver that scripts call themselves: the folder of a call, to it or to a loader.
     folder: Callable[[Call], Any] = lambda _call: None
     loaders: tuple[str, ...] = ()  # they load in place, and return nothing
 
 
-def skip(savers: Iterable[Saver], plan: Plan, record: Record) -> None:
+def skip(
+    savers: Iterable[Saver], plan: Plan, record: Record, steps_left: Callable[[], int] = lambda: 0
+) -> None:
+    """Skip these savers. `steps_left` tells how many more steps the job gets at most."""
+
     def saving(saver: Saver, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(original, args, kwargs)
         if not saver.is_due(call):
             return call.make()
-        may_write = _asked(saver.may_write, call)
+        to_go = _asked(saver.steps_to_go, call)
+        ends_first = to_go is not None and 0 <= to_go <= steps_left()
+        may_write = ends_first or _asked(saver.may_write, call)
         if plan.protected and (mark := mark_of(saver, call)):
             _set_mark(mark, is_skipped=not may_write)
         if may_write:

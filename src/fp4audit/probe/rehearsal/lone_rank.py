@@ -32,7 +32,7 @@ def attach(probe: Probe, _torch: Any) -> None:
         if c10d.is_initialized() and c10d.get_world_size() > 1:
             recognised.append(_Groups(probe, c10d))
             recognised[0].begin()
-            saves.do_without_peers(probe.plan, probe.record)
+            saves.do_without_peers(probe.plan, probe.record, probe.frameworks)
             refusals.refuse_real_peers(probe.record)
 
     recognised: list[_Groups] = []
