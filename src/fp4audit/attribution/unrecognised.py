@@ -1,21 +1,19 @@
 """Weighs the kernels that no signature knows: any of them may be a GEMM in 16 bits."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Audit, Gap, Kernel, Note, UnusedWeight
+from fp4audit.audit.model import UNKNOWN_KERNELS, Audit, Gap, Kernel, Note
 from fp4audit.figures.costs import MATERIAL_SHARE, by_rank
 from fp4audit.precision import nominal_speed
 from fp4audit.wording import duration, fold, short_kernel, some
 
 # From this share of the work on, they could fail a process all by themselves.
 _DECISIVE_SHARE = 0.20
-_REMARK = re.compile(r"Kernels of unknown purpose take .*?(?: used the weights of (.*)\.)?")
 
 
 def unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
-    """A weight that no known GEMM used makes such kernels suspect."""
+    """Say what share they take. A weight that no known GEMM used makes them suspect."""
     unused = [weight.module for weight in job.unused_weights]
     kernels: dict[int, list[Kernel]] = defaultdict(list)
     for kernel in job.kernels:
@@ -42,18 +40,14 @@ def unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
     if unused:
         message += f" No known GEMM used the weights of {some(fold(unused), 2)}."
     if job.gemms and share[rank] > (MATERIAL_SHARE if unused else _DECISIVE_SHARE):
-        yield Gap(message, "They may be GEMMs: add their signatures to fp4audit.toml.")
+        fix = "They may be GEMMs: add their signatures to fp4audit.toml."
+        yield Gap(message, fix, UNKNOWN_KERNELS)
     else:
-        yield Note(message)
+        yield Note(message, topic=UNKNOWN_KERNELS)
 
 
 def weigh_again(job: Audit) -> None:
     """Replace what was said of such kernels, now that some have a signature."""
-    remarks: list[Gap | Note] = [*job.gaps, *job.notes]
-    job.gaps, job.notes = [], []
-    for remark in remarks:
-        if not (said := _REMARK.fullmatch(remark.message)):
-            job.add_remarks([remark])
-        elif said[1] and not job.unused_weights:  # the first format has them only in these words
-            job.unused_weights.append(UnusedWeight(job.ranks[0].rank, said[1]))
+    job.gaps = [gap for gap in job.gaps if gap.topic != UNKNOWN_KERNELS]
+    job.notes = [note for note in job.notes if note.topic != UNKNOWN_KERNELS]
     job.add_remarks(unrecognised_kernels(job))

@@ -17,6 +17,7 @@ OPERANDS = {
     "wgrad": ("gradient", "input"),
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
+UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
 _V2, _V3, _V4 = {"since": 2}, {"since": 3}, {"since": 4}
 
 
@@ -245,6 +246,7 @@ class Gap:
 
     message: str
     fix: str | None = None
+    topic: str | None = field(default=None, metadata=_V4)  # of one that may be worked out anew
 
 
 @dataclass(slots=True)
@@ -254,6 +256,7 @@ class Note:
     message: str
     # Of the note on what the job tried to change: a change of guard/orders.py for each name.
     attempts: dict[str, str] = field(default_factory=dict, metadata=_V4)
+    topic: str | None = field(default=None, metadata=_V4)  # as of a gap
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """The audit file: one SQLite table for each class of the model."""
 
 import json
+import re
 import sqlite3
 import sys
 import typing
@@ -17,7 +18,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fp4audit import limits, sqlite_file
-from fp4audit.audit.model import OPERANDS, PASSES, ROLES, Audit, Run
+from fp4audit.audit.model import (
+    OPERANDS,
+    PASSES,
+    ROLES,
+    UNKNOWN_KERNELS,
+    Audit,
+    Gap,
+    Note,
+    Run,
+    UnusedWeight,
+)
 from fp4audit.errors import InputError
 from fp4audit.files import written_whole
 
@@ -25,6 +36,8 @@ SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
 _LARGEST = 1 << 53
+# As formats 1 to 3 have it, whatever is written today.
+_OLD_REMARK = re.compile(r"Kernels of unknown purpose take .*?(?: used the weights of (.*)\.)?")
 # What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
 _ALLOWED: dict[str, Container[object]] = {
     "pass": PASSES,
@@ -128,9 +141,20 @@ def load(path: Path) -> Audit:
                     _require_sound_figures(db, piece)
                     tables[piece.table] += _rows(db, piece, descriptions)
             (run,) = tables.pop("run")
-            return Audit(run, format=version, **tables)
+            return _with_prose_read(Audit(run, format=version, **tables))
     except (sqlite3.Error, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: the audit file is damaged: {error}") from error
+
+
+def _with_prose_read(audit: Audit) -> Audit:
+    """Fill in what older formats hold only in words: a topic, and in the first unused weights."""
+    remarks: list[Gap | Note] = [*audit.gaps, *audit.notes] if lacks(audit, "gaps.topic") else []
+    for remark in remarks:
+        if said := _OLD_REMARK.fullmatch(remark.message):
+            remark.topic = UNKNOWN_KERNELS
+            if said[1] and audit.ranks and not audit.unused_weights:
+                audit.unused_weights.append(UnusedWeight(audit.ranks[0].rank, said[1]))
+    return audit
 
 
 class _Piece(NamedTuple):

@@ -34,7 +34,7 @@ def write(report: Report, out: TextIO) -> None:
         "rehearsal": rehearsal.as_json(report),
         "recipes": [asdict(recipe) for recipe in audit.recipes],
         "findings": [_finding(f) | {"waived": f in report.waived} for f in report.findings],
-        "gaps": [asdict(gap) for gap in report.gaps],
+        "gaps": [{"message": gap.message, "fix": gap.fix} for gap in report.gaps],
         "unjudged": report.unjudged,
         "notes": [note.message for note in audit.notes],
         "work_shares": report.precision_shares,

@@ -23,7 +23,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
             {key: value for key, value in asdict(finding).items() if key not in _LEFT_OUT}
             for finding in comparison.findings
         ],
-        "gaps": [asdict(gap) for gap in comparison.gaps],
+        "gaps": [{"message": gap.message, "fix": gap.fix} for gap in comparison.gaps],
         "warnings": comparison.warnings,
         "notes": comparison.notes,
         "base": asdict(comparison.base),

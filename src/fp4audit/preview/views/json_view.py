@@ -1,6 +1,5 @@
 """A preview as JSON."""
 
-from dataclasses import asdict
 from typing import TextIO
 
 from fp4audit.preview.results import LIMITS, Preview, Row, Survey
@@ -27,7 +26,7 @@ def write(preview: Preview, out: TextIO) -> None:
         "kept": _choice(survey, preview.kept),
         "last_blocks": _choice(survey, preview.last),
         "layers": [_layer(preview, row) for row in survey.ranked + others],
-        "gaps": [asdict(gap) for gap in survey.gaps],
+        "gaps": [{"message": gap.message, "fix": gap.fix} for gap in survey.gaps],
         "warnings": survey.warnings,
         "notes": survey.notes,
     }
