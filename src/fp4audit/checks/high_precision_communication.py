@@ -15,7 +15,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Collective, Gemm
-from fp4audit.data import load_rules
 from fp4audit.figures.communication import has_peers, size
 from fp4audit.figures.costs import by_layer
 from fp4audit.figures.ranks import step_times
@@ -136,13 +135,11 @@ def _is(case: Case, gemm: Gemm, column: str) -> bool:
 
 
 def _offer(case: Case, row: Collective, gemm: Gemm) -> str | None:
-    framework = case.stack.framework or gemm.backend
-    if case.stack.options.get("torchtitan.settings") == "config":
-        framework = "torchtitan-config"
     recipes = {None, *(recipe.name for recipe in case.audit.recipes)}
-    for offer in load_rules("collectives")["offer"]:
+    for offer in case.stack.table("collectives", "offers").values():
         is_possible = gemm.executed in offer["precisions"] and offer.get("recipe") in recipes
-        if offer["scheme"] == row.scheme and framework in offer["framework"] and is_possible:
+        fits_backend = offer.get("backend") in (None, gemm.backend)
+        if is_possible and fits_backend and offer["scheme"] == row.scheme:
             return str(offer["fix"])
     return None
 

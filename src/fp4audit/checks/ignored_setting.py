@@ -12,14 +12,13 @@ import difflib
 
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged
-from fp4audit.verdict.stack import MEGATRON
 from fp4audit.wording import split_index
 
 RULE = "ignored-setting"
 
 
 def check(case: Case) -> Results:
-    if case.stack.framework == MEGATRON and (unjudged := case.lacks("selectors")):
+    if case.stack.terms.has_selectors and (unjudged := case.lacks("selectors")):
         yield unjudged
     selectors = case.audit.selectors
     alive = {selector.pattern for selector in selectors if selector.matched}

@@ -45,11 +45,6 @@ from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines, sinc
 from fp4audit.wording import count, fold, short_kernel, some, spans
 
 RULE = "precision-fallback"
-_MEGATRON_FLAGS = {
-    "fp8": "--fp8-format hybrid",
-    "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
-    "nvfp4": "--fp4-format e2m1",
-}
 
 
 def check(case: Case) -> Results:
@@ -87,13 +82,13 @@ def _by_cause(case: Case) -> Results:
 
 
 def _facts(case: Case, gemms: list[Gemm], where: Where, requested: str) -> dict[str, str]:
-    intent = case.intent
+    intent, formats = case.intent, case.stack.terms.formats
 
     def listed(values: list[str | None], otherwise: str) -> str:
         return some(filter(None, values)) or otherwise
 
     return {
-        "format": _MEGATRON_FLAGS.get(requested, _MEGATRON_FLAGS["fp8"]),
+        "format": formats.get(requested) or formats.get("fp8", requested),
         "filter": filter_without(case.stack, where.modules),
         "call": listed([gemm.source for gemm in gemms], "a line inside a library"),
         "autocast": listed([gemm.autocast_source for gemm in gemms], "a line inside a library"),

@@ -10,23 +10,9 @@ An option that the run did not record makes the verdict inconclusive.
 from fp4audit.audit.model import Gap
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results
-from fp4audit.verdict.stack import MEGATRON
 from fp4audit.wording import some
 
 RULE = "recipe-mismatch"
-_MEGATRON_FLAGS = {
-    "name": "--fp8-recipe",
-    "fp8_format": "--fp8-format",
-    "margin": "--fp8-margin",
-    "amax_history_len": "--fp8-amax-history-len",
-    "amax_compute_algo": "--fp8-amax-compute-algo",
-}
-_MEGATRON_RECIPES = {
-    "DelayedScaling": "delayed",
-    "Float8CurrentScaling": "tensorwise",
-    "Float8BlockScaling": "blockwise",
-    "MXFP8BlockScaling": "mxfp8",
-}
 
 
 def check(case: Case) -> Results:
@@ -55,10 +41,9 @@ def _differs(ran: object, pinned: object) -> bool:
 
 
 def _fix(case: Case, keys: list[str]) -> str:
-    pinned = case.settings.recipe
-    if case.stack.framework != MEGATRON or not _MEGATRON_FLAGS.keys() >= set(keys):
+    pinned, terms = case.settings.recipe, case.stack.terms
+    if not terms.recipe_flags.keys() >= set(keys):
         return "build the recipe with " + ", ".join(f"{key} {pinned[key]}" for key in keys)
-    values = {key: _MEGATRON_RECIPES.get(str(pinned[key]), str(pinned[key])) for key in keys}
-    return (
-        "pass `" + " ".join(f"{_MEGATRON_FLAGS[key]} {values[key].lower()}" for key in keys) + "`"
-    )
+    values = {key: terms.recipe_values.get(str(pinned[key]), str(pinned[key])) for key in keys}
+    flags = " ".join(f"{terms.recipe_flags[key]} {values[key].lower()}" for key in keys)
+    return f"pass `{flags}`"

@@ -2,9 +2,8 @@
 
 from fp4audit.audit.model import Gemm, Layer
 from fp4audit.precision import is_low
-from fp4audit.verdict.stack import TORCHTITAN, Stack
+from fp4audit.verdict.stack import Stack
 
-AUTO_FILTER = "auto_filter_small_kn"
 _STATES = ("outside", "disabled", "calibrating", "positional-recipe", "default-recipe")
 
 
@@ -27,13 +26,14 @@ def cause_of(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
 def _of_plain_layer(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
     if is_low(gemm.executed) or (layer and layer.converted and not layer.quantized_weight):
         return "converted-otherwise"
-    if gemm.groups > 1 and stack.framework:
+    if gemm.groups > 1 and stack.frameworks:
         return "stacked-experts"
-    if stack.framework == TORCHTITAN and (filters := stack.options.get("torchtitan.filter_fqns")):
-        if any(name in (gemm.module or "") for name in filters.split(",")):
+    filter_ = stack.terms.filter
+    if entries := _filter_entries(stack):
+        if any(entry in (gemm.module or "") for entry in entries):
             return "filtered"
-        return "auto-filtered" if AUTO_FILTER in filters else "never-converted"
-    return "not-selected" if stack.options.get("torchtitan.fqns") else "never-converted"
+        return "auto-filtered" if filter_.automatic in entries else "never-converted"
+    return "not-selected" if stack.options.get(filter_.including) else "never-converted"
 
 
 def _of_no_recipe(gemm: Gemm, layer: Layer | None) -> str | None:
@@ -47,7 +47,15 @@ def _of_no_recipe(gemm: Gemm, layer: Layer | None) -> str | None:
 
 
 def filter_without(stack: Stack, modules: tuple[str, ...]) -> str:
-    """torchtitan's filter, less the entries that leave out any of these layers."""
-    names = stack.options.get("torchtitan.filter_fqns", "").split(",")
-    kept = [n for n in names if n != AUTO_FILTER and not any(n in module for module in modules)]
-    return ",".join(kept) or "output"
+    """The framework's filter, less the entries that leave out any of these layers."""
+    kept = (
+        entry
+        for entry in _filter_entries(stack)
+        if entry != stack.terms.filter.automatic and not any(entry in each for each in modules)
+    )
+    return ",".join(kept) or stack.terms.filter.least
+
+
+def _filter_entries(stack: Stack) -> list[str]:
+    listed = stack.options.get(stack.terms.filter.excluding)
+    return listed.split(",") if listed else []

@@ -1,13 +1,53 @@
-"""The framework that ran a job, so that advice can be given in its terms."""
+"""The frameworks that ran a job, so that advice can be given in their terms.
+
+`rules/frameworks/` has a file for each, and its README explains the keys.
+"""
 
 import re
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any
+
+import msgspec
 
 from fp4audit.audit.model import Audit
-from fp4audit.data import load_rules
+from fp4audit.data import RULES_DIR, load_rules
 
-MEGATRON, TORCHTITAN, TORCHAO = "megatron", "torchtitan", "torchao"
-_MEGATRON_TYPES = re.compile(r"ParallelLinear$|^TE\w*Linear$")
+Table = dict[str, Any]
+
+
+class _Sign(msgspec.Struct, forbid_unknown_fields=True):
+    package: str | None = None
+    layer_type: str | None = None
+    command: str = ""
+    options: dict[str, str] = {}
+    converted: bool = False
+    asked_without_recipe: bool = False
+    alone: bool = False
+
+
+class Filter(msgspec.Struct, forbid_unknown_fields=True):
+    """How a framework's settings leave layers out of its conversion."""
+
+    excluding: str = ""
+    including: str = ""
+    automatic: str | None = None
+    least: str = ""
+
+
+class Terms(msgspec.Struct, forbid_unknown_fields=True):
+    """A file of `rules/frameworks/`, or several of them merged."""
+
+    level: int = 0
+    signs: list[_Sign] = []
+    has_eager_casts: bool = False
+    has_selectors: bool = False
+    formats: dict[str, str] = {}
+    recipe_flags: dict[str, str] = {}
+    recipe_values: dict[str, str] = {}
+    filter: Filter = msgspec.field(default_factory=Filter)
+    causes: Table = {}
+    numerics: Table = {}
+    collectives: Table = {}
 
 
 class Stack:
@@ -16,25 +56,43 @@ class Stack:
         self.options = {option.name: option.value for option in audit.options}
 
     @cached_property
-    def framework(self) -> str | None:
-        run, layers = self._audit.run, self._audit.layers
-        types = {layer.type or "" for layer in layers}
-        if "megatron.core" in run.versions and any(map(_MEGATRON_TYPES.search, types)):
-            return MEGATRON
-        if TORCHTITAN in run.versions or re.search(r"-m torchtitan\b", run.command or ""):
-            return TORCHTITAN
-        is_converted = any(layer.converted and not layer.quantized_weight for layer in layers)
-        # Its filter may leave out every layer. A framework that asks for TE's brings a recipe.
-        origins = {request.origin for request in self._audit.requests}
-        is_asked = TORCHAO in run.versions and origins == {"framework"}
-        return TORCHAO if is_converted or is_asked else None
+    def frameworks(self) -> list[str]:
+        """The names of those that ran, from the innermost to the outermost."""
+        names = (path.stem for path in (RULES_DIR / "frameworks").glob("*.toml"))
+        known = {name: msgspec.convert(load_rules(f"frameworks/{name}"), Terms) for name in names}
+        shown = [(name, sign) for name in known for sign in known[name].signs if self._shows(sign)]
+        ran = {name for name, sign in shown if not sign.alone} or {name for name, _ in shown}
+        return sorted(ran, key=lambda name: (known[name].level, name))
+
+    def _shows(self, sign: _Sign) -> bool:
+        audit, layers = self._audit, self._audit.layers
+        types = (layer.type or "" for layer in layers)
+        converted = (layer.converted and not layer.quantized_weight for layer in layers)
+        origins = {request.origin for request in audit.requests}
+        return (
+            (sign.package is None or sign.package in audit.run.versions)
+            and re.search(sign.command, audit.run.command or "") is not None
+            and sign.options.items() <= self.options.items()
+            and (not sign.asked_without_recipe or origins == {"framework"})
+            and (not sign.converted or any(converted))
+            and (not sign.layer_type or any(map(re.compile(sign.layer_type).search, types)))
+        )
+
+    @cached_property
+    def terms(self) -> Terms:
+        files = [load_rules(f"frameworks/{name}") for name in self.frameworks]
+        return msgspec.convert(reduce(_merged, files, Table()), Terms)
+
+    def table(self, file: str, name: str) -> Table:
+        """A table of a file in `rules/`, with the frameworks' changes."""
+        return _merged(load_rules(file)[name], getattr(self.terms, file).get(name, {}))
 
     @cached_property
     def has_eager_casts(self) -> bool:
-        """torchao's casts are strings of ordinary kernels until a compiler fuses them."""
+        """Whether the casts are strings of ordinary kernels, which a compiler would fuse."""
         casts = [kernel.name for kernel in self._audit.kernels if kernel.role == "quantization"]
-        is_torchao = self.framework in (TORCHAO, TORCHTITAN)
-        return is_torchao and bool(casts) and not any(name.startswith("triton_") for name in casts)
+        is_compiled = any(name.startswith("triton_") for name in casts)
+        return self.terms.has_eager_casts and bool(casts) and not is_compiled
 
     @cached_property
     def idle_topic(self) -> str:
@@ -44,11 +102,14 @@ class Stack:
         return "host-with-graphs" if any(gemm.captured for gemm in self._audit.gemms) else "host"
 
     def words(self, topic: str, file: str = "causes") -> dict[str, str]:
-        """A topic's `text`, `fix` and `brief_fix` in a file of `rules/`, for this framework."""
-        words = load_rules(file)[topic]
-        own = words.get(self.framework, {})
-        if self.options.get("torchtitan.settings") == "config":
-            own = own | words.get("torchtitan-config", {})
-        words = {**words, **own}
+        """A topic's `text`, `fix` and `brief_fix` in a file of `rules/`, for this job."""
+        words = self.table(file, topic)
         parts = [words["fix"]] if isinstance(words["fix"], str) else words["fix"]
         return words | {"fix": "; ".join(parts), "brief_fix": parts[0]}
+
+
+def _merged(inner: Table, outer: Table) -> Table:
+    return inner | {
+        key: _merged(inner.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in outer.items()
+    }
