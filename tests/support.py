@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 RECORDINGS = EXAMPLES / "recordings"
 RUNS = EXAMPLES / "runs"
+DEMOS = EXAMPLES / "demos"
 JOBS = ROOT / "tests" / "jobs"
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
 

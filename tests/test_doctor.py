@@ -7,7 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support import ROOT, RUNS, fp4audit, needs_torch
+from support import DEMOS, ROOT, RUNS, fp4audit, needs_torch
 
 from fp4audit.attribution.from_run import audit_run
 from fp4audit.audit.model import Numbers
@@ -18,7 +18,7 @@ from fp4audit.kernels.classifier import Classifier
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.finding import Finding, Where
 
-ARCHIVE = ROOT / "tests" / "data" / "doctor" / "h200.tar.xz"
+ARCHIVE = DEMOS / "doctor.tar.xz"
 RECIPES, FORMS = ("delayed", "current", "block"), ("dense", "grouped", "graphed")
 
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+from itertools import pairwise
 
+from markdown_it import MarkdownIt
 from support import EXAMPLES, ROOT, fp4audit
 
 from fp4audit.cli.rules import manual_pages
@@ -71,3 +73,33 @@ def test_every_preset_is_explained_and_offered():
     assert [
         name for name in presets() if f"| `{name}` |" in POLICY and name in offered
     ] == presets()
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives to the page's headings."""
+    tokens = MarkdownIt().parse(page.read_text())
+    titles = (text.content for start, text in pairwise(tokens) if start.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links_in(page):
+    blocks = MarkdownIt().enable("table").parse(page.read_text())
+    inline = (token for block in blocks for token in block.children or ())
+    return filter(None, (token.attrGet("href") or token.attrGet("src") for token in inline))
+
+
+def test_every_relative_link_leads_somewhere():
+    links = [
+        (page, link)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *EXAMPLES.rglob("*.md"))
+        for link in links_in(page)
+        if "://" not in link
+    ]
+
+    def is_broken(page, link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return not target.exists() or (anchor and anchor not in anchors_of(target))
+
+    assert len(links) > 100
+    assert [f"{page.name}: {link}" for page, link in links if is_broken(page, link)] == []

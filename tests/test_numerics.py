@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import ROOT, fp4audit, real, recording, report_on, saved
+from support import DEMOS, ROOT, fp4audit, real, recording, report_on, saved
 
 from fp4audit import report
 
@@ -15,8 +15,13 @@ RULES = {"wrong-result", "out-of-range", "weights-not-updated"}
 STACK = [f"layers.{n}" for n in range(4)]
 
 
+def path_of(name):
+    file = f"{name}.fp4audit.xz"
+    return next(DEMOS.glob(file), DATA / file)
+
+
 def audit(name):
-    return report(DATA / f"{name}.fp4audit.xz").audit
+    return report(path_of(name)).audit
 
 
 def findings(result):
@@ -39,7 +44,7 @@ def findings(result):
     ],
 )
 def test_a_fault_has_its_cause_and_fix(name, rule, passes, cause, fix):
-    result = fp4audit("report", "--format", "json", DATA / f"{name}.fp4audit.xz")
+    result = fp4audit("report", "--format", "json", path_of(name))
 
     (finding,) = result.findings(rule)
     assert result.code == (rule != "out-of-range")
@@ -59,7 +64,7 @@ def test_only_the_faulty_layers_and_passes_are_named(name, modules, passes, tmp_
 
 @pytest.mark.parametrize("name", ["healthy_delayed", "tp2", "warm_up", "titan_tensorwise"])
 def test_a_healthy_run_is_judged_whole_and_stays_quiet(name):
-    result = fp4audit("report", "--format", "json", DATA / f"{name}.fp4audit.xz")
+    result = fp4audit("report", "--format", "json", path_of(name))
 
     assert (result.code, findings(result), RULES & result.json["unjudged"].keys()) == (0, [], set())
     assert all(0.005 < row["error"] < 1.1 * row["recipe_error"] for row in result.json["numerics"])
@@ -119,7 +124,7 @@ def compare(*paths):
 
 
 def test_compare_fails_a_run_that_has_diverged():
-    base, candidate = DATA / "no_format.fp4audit.xz", DATA / "margin.fp4audit.xz"
+    base, candidate = DATA / "no_format.fp4audit.xz", path_of("margin")
 
     result = compare(base, candidate)
 

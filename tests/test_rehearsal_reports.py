@@ -6,7 +6,7 @@ from copy import deepcopy
 
 import jsonschema
 import pytest
-from support import ROOT, RUNS, fp4audit, real, report_on, saved
+from support import DEMOS, ROOT, RUNS, fp4audit, real, report_on, saved
 
 from fp4audit.attribution.inputs import load_job
 from fp4audit.audit.model import Collective, RehearsedRank
@@ -14,7 +14,7 @@ from fp4audit.figures.links import load_of
 from fp4audit.kernels.classifier import Classifier
 
 DATA = ROOT / "tests" / "data" / "rehearsal"
-TWO_STAGES = DATA / "stage_loses_recipe.tar.xz"
+TWO_STAGES = DEMOS / "rehearsal.tar.xz"
 SCHEMA = json.loads((ROOT / "src" / "fp4audit" / "render" / "report.schema.json").read_text())
 MIB = 2**20
 

@@ -13,7 +13,7 @@ COMMANDS = {
     "precision_only.txt": f"report {RECORDINGS}/small_gemms.fp4audit",
     "fallback.txt": f"report {RECORDINGS}/outside_autocast.fp4audit",
     "fallback.md": f"report --format markdown {RECORDINGS}/outside_autocast.fp4audit",
-    "wrong_numbers.txt": f"report {NUMERICS}/margin.fp4audit.xz",
+    "wrong_numbers.txt": "report examples/demos/margin.fp4audit.xz",
     "unjudged.txt": f"report {NUMERICS}/graphs.fp4audit.xz",
     "unjudged.xml": f"report --format junit {NUMERICS}/graphs.fp4audit.xz",
     "crash.txt": f"report {RECORDINGS}/nvfp4_crashes_on_hopper.fp4audit",
