@@ -35,6 +35,9 @@ REPORTS = ("r.json", "r.html", "r.md", "r.sarif", "r.xml", "r.txt")
         "env MY_TOKEN_FOR_HUB=hunter2 TOKEN_OF_THE_TEAM=hunter2abc",
         "--wandb_api hunter2 --hf_tokens hunter2 --token_hf hunter2 --hub_token_id hunter2",
         "--api-secrets hunter2 --pw hunter2",
+        "--hf_tokens first hunter2 'open hunter2' --lr 0.1",
+        "--api-key hunter2abc hunter2def",
+        "--db=postgres://me:hunter2://a@db.invalid/runs",
     ],
 )
 def test_secret_in_a_command(command):
@@ -48,6 +51,8 @@ def test_secret_in_a_command(command):
         "Command '['upload', '--token', 'hunter2']' returned 1",
         "401 for {'X-Api-Key': 'hunter2'}",
         "invalid API key hunter2",
+        "Command '['upload', '--hf_tokens', 'first', 'hunter2']' returned 1",
+        "İİİ\t1password=hunter2",
         "Namespace(lr=0.1, db_password='my hunter2')",
         r'bad config "{\"secret\": \"hunter2\"}"',
     ],
@@ -64,11 +69,23 @@ def test_secret_in_a_message(message):
         "--data=https://data.invalid:8080/set/a@v2 --rdzv-endpoint host:29500",
         "pad_token_id=5 --train-tokens 1000000 --moe-token-dispatcher-type alltoall",
         "KeyError: the token is missing",
+        "--max_tokens 512 train.py --special_tokens pad0 mask1234567",
         "cub::DeviceReduceByKey::Sum",
     ],
 )
 def test_healthy_text_stays_readable(text):
     assert without_paths(text) == text
+
+
+@pytest.mark.parametrize(
+    "rest", ["--lr 0.1 adam", "train.py adam", "&& train", "2>&1", "| tee log", "model.layers=4"]
+)
+def test_a_list_of_secrets_ends_with_its_values(rest):
+    assert without_paths(f"--hf_tokens one two {rest}") == f"--hf_tokens REDACTED REDACTED {rest}"
+
+
+def test_a_word_after_a_single_secret_stays():
+    assert without_paths("--db-pass hunter2 train 5") == "--db-pass REDACTED train 5"
 
 
 def test_no_file_holds_a_secret_of_the_command_or_the_environment(tmp_path):

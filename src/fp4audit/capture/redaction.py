@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from fp4audit.capture.secret_names import Secrecy, secrecy_of
+from fp4audit.capture.secret_names import STEMS, Secrecy, secrecy_of
 
 HIDDEN = "REDACTED"
 Span = tuple[int, int]
@@ -21,6 +21,12 @@ _VALUE_AFTER_NAME = re.compile(
     (?P<value> \\"[^"\n]{0,4000}" | "(?:\\.|[^"\\\n]){0,4000}" | '[^'\n]{0,4000}'
       | \[[^\]]{0,1000}\] | \{[^}]{0,1000}\} | (?:(?:Bearer|Basic|Token)\ +)?[^\s\0]{1,4000} )"""
 )
+# One more value of a flag: no flag, shell operator, assignment or script.
+_FURTHER_VALUE = re.compile(
+    r"""(?x) (?: (?<=["']),[ \t]* | [ \t]+ )
+    (?! ["']?(?:-|[\w.]+=[^=\s"']|[^\s"']{0,200}\.(?:py|sh|json|toml|ya?ml)\b|\d?[<>]) )
+    (?P<value> "[^"\n]{0,4000}" | '[^'\n]{0,4000}' | [^\s\0|&;]{1,4000} )"""
+)
 # Under `set -x`, dash does not quote a value with spaces.
 _TRACED_EXPORT = re.compile(r"\+ (?:export|readonly)( [^\r\n]*)")
 _EXPORTED = re.compile(r" (\w+)=(.+?)(?= \w+=|$)")
@@ -28,11 +34,13 @@ _LOOKS_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{6,}")
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{9,}")
 _NOTHING = re.compile(rf"(?i)(none|null|true|false|{HIDDEN}|''|\"\")[,;)}}]*")
 _SMALL_NUMBER = re.compile(r"-?(\d{1,5}|\d*\.\d+(e[+-]?\d+)?)[,;)}]*")
+# Ending at the next URL keeps a line of many from being scanned anew for each.
+_IN_URL = r"(?:(?!://)[^\s'\"]){0,4000}"
 # Secrets that their place or their own shape gives away, each in the first group.
 _UNNAMED = [
     re.compile(pattern)
     for pattern in (
-        r"://((?:[^\s/:@]{0,500}:(?!\d+/)[^\s'\"]{0,4000}|[^\s/]{1,4000})@)",
+        rf"://((?:[^\s/:@]{{0,500}}:(?!\d+/){_IN_URL}(?:://{_IN_URL})?|[^\s/]{{1,4000}})@)",
         r"Bearer +([\w.~+/=-]+)",
         r"-(?:(?<!\S-)u|(?<!\S-)-user)[ =][^\s:]+:(\S+)",
         r"wandb login(?: --\S+)* +(\S+)",
@@ -110,8 +118,28 @@ def hide(text: str, spans: Iterable[Span], begin: int, stop: int) -> str:
     return "".join(pieces) + text[done:stop]
 
 
+def _names_with_a_stem(text: str) -> Iterator[re.Match[str]]:
+    lower = text.encode("ascii", "replace").lower().decode()  # str.lower may change the length
+    done = 0
+    while stem := STEMS.search(lower, done):
+        names = _NAME.finditer(text, max(done, text.rfind(" ", done, stem.start())))
+        named = next(name for name in names if name.end() > stem.start())
+        yield named
+        done = named.end()
+
+
+def _further_values(text: str, flag: str, start: int) -> Iterator[Span]:
+    """Those after a flag's first. Unless its name is a plural, they must look like keys."""
+    takes_many = re.search(r"(?i)[^s]s$", flag) and secrecy_of(flag) is Secrecy.CERTAIN
+    while further := _FURTHER_VALUE.match(text, start):
+        if not (takes_many or _LOOKS_LIKE_A_KEY.fullmatch(_bare(further["value"]))):
+            return
+        yield further.span("value")
+        start = further.end()
+
+
 def _named_values(text: str) -> Iterator[tuple[str, Span]]:
-    for named in _NAME.finditer(text):
+    for named in _names_with_a_stem(text):
         if (secrecy := secrecy_of(name := named[0][-200:])) is Secrecy.NONE:
             continue
         if not (after := _VALUE_AFTER_NAME.match(text, named.end())):
@@ -126,6 +154,8 @@ def _named_values(text: str) -> Iterator[tuple[str, Span]]:
             is_its_value = bool(is_marked) and not after["listed"]
         if is_its_value and _is_secret(secrecy, value):
             yield name, after.span("value")
+            if name.startswith("-") and not after["assigned"]:
+                yield from ((name, span) for span in _further_values(text, name, after.end()))
     for line in _TRACED_EXPORT.finditer(text):
         for export in _EXPORTED.finditer(text, *line.span(1)):
             if _is_secret(secrecy_of(export[1]), export[2]):

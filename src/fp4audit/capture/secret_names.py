@@ -12,7 +12,9 @@ class Secrecy(Enum):
     CERTAIN = 3
 
 
-# All patterns see a name as lower-case words, each between two "_".
+# Every name of a secret holds one of these, so a long text need only be searched for them.
+STEMS = re.compile("api|auth|cookie|cred|dsn|jwt|key|pass|pat|pw|secret|sig|token|webhook")
+# All other patterns see a name as lower-case words, each between two "_".
 # A name that ends so holds a fact about the thing, and not the thing.
 _DESCRIBES = re.compile(
     r"_(file|path|dir|folder|name|type|dtype|len|length|size|dim|count|limit|budget|timeout|ttl"
@@ -45,7 +47,7 @@ _MENTION = re.compile(r"_(token|key|api|auth|pat)_")
 @lru_cache(4096)
 def secrecy_of(name: str) -> Secrecy:
     words = "_" + re.sub(r"(?<=[a-z])(?=[A-Z])|[._-]+", "_", name.strip("-._")).lower() + "_"
-    if _DESCRIBES.search(words) or _HARMLESS.search(words):
+    if not STEMS.search(words) or _DESCRIBES.search(words) or _HARMLESS.search(words):
         return Secrecy.NONE
     if _PASSWORD.search(words) or _ACCESS.search(words):
         return Secrecy.CERTAIN
