@@ -27,7 +27,17 @@ FLAGS = {
     for name, command in COMMANDS.items()
 }
 # The other pages speak mostly of the frameworks' flags.
-OWN_PAGES = ("bench", "check", "ci", "compare", "kernels", "outputs", "policy", "traces")
+OWN_PAGES = (
+    "bench",
+    "check",
+    "compare",
+    "doctor",
+    "guide",
+    "kernels",
+    "outputs",
+    "policy",
+    "traces",
+)
 FLAGS_OF_JOBS = {"--fp8-param-gather", "--hub-token"}
 
 
@@ -79,14 +89,14 @@ def test_names_of_the_package():
 
 
 def test_functions_and_their_parameters():
-    for signature in first_column("docs/ci.md", "Function"):
+    for signature in first_column("docs/python.md", "Function"):
         name, *shown = re.findall(r"(?<![*\w])\w+", signature)
         assert set(shown) <= inspect.signature(getattr(fp4audit, name)).parameters.keys(), name
 
 
 def test_members_of_a_result():
     result = fp4audit.report(real("clean_current"))
-    calls = (re.findall(r"\w+", name) for name in first_column("docs/ci.md", "Member"))
+    calls = (re.findall(r"\w+", name) for name in first_column("docs/python.md", "Member"))
     shown = {name: parameters for name, *parameters in calls if name != "str"}
 
     assert shown.keys() == {name for name in dir(result) if not name.startswith("_")}
