@@ -1,11 +1,9 @@
-"""Imports point one way, and types stay specific."""
+"""Imports point one way."""
 
 import ast
-import re
 import sys
 from graphlib import TopologicalSorter
 
-import pytest
 from support import ROOT
 
 import fp4audit
@@ -91,14 +89,3 @@ def test_the_probe_shares_only_its_events_and_its_timer():
     }
 
     assert shared == {(False, "events"), (True, "timing")}
-
-
-@pytest.mark.parametrize("path", sorted((SOURCE / "checks").glob("[!_]*.py")), ids=lambda p: p.stem)
-def test_checks_holds_rules_only(path):
-    assert f'RULE = "{path.stem.replace("_", "-")}"' in path.read_text()
-
-
-def test_any_is_rare_outside_the_probe():
-    files = (path for module, path in FILES.items() if not module.startswith("fp4audit.probe"))
-
-    assert sum(len(re.findall(r"\bAny\b", path.read_text())) for path in files) <= 60

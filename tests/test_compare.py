@@ -2,13 +2,15 @@
 
 import itertools
 import re
+from statistics import median
 
 import pytest
 from output_support import replicated
 from support import RECORDINGS, as_file, fp4audit, recording
 
-from fp4audit.audit.model import Gap, Gemm, Layer
+from fp4audit.audit.model import Gap, Gemm, Layer, Step
 from fp4audit.compare.comparison import compare as compare_audits
+from fp4audit.figures.ranks import step_spreads
 from fp4audit.policy.settings import Settings
 
 BF16, FP8 = "bf16_nothing_requested", "clean_current"
@@ -125,11 +127,56 @@ def test_renamed_layers_are_matched_by_shape(compare):
 
 
 @pytest.mark.parametrize(
-    ("factor", "limit", "code"), [(1.04, 5, 0), (1.06, 5, 1), (1.0, -10, 1), (0.8, -10, 0)]
+    ("factor", "limit", "code"), [(1.04, 5, 0), (1.12, 5, 1), (1.0, -10, 1), (0.8, -10, 0)]
 )
 def test_max_slowdown_gates(compare, factor, limit, code):
     result = compare(FP8, slowed(factor), "--max-slowdown", limit)
     assert (result.code, len(result.findings("max-slowdown"))) == (code, code)
+
+
+def timed(*steps_ms, busy_share=1.0):
+    """Constructed: the FP8 recording with these untraced steps, and its GPU busy for so long."""
+    audit = recording(FP8)
+    audit.steps = [step for step in audit.steps if step.phase != "untraced"]
+    audit.steps += [Step(0, 20 + n, "untraced", 1000.0 * ms) for n, ms in enumerate(steps_ms)]
+    audit.ranks[0].busy_us = busy_share * 1000 * median(steps_ms) * audit.ranks[0].steps
+    return audit
+
+
+@pytest.mark.parametrize(
+    ("steps_ms", "busy_share", "spread"),
+    [
+        ((50, 50, 50), 1, 0),
+        ((49, 50, 52), 1, 0.03),
+        ((*[50] * 9, 500), 1, 0),  # one stall in ten steps
+        ((50, 50, 50), 0.9, 0.025),
+        ((50, 50, 50), 0.3, 0.05),
+    ],
+)
+def test_a_step_spreads_with_its_times_and_with_the_hosts_part(steps_ms, busy_share, spread):
+    audit = timed(*steps_ms, busy_share=busy_share)
+    assert step_spreads(audit, "untraced") == {0: pytest.approx(spread)}
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"), [("slower", ()), ("max-slowdown", ("--max-slowdown", 5))]
+)
+@pytest.mark.parametrize(("steps_ms", "fires"), [((55, 56, 57), True), ((50, 56, 62), False)])
+def test_a_longer_step_counts_only_beyond_the_spread(compare, rule, options, steps_ms, fires):
+    result = compare(timed(50, 50, 50), timed(*steps_ms), *options)
+
+    assert bool(result.findings(rule)) == fires
+    assert ("less than the runs' spread" in " ".join(result.json["notes"])) != fires
+    assert result.json["speedup_spread"] == pytest.approx((steps_ms[2] - steps_ms[0]) / 2 / 56)
+
+
+def test_the_spread_does_not_excuse_a_run_without_its_optimizer(compare):
+    candidate = timed(50, 56, 62)
+    candidate.kernels = [kernel for kernel in candidate.kernels if kernel.role != "optimizer"]
+
+    result = compare(timed(50, 50, 50), candidate, "--max-slowdown", 5)
+
+    assert (result.code, "running no optimizer" in result.gaps) == (3, True)
 
 
 def scaled(audit, tokens=1.0, calls=1.0, outputs=1.0, modules=""):

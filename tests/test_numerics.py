@@ -157,5 +157,6 @@ def test_compare_says_what_it_lacks_and_warns_of_a_slower_run():
 
     assert "Neither run has gradient norms or errors" in fp4audit("compare", fast, slow).text
     (finding,) = compare(fast, slow).findings("slower")
-    assert (finding["severity"], finding["message"]) == ("warning", "the step changed by +33.4%")
+    assert finding["severity"] == "warning"
+    assert finding["message"] == "the step changed by +33.4% ±3.9%"
     assert not compare(slow, fast).findings("slower")

@@ -11,6 +11,7 @@ from scripts import write
 from support import fp4audit
 
 from fp4audit.audit.model import Gap
+from fp4audit.capture.destinations import is_report
 from fp4audit.policy.loading import load_settings
 from fp4audit.preview.choice import choose
 from fp4audit.preview.results import PASSES, Row, Survey
@@ -51,6 +52,11 @@ def drawn(format_name, preview):
 def filters(preview):
     lines = re.findall(r"(?m)^(\w+) = (.*)", written(torchtitan, preview))
     return {key: json.loads(entries) for key, entries in lines}
+
+
+@pytest.mark.parametrize("format_name", ["text", "json", "html"])
+def test_a_preview_may_replace_an_earlier_one(tmp_path, format_name):
+    assert is_report(write(tmp_path, "earlier", drawn(format_name, llama("layers.1."))))
 
 
 def test_the_choice_beside_the_last_blocks():

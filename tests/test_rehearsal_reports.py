@@ -10,8 +10,10 @@ from support import DEMOS, ROOT, RUNS, fp4audit, real, report_on, saved
 
 from fp4audit.attribution.inputs import load_job
 from fp4audit.audit.model import Collective, RehearsedRank
+from fp4audit.data import tomllib
 from fp4audit.figures.links import load_of
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.patterns import Pattern
 
 DATA = ROOT / "tests" / "data" / "rehearsal"
 TWO_STAGES = DEMOS / "rehearsal.tar.xz"
@@ -189,5 +191,7 @@ def test_init_bench_and_compare_take_a_rehearsal(alone, tmp_path):
     assert [each.code for each in (drafted, shapes, alike, unlike)] == [0, 0, 0, 3]
     for result in (drafted, shapes, alike):
         assert "rehearsal of ranks 0, 32 of 64" in result.text
-    assert "decoder.layers.{0-1}.mlp" in drafted.stdout
+    (text,) = tomllib.loads(drafted.stdout)["precision"][0]["modules"]
+    mapped = {each.module for each in alone.layers if Pattern.parse(text).matches(each.module)}
+    assert mapped == {each.module for each in alone.layers} - {"output_layer"}
     assert "cannot be held against a real one" in unlike.text

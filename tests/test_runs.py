@@ -11,6 +11,7 @@ from cases import CASES, assert_expected
 from support import ROOT, RUNS, fp4audit, real
 
 from fp4audit.audit import store
+from fp4audit.audit.model import NUMBERS_ASKED
 
 ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(RUNS.glob("*.tar.xz"))}
 
@@ -28,7 +29,7 @@ def rows(result):
 def test_a_run_has_the_verdict_and_the_gemms_of_its_example(name):
     words = CASES[name]["run"].split()
 
-    result = report(ARCHIVES[name], *words[:2] * (words[0] == "--expect"))
+    result = report(ARCHIVES[name], *(words[:2] if words[0] == "--expect" else []))
 
     assert_expected(CASES[name], result)
     # The recording is of another run, on another GPU.
@@ -41,7 +42,8 @@ def test_a_run_gives_what_check_saved_of_it(tmp_path):
     saved = store.load(ROOT / "tests" / "data" / "formats" / "v3.fp4audit")
     again = store.load(tmp_path / "again")
     assert len(saved.samples) > 10
-    assert replace(again, format=saved.format) == saved
+    # The first audits of format 3 did not say whether the numbers were asked for.
+    assert replace(again, format=saved.format) == replace(saved, options=[NUMBERS_ASKED[True]])
 
 
 def test_the_runs_are_small_and_scrubbed():

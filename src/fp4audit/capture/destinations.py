@@ -19,19 +19,20 @@ _AUDITS = "*.fp4audit"
 _NEVER_READ = {".html", ".htm", ".md", ".xml", ".sarif"}
 _AUDIT_START = re.compile(rb"SQLite format 3\0.{52}FP4A", re.DOTALL)
 _BENCH_START = re.compile(rb'\{\s*"schema": \d+,\s*"kind": "fp4audit bench"')
-# How each format of `check`, `compare`, `preview` and `bench` begins.
+# How each format of `check`, `compare`, `preview` and `bench` begins, or did in an earlier release.
 _REPORT_START = re.compile(
     rb"""(?sx) \{\s*"schema":\ \d+,\s*"(?:verdict|recipe)":
     | \{\s*"\$schema":\ "[^"]*sarif[^[]*\[[^[]*"name":\ "fp4audit"
     | <\?xml[^>]*>\s*<testsuites\ name="fp4audit"
-    | <!doctype\ html>.*\|\ fp4audit</title>
+    | <!doctype\ html>.*\|\ fp4audit[\w\ ]*</title>
     | \#\#\ fp4audit\ (?:PASS|FAIL|INCONCLUSIVE)
     | base\s.*\ncandidate\s
-    | (?:NVFP4|MXFP8|FP8)\ preview\b
+    | (?:fp4audit\ )?(?:NVFP4|MXFP8|FP8)\ preview\b
     | fp4audit\ bench:\s"""
 )
 # A person's notes may begin as a text report does, but they hold no verdict line.
-_TEXT_START, _VERDICT_LINE = b"fp4audit:", re.compile(rb"(?m)^(?:PASS|FAIL|INCONCLUSIVE)\b")
+_TEXT_STARTS = (b"fp4audit:", b"fp4audit compare:")
+_VERDICT_LINE = re.compile(rb"(?m)^(?:PASS|FAIL|INCONCLUSIVE)\b")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
@@ -46,7 +47,7 @@ def is_audit(path: Path) -> bool:
 
 def is_report(path: Path) -> bool:
     head = _COLOUR.sub(b"", head_of(path))
-    if not head.startswith(_TEXT_START):
+    if not head.startswith(_TEXT_STARTS):
         return bool(_REPORT_START.match(head))
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _HEAD_BYTES, 0))

@@ -30,17 +30,16 @@ def check(result: Comparison) -> Results:
     if not (base_us and candidate_us and result.has_comparable_steps):
         return
     limit_us = base_us * (result.settings.of(RULE)["max_ratio"] if most is None else 1 + most / 100)
-    if candidate_us <= limit_us:
+    if candidate_us <= limit_us * (1 + (result.spread or 0)):
         savings = result.doubtful_savings
-        if is_gate(result) and candidate_us + sum(savings.values()) > limit_us:
+        if is_gate(result) and savings and candidate_us + sum(savings.values()) > limit_us:
             listed = "; ".join(f"{duration(time)} {what}" for what, time in savings.items())
             yield Gap(
                 f"The step meets its limit only by what may be less work: it saves {listed}.",
                 "Record the base again with the candidate's sequence length, masks and optimizer.",
             )
-        return
-    if candidate_us <= limit_us * (1 + (result.spread or 0)):
-        result.notes.append("The step is over its limit, but by less than the runs' spread.")
+        elif candidate_us > limit_us:
+            result.notes.append("The step is over its limit, but by less than the runs' spread.")
         return
     worst = max(result.waterfall, key=lambda part: part.change_us, default=None)
     change = give_or_take(f"the step changed by {candidate_us / base_us - 1:+.1%}", result.spread)
