@@ -82,3 +82,44 @@ def test_what_was_not_looked_at_is_unjudged(tmp_path, option, reason):
 
     assert reason in result.json["unjudged"]["wrong-result"]
     assert not result.findings("wrong-result")
+
+
+def rows_of(result):
+    return {(row["module"], row["pass"]): row["unjudged"] for row in result.json["numerics"]}
+
+
+def test_layers_whose_input_needs_no_gradient(tmp_path):
+    """A frozen one leaves no graph, so a wrong result of it could be that of any other function."""
+    frozen = "[layer.requires_grad_(False) for layer in list(model.values())[1:]]\nheld ="
+    script = JOB.read_text().replace(", requires_grad=True", "").replace("held =", frozen, 1)
+    (tmp_path / "job.py").write_text(script)
+
+    result = check(tmp_path, "job.py", "plain", "frozen", "multiplied")
+
+    assert rows_of(result) == {
+        ("plain", "fprop"): None,
+        ("plain", "dgrad"): "discarded",
+        ("plain", "wgrad"): None,
+        ("frozen", "fprop"): None,
+        ("multiplied", "fprop"): "not-a-product",
+    }
+    assert result.json["numbers_judged"] == 0.75
+
+
+def test_a_backward_pass_may_follow_the_step_of_another_optimizer(tmp_path):
+    loop = """
+first, second = model["plain"], model["biased"]
+optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in (first, second)]
+for _ in range(12):
+    x = torch.randn(2, 160, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    for optimizer, output in zip(optimizers, (first(x), second(x))):
+        output.float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+    (tmp_path / "job.py").write_text(JOB.read_text().partition("held =")[0] + loop)
+
+    result = check(tmp_path, "job.py", "plain", "biased")
+
+    assert {gemm["module"] for gemm in result.json["gemms"]} == {"plain", "biased"}
+    assert result.json["numbers_judged"] == 1

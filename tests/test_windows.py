@@ -141,3 +141,19 @@ def test_a_framework_whose_settings_are_not_found_is_missing_evidence(tmp_path, 
     result = fp4audit(*CHECK, training(tmp_path, before="import torchtitan"), cwd=tmp_path)
 
     assert ("cannot read torchtitan's converters" in result.gaps) == (module == "elsewhere.py")
+
+
+def test_a_window_may_open_in_the_middle_of_a_backward_pass(tmp_path):
+    """As where each weight has its own optimizer, which a hook steps."""
+    hooks = """
+for weight in (model[0].weight, model[1].weight):
+    own = torch.optim.SGD([weight], lr=0.01)
+    weight.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
+"""
+
+    result = fp4audit(*CHECK, training(tmp_path, before=hooks), cwd=tmp_path)
+
+    assert {(gemm["module"], gemm["calls"]) for gemm in result.json["gemms"]} == {
+        ("0", 5),
+        ("1", 5),
+    }

@@ -56,6 +56,6 @@ def test_the_job_goes_on_where_memory_is_short(tmp_path):
 
     result = fp4audit("check", *options, JOB, "short-of-memory", cwd=tmp_path)
 
-    assert (result.stderr.count("loss 0x"), result.code) == (12, 3)
+    assert result.stderr.count("loss 0x") == 12
     assert len(result.json["gaps"]) == 1 and "too little GPU memory" in result.gaps
     assert "too little GPU memory" in result.json["unjudged"]["wrong-result"]

@@ -78,10 +78,12 @@ def _excess(row: Numbers) -> float:
 
 
 def _does_more(look: events.Numbers) -> bool:
-    """Whether a Function's result is off since it changes the input, or goes on after its GEMM."""
+    """Whether a result that is off may be that of more than a product, and so cannot be blamed."""
     kernel, error, recipe = map(look.figures.get, ("kernel_error", "error", "recipe_error"))
     if recipe is None or (error or 0) <= 2 * recipe:
         return False
+    if "unproved" in look.figures:
+        return True
     changes_input = (look.figures.get("reordered") or 0) > _MOST_REORDERED
     return changes_input or (
         kernel is not None and 2 * kernel < (error or 0) and kernel < 2 * recipe

@@ -95,10 +95,12 @@ class Probe:
         yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup)
 
         self.schedule.on_early_end = self._time_references
-        yield Window(UNTRACED, plan.untraced, [gradients, self.clock])
+        # With several optimizers, a step's backward pass may be that of the step before.
+        inspected = 2 if self.gemms.spans_steps else 1
+        yield Window(UNTRACED, plan.untraced + 1 - inspected, [gradients, self.clock])
 
         numbers = [Numerics(record, self.gemms, self.tap), self.tap] if plan.numerics else []
-        yield Window(INSPECTED, 1, [CublasLtLog(record), *numbers, *usual])
+        yield Window(INSPECTED, inspected, [CublasLtLog(record), *numbers, *usual])
 
         self.schedule.on_early_end = lambda: None
         self._time_references()

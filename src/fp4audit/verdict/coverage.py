@@ -138,13 +138,14 @@ def _asks_for_numbers(audit: Audit) -> bool:
 
 
 def _quantized(audit: Audit) -> list[Gemm]:
-    # A hand-written layer that is frozen may work out a Wgrad that nobody takes.
-    frozen = {(layer.rank, layer.module) for layer in audit.layers if layer.frozen}
+    # A hand-written layer may work out a gradient that nobody takes.
+    unused = {(layer.rank, layer.module, "wgrad") for layer in audit.layers if layer.frozen}
+    unused |= {(x.rank, x.module, x.pass_) for x in audit.numerics if x.unjudged == "discarded"}
     return [
         gemm
         for gemm in audit.gemms
         if (is_low(gemm.executed) or is_low(gemm.dispatched))
-        and not (gemm.pass_ == "wgrad" and (gemm.rank, gemm.module) in frozen)
+        and (gemm.rank, gemm.module, gemm.pass_) not in unused
     ]
 
 

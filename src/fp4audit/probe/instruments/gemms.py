@@ -48,6 +48,7 @@ class Gemms(Instrument):
         super().__init__(record)
         self.layers = layers
         self.tape = Tape()
+        self.spans_steps = False  # as the tape of the last window found
         self.scopes = [Scope()]
         self.thread = casts.thread
         self.placed: list[Placed] = []  # each call site of this window
@@ -63,7 +64,7 @@ class Gemms(Instrument):
 
     def attach(self, window: Window, step: Step) -> None:
         self._step, self._is_traced, self.placed = step.number, window.is_traced, []
-        self._warmup = window.warmup
+        self._warmup, self.tape = window.warmup, Tape(begins_late=step.number > 1)
         if window.is_traced:
             self.traced = self.placed
 
@@ -89,8 +90,10 @@ class Gemms(Instrument):
         casts = self._casts.claim(weights)
         return self.open(call, forward, "recompute" if recomputed else "fprop", casts)
 
-    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After:
-        """Open a GEMM outside the forward pass that has no forward GEMM."""
+    def unmatched(self, call: Call, layer: Layer, pass_: str, where: Callers) -> After | None:
+        """Open a backward GEMM that has no forward one, unless that ran before the window."""
+        if (node := torch._C._current_autograd_node()) is not None and self.tape.is_older(node):
+            return None
         m, k, n = call.m, call.k, call.n
         tokens, k, n = {"dgrad": (m, n, k), "wgrad": (k, m, n)}.get(pass_, (m, k, n))
         return self.open(call, Forward(layer, tokens, k, n, self.scopes[-1], where.source), pass_)
@@ -129,6 +132,7 @@ class Gemms(Instrument):
     def end_step(self, step: Step) -> None:
         self._step = step.number + 1
         self._calls.end_step(step.number)
+        self.tape.end_step()
         self.layers.forget_addresses()
         # Setting up may call a layer from other lines than training does.
         if step.count < self._warmup:
@@ -139,7 +143,7 @@ class Gemms(Instrument):
             self.record.write(Calls(step, dict(Counter(sites))))
 
     def detach(self) -> None:
-        self.tape = Tape()
+        self.spans_steps, self.tape = self.tape.spans_steps, Tape()
         self._sites.clear()
 
     def _leave(self, _result: Any) -> None:

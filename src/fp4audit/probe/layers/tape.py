@@ -51,10 +51,23 @@ class _Thread(threading.local):
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, *, begins_late: bool = False) -> None:
         self.thread = _Thread()
         self._forward_entries: list[tuple[int, Forward]] = []
         self._latest: dict[int, dict[Layer, Forward]] = {}
+        self._begins_late, self._step_began = begins_late, 0
+        self.spans_steps = False  # a backward pass has followed a forward pass of an earlier step
+
+    def end_step(self) -> None:
+        # Not by autograd's counter: a step may end on the thread of the backward pass.
+        self._step_began = self._forward_entries[-1][0] if self._forward_entries else 0
+
+    def is_older(self, node: Any) -> bool:
+        """Whether an autograd node was made before this tape began."""
+        if self._is_nested() or not self._begins_late:
+            return False
+        entries = self._forward_entries
+        return not entries or bool(node._sequence_nr() + 1 < entries[0][0])
 
     def add(self, forward: Forward, owner: Any) -> None:
         entries = self.thread.entries
@@ -71,10 +84,18 @@ class Tape:
         execution = (torch._C._current_graph_task_id(), number)
         if thread.node != execution:
             thread.node, thread.matched = execution, set()
+        if self._is_nested():
+            return _forwards(thread.entries, node, only_inside)
+        self.spans_steps |= number < self._step_began
+        return [] if self.is_older(node) else _forwards(self._forward_entries, node, only_inside)
+
+    def _is_nested(self) -> bool:
         # Each thread numbers its own nodes. A reentrant checkpoint makes nodes on the autograd
         # thread and runs them in a nested backward; all others come from the forward thread.
-        is_nested = thread.nested_backwards and thread.entries
-        return _forwards(thread.entries if is_nested else self._forward_entries, node, only_inside)
+        entries = self.thread.entries
+        return (
+            bool(self.thread.nested_backwards and entries) and entries is not self._forward_entries
+        )
 
     def inside(self, node: Any) -> list[Forward]:
         """The same for a node that this thread has made, and that has not run yet."""

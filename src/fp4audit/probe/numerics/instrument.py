@@ -41,6 +41,7 @@ class Numerics(Instrument):
         self._gemms, self._tap = gemms, tap
         self._pending: dict[Pass, Call] = {}
         self._functions: dict[int, tuple[Layer, FunctionComparison]] = {}  # by the module's id
+        self._is_needed: dict[Pass, bool] = {}  # whether any call had a use for this gradient
         self._measured: list[tuple[Pass, list[str], Any]] = []
 
     def attach(self, window: Window, step: Step) -> None:
@@ -87,11 +88,15 @@ class Numerics(Instrument):
 
         def backward(gradients: Gradients) -> None:
             for pass_, other in zip(("wgrad", "dgrad"), samples, strict=False):
-                self._judge((layer, pass_), partial(comparison.backward, pass_, other, gradients))
+                if needs[pass_]:
+                    measure = partial(comparison.backward, pass_, other, gradients)
+                    self._judge((layer, pass_), measure)
             samples.clear()
 
-        inputs, weight = samples
-        self._judge((layer, "fprop"), partial(comparison.fprop, inputs, weight, edges.bias, y))
+        (inputs, weight), needs = samples, edges.needs
+        for pass_, is_needed in needs.items():
+            self._is_needed[layer, pass_] = is_needed or self._is_needed.get((layer, pass_), False)
+        self._judge((layer, "fprop"), partial(comparison.fprop, inputs, weight, edges, y))
         edges.on_backward(self._tap, backward)
 
     def on_error(self, error: Exception) -> None:
@@ -101,6 +106,9 @@ class Numerics(Instrument):
             self.record.note("The numbers could not be compared", error)
 
     def flush(self) -> None:
+        self._give_up(
+            [key for key, is_needed in self._is_needed.items() if not is_needed], "discarded"
+        )
         # After a CUDA error, which is the job's to report, every call fails.
         with suppress(RuntimeError):
             for (layer, pass_), names, values in self._measured:
@@ -112,6 +120,7 @@ class Numerics(Instrument):
     def detach(self) -> None:
         self._pending.clear()
         self._functions.clear()
+        self._is_needed.clear()
 
     def _after_te_gemm(self, key: Pass, comparison: TeComparison, result: Any) -> None:
         if result is not FAILED:

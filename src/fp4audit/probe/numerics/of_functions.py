@@ -6,7 +6,7 @@ import torch
 
 from ..instruments.gemms import Call
 from ..operands.aten import TorchGemm
-from ..operands.functions import Gradients, unwrapped
+from ..operands.functions import Edges, Gradients, unwrapped
 from .comparison import Figures, Result, Side, compare, distance, drift, exact_product
 from .emulation import RECIPES, Scheme
 from .samples import Sample, UnseenError, as_matrix, cut, sample_of, spread
@@ -37,8 +37,8 @@ class FunctionComparison:
     def samples(self, x: Any, weight: Any) -> list[Sample]:
         return [sample_of(unwrapped(x), _INPUT), sample_of(unwrapped(weight), _WEIGHT, self._run())]
 
-    def fprop(self, inputs: Sample, weight: Sample, bias: Any, y: Any) -> list[Figures]:
-        left, right = self._sides("fprop", inputs, weight)
+    def fprop(self, inputs: Sample, weight: Sample, edges: Edges, y: Any) -> list[Figures]:
+        (left, right), bias = self._sides("fprop", inputs, weight), edges.bias
         base = 0.0 if bias is None else unwrapped(bias)[right.slab.index].float()
         figures = self._compare(left, right, y, base)
         product, self._product, exact = self._product, None, exact_product(left, right)
@@ -48,6 +48,8 @@ class FunctionComparison:
         cast, self._cast_input = self._cast_input, None
         if cast is not None and cast.shape == inputs.rows.values.shape:
             figures["reordered"] = _reordered(inputs.rows.values.float(), cast)
+        if not edges.is_proved:
+            figures["unproved"] = exact.new_ones(())
         return [figures]
 
     def backward(self, pass_: str, other: Sample, gradients: Gradients) -> list[Figures]:

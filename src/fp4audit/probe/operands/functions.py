@@ -34,8 +34,11 @@ class Edges:
 
     def __init__(self, module: Any, x: Any, y: Any) -> None:
         self.bias = getattr(module, "bias", None)
-        self._node = _function_of(y, self.bias is not None)
+        # A frozen layer whose input needs no gradient leaves no graph to prove it one by.
+        self.is_proved = y.grad_fn is not None
+        self._node = _function_of(y, self.bias is not None) if self.is_proved else None
         self._places = _place_of(self._node, x), _place_of(self._node, module.weight)
+        self.needs = {"dgrad": x.requires_grad, "wgrad": module.weight.requires_grad}
         outputs, inputs = local(module.weight).shape
         if (local(x).shape[-1], local(y).shape[-1]) != (inputs, outputs):
             raise UnseenError("not-a-product")
@@ -47,7 +50,8 @@ class Edges:
         def returned(results: Any, given: Any) -> None:
             callback(Gradients(given[0], *(_result_at(results, place) for place in places)))
 
-        self._node.register_hook(partial(tap.hooks.guarded, tap.quietly, returned))
+        if self._node:
+            self._node.register_hook(partial(tap.hooks.guarded, tap.quietly, returned))
 
 
 def _result_at(results: Any, place: tuple[int, bool] | None) -> Any:
@@ -78,7 +82,7 @@ def _function_of(output: Any, has_bias: bool) -> Any:
 
 def _place_of(function: Any, tensor: Any) -> tuple[int, bool] | None:
     """Which of a function's inputs this tensor is, and whether it was transposed on the way."""
-    if not tensor.requires_grad:
+    if function is None or not tensor.requires_grad:
         return None
     for place, (node, _) in enumerate(function.next_functions):
         is_transposed = False

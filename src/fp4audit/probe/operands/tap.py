@@ -24,7 +24,7 @@ class Consumer(Protocol):
         """`operands` is a `TeGemm` or a `TorchGemm`; None where a backend has none to offer."""
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
-        """A module that is followed has made `y` of `x`, with a graph."""
+        """A module that is followed has made `y` of `x`, with gradients on."""
 
     def on_error(self, error: Exception) -> None:
         """Tensor work has failed."""
@@ -98,8 +98,8 @@ class Tap(Instrument):
             self._thread.in_range = was_in_range
 
     def _after_module(self, module: Any, args: Any, output: Any) -> None:
-        # Without a graph, what the module did is unknown. A checkpoint runs it again with one.
-        if self.consumer and args and getattr(output, "grad_fn", None) is not None:
+        # Only its graph shows what a module did. A checkpoint runs it again to make one.
+        if self.consumer and args and isinstance(output, torch.Tensor) and torch.is_grad_enabled():
             self.quietly(self.consumer.after_module, module, args[0], output)
 
 

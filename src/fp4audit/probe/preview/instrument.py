@@ -72,7 +72,7 @@ class Preview(Instrument):
         return None if gemm.forward.no_grad else partial(self._after_gemm, gemm, operands)
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
-        if (found := self._at_edges.pop(id(module), None)) is None:
+        if (found := self._at_edges.pop(id(module), None)) is None or y.grad_fn is None:
             return
         followed, forward = found
         self._latest, followed.result.unseen = followed, "operands"
