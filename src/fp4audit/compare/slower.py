@@ -2,6 +2,7 @@
 
 The rule fires above `max_ratio`, which leaves room for a GPU's drift, only on steady timings, and
 only where the step is over that limit by more than the [spread](../step.md#spread) of the two.
+A gate is inconclusive where only a spread of over 15% would excuse the step.
 With `--max-slowdown`, that limit is judged instead, as an error that no waiver reaches. Runs that
 do [unequal work](../compare.md#equal-work) are never held against each other.
 """
@@ -12,6 +13,7 @@ from fp4audit.verdict.finding import Finding, Results
 from fp4audit.wording import duration, give_or_take
 
 RULE = "slower"
+_MOST_SPREAD = 0.15
 
 
 def name(result: Comparison) -> str:
@@ -39,7 +41,12 @@ def check(result: Comparison) -> Results:
                 "Record the base again with the candidate's sequence length, masks and optimizer.",
             )
         elif candidate_us > limit_us:
-            result.notes.append("The step is over its limit, but by less than the runs' spread.")
+            doubt = "The step is over its limit, but by less than the runs' spread"
+        if is_gate(result) and (result.spread or 0) > _MOST_SPREAD:
+            advice = "Record both again on a quiet machine, with a job that goes on past step 12."
+            yield Gap(f"{doubt} of {result.spread:.0%}, which is too wide to gate on.", advice)
+        else:
+            result.notes.append(f"{doubt}.")
         return
     worst = max(result.waterfall, key=lambda part: part.change_us, default=None)
     change = give_or_take(f"the step changed by {candidate_us / base_us - 1:+.1%}", result.spread)
