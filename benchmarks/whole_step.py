@@ -93,8 +93,8 @@ def run_wave(wave: list[tuple[Path, Pair, str]], scratch: Path) -> None:
     started, jobs = time.monotonic(), {}
     for result, case, script in wave:
         check = [sys.executable, "-m", "fp4audit", "check", "--keep-trace", "--save", result, "--"]
-        before = ["env", "CUDA_DEVICE_MAX_CONNECTIONS=1"] * (case is CASES["megatron"])
-        before += check * (result.suffix == ".fp4audit")
+        before = ["env", "CUDA_DEVICE_MAX_CONNECTIONS=1"] if case is CASES["megatron"] else []
+        before += check if result.suffix == ".fp4audit" else []
         jobs[result] = Job(before, script.split(), result.with_suffix(".log"), scratch)
     steps = {path: case.steps for path, case, _ in wave if jobs[path].arrives(started + PATIENCE_S)}
     print(f"{len(steps)} of {len(wave)} jobs began in {time.monotonic() - started:.0f} s")

@@ -12,8 +12,8 @@ SOURCE = ROOT / "src" / "fp4audit"
 # Each may import those before it. The audit's model precedes the attribution that fills it, and
 # the verdict's findings the rules that make them.
 ORDER = """errors limits files data wording precision patterns toml_text sqlite_file marking
-    probe guard capture readers scrub audit kernels figures
-    attribution policy verdict checks render bench compare preview doctor api cli
+    probe guard capture readers audit kernels figures
+    attribution loading policy verdict checks render bench compare preview doctor api cli
     __main__""".split()  # noqa: SIM905
 JOB_LIBRARIES = {"torch", "transformer_engine", "nvtx"}
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 from support import ROOT, fp4audit, recording, saved
 
-from fp4audit.attribution.inputs import load_job
 from fp4audit.audit.model import Request
 from fp4audit.data import RULES_DIR, load_rules
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.loading.inputs import load_job
 from fp4audit.verdict.stack import Stack
 
 # Constructed: a trainer over an engine, neither of which exists.

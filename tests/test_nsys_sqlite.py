@@ -184,7 +184,7 @@ def test_ranges_need_no_kernel_table(tmp_path):
 )
 def test_only_lost_events_are_a_gap(tmp_path, severity, text, is_gap):
     gaps = read(export(tmp_path, diagnostics=[(severity, text)])).gaps
-    assert [text.rstrip(".") in lack for lack, _ in gaps] == [True] * is_gap
+    assert [text.rstrip(".") in lack for lack, _ in gaps] == ([True] if is_gap else [])
 
 
 @pytest.mark.parametrize(

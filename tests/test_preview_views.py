@@ -14,14 +14,16 @@ from fp4audit.audit.model import Gap
 from fp4audit.capture.destinations import is_report
 from fp4audit.policy.loading import load_settings
 from fp4audit.preview.choice import choose
-from fp4audit.preview.results import PASSES, Row, Survey
+from fp4audit.preview.results import PASSES, PreviewedLayer, Survey
 from fp4audit.preview.views import megatron, precision_map, torchtitan
 from fp4audit.render import formats
 
 
 def row(module, impact=1.0, flops=1, **fields):
     fields = {"path_in_stage": module, "errors": dict.fromkeys(PASSES, 0.15)} | fields
-    return Row(module, in_features=64, out_features=64, flops=flops, impact=impact, **fields)
+    return PreviewedLayer(
+        module, in_features=64, out_features=64, flops=flops, impact=impact, **fields
+    )
 
 
 def previewed(rows, budget, command="train.py", gaps=()):

@@ -8,11 +8,11 @@ import jsonschema
 import pytest
 from support import DEMOS, ROOT, RUNS, fp4audit, real, report_on, saved
 
-from fp4audit.attribution.inputs import load_job
 from fp4audit.audit.model import Collective, RehearsedRank
 from fp4audit.data import tomllib
 from fp4audit.figures.links import load_of
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.loading.inputs import load_job
 from fp4audit.patterns import Pattern
 
 DATA = ROOT / "tests" / "data" / "rehearsal"

@@ -24,7 +24,7 @@ def text_of(name):
 def constructed_table(rows, total):
     """Rows are a name, microseconds on the device, and microseconds on the host."""
     lines = (
-        f"{name[:52] + '...' * (len(name) > 51)}  0.00%  {host:.3f}us  0.00%  {host:.3f}us  "
+        f"{name[:52] + ('...' if len(name) > 51 else '')}  0.00%  {host:.3f}us  0.00%  {host:.3f}us  "
         f"{host:.3f}us  {time:.3f}us  {time / total:.2%}  {time:.3f}us  {time:.3f}us  1\n"
         for name, time, host in rows
     )

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Literal, cast
 
 from fp4audit import limits
-from fp4audit.attribution.from_run import audit_runs
-from fp4audit.attribution.inputs import load_job
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, Gemm
 from fp4audit.capture import DEFAULT_TIMEOUT_S, destinations
@@ -21,6 +19,7 @@ from fp4audit.checks import RULES
 from fp4audit.errors import InputError
 from fp4audit.files import scratch_folder
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.loading.inputs import load_job
 from fp4audit.patterns import Pattern
 from fp4audit.policy.loading import load_settings
 from fp4audit.policy.settings import Settings
@@ -133,7 +132,7 @@ def check(
                 protected=not keep_writes,
             )
             runs = capture_all(job_command(words), plan, None, timeout_s, rehearse)
-            audit = audit_runs(runs, Classifier(settings.kernels))
+            audit = load_job(runs, Classifier(settings.kernels))
         if path:
             store.save(audit, path)
             if audit.has_measured(steps):

@@ -42,7 +42,7 @@ BENCH_ROUNDS = 1000
 
 
 def require_at_most(count: int, limit: int, what: str) -> None:
-    """`what` names the things that are counted, after their place: "a.toml: patterns"."""
+    """Refuses a count past its limit. `what` names it after its place: "a.toml: patterns"."""
     if count > limit:
         raise InputError(f"{what}: {count:,} is past the limit of {limit:,}")
 

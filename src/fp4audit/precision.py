@@ -17,7 +17,7 @@ def lowest(precisions: set[str]) -> str | None:
 
 
 def of_operands(a: str, b: str) -> str:
-    """Two narrow formats are multiplied at the wider one's speed: MXFP4 x MXFP8 counts as MXFP8."""
+    """A GEMM's precision. Two narrow formats count as the wider: MXFP4 x MXFP8 is MXFP8."""
     if a == b:
         return a
     if UNKNOWN in (a, b):

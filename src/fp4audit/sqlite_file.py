@@ -5,10 +5,16 @@ from contextlib import closing
 from pathlib import Path
 
 MAGIC = b"SQLite format 3\0"
+AUDIT_ID = b"FP4A"  # an audit's application id
+
+
+def is_audit(header: bytes) -> bool:
+    """Whether a file that starts with these 100 bytes is an audit."""
+    return header.startswith(MAGIC) and header[68:72] == AUDIT_ID
 
 
 def connect(path: Path) -> "closing[sqlite3.Connection]":
-    """Without locks or side files, unless rows wait in a write-ahead log, which needs them."""
+    """Opens a file read-only, without locks or side files unless a write-ahead log needs them."""
     path = path.resolve()
     has_log = path.with_name(f"{path.name}-wal").exists()
     uri = f"{path.as_uri()}?mode=ro&immutable={not has_log:d}"

@@ -111,7 +111,7 @@ def _join_numbers(paths: list[tuple[str, ...]], position: int) -> list[tuple[str
 
 
 def _ranges(numbers: list[str]) -> str:
-    """A range stands for plain numbers, so such as "007" are listed."""
+    """Writes numbers as ranges. Those stand for plain numbers, so such as "007" are listed."""
     is_plain = all(map(_PLAIN_NUMBER.fullmatch, numbers))
     return spans(map(int, numbers)) if is_plain else ",".join(numbers)
 
@@ -121,7 +121,7 @@ def _braced(choices: list[str], joined: str) -> str:
 
 
 def say(message: str) -> None:
-    """Standard output is for the result."""
+    """Tells the user something on standard error. Standard output is for the result."""
     with suppress(OSError, ValueError, AttributeError):  # a run outlives its standard error
         sys.stderr.write(f"fp4audit: {message}\n")
         sys.stderr.flush()

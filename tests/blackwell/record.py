@@ -13,9 +13,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from fp4audit import scrub
 from fp4audit.capture.run_folder import NSYS_EXPORT
 from fp4audit.data import tomllib
+from fp4audit.loading import scrub
 from fp4audit.readers.run_folder import RunFolder
 
 from .names import RANGE

@@ -103,7 +103,7 @@ class Attributor:
         return "gemm"
 
     def _group(self, indices: list[int], roles: list[str]) -> tuple[list[GemmCall], list[int]]:
-        """A cast belongs to the call that encloses it or names it as its weight's, if any does."""
+        """Gathers kernels into GEMM calls, and gives each cast to the call that it serves."""
         kernels = self.trace.kernels
         calls: dict[tuple[int, int], GemmCall] = {}
         firsts: list[int] = []  # the first kernel of each call

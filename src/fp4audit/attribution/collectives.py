@@ -18,7 +18,7 @@ def of_process(
     measured: list[int],
     span: tuple[int, int] | None,
 ) -> list[Collective]:
-    """Over the measured steps; without any, over all that was recorded."""
+    """Sums up a process's collectives over the measured steps; without any, over all."""
     trace, flows = attributor.trace, _flows(record, measured)
     on_gpu, on_host = {}, {}
     for index, sites in attributor.collective_ranges(record.pid).items():

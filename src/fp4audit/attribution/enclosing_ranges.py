@@ -28,7 +28,7 @@ class Owner(NamedTuple):
 
 
 class EnclosingRanges:
-    """Kernels are given as indices into the trace."""
+    """Reads passes and layers off the ranges around kernels, given as indices into the trace."""
 
     def __init__(self, trace: Trace) -> None:
         self._kernels, self._ranges = trace.kernels, trace.ranges
@@ -44,7 +44,7 @@ class EnclosingRanges:
         return innermost(self._ranges, self._having(wanted), thread, time)
 
     def passes(self, gemms: Column) -> Column:
-        """Indices into PASSES. That a GEMM ran in backward does not tell Dgrad from Wgrad."""
+        """Each GEMM's index into PASSES. Backward alone does not tell Dgrad from Wgrad."""
         names = ["fprop" if each.pass_ == "forward" else each.pass_ for each in self.meanings]
         of_meaning = np.array([PASSES.index(n) if n in PASSES else _UNKNOWN for n in names])
         enclosing = self.enclosing(gemms, lambda meaning: meaning.pass_)
@@ -84,7 +84,7 @@ class EnclosingRanges:
         return levels
 
     def _are_recomputed(self, forward: Column) -> Mask:
-        """A forward pass is a recomputation during backward, or on the autograd engine's thread."""
+        """Which forward GEMMs ran during backward, or on the autograd engine's thread."""
         process, thread = self._kernels.process[forward], self._kernels.origin_thread[forward]
         in_backward = innermost(
             replace(self._ranges, thread=self._ranges.process),

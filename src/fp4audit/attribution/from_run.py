@@ -11,7 +11,6 @@ from fp4audit.attribution.calls import Attribution, Attributor
 from fp4audit.attribution.collectives import of_process
 from fp4audit.attribution.diagnosis import diagnose
 from fp4audit.attribution.gemm_rows import gemm_rows
-from fp4audit.attribution.merge import add_new, merge
 from fp4audit.attribution.previews import previews
 from fp4audit.attribution.rehearsal import add_rehearsal
 from fp4audit.attribution.samples import add_samples
@@ -33,11 +32,6 @@ from fp4audit.readers.trace import Trace
 _MOST_CALLS_WITHOUT_KERNELS = 0.05
 
 
-def audit_runs(paths: list[Path], classifier: Classifier) -> Audit:
-    """Of one `check`: a run folder, or one for each rank of a rehearsal."""
-    return merge((path.name, audit_run(path, classifier)) for path in paths)
-
-
 def audit_run(path: Path, classifier: Classifier) -> Audit:
     folder = RunFolder(path)
     manifest, trainers = folder.manifest, training_processes(folder.records)
@@ -53,7 +47,7 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
         Attributor(Trace.empty(), classifier),
     )
     for record in trainers or folder.records:
-        add_new(audit, _declarations(audit.run, record))
+        model.add_new(audit, _declarations(audit.run, record))
     for record in trainers:
         attributor = next((a for a in attributors if record.pid in a.trace.ranges.process), None)
         if attributor is None and not recipe:
@@ -189,7 +183,7 @@ def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
 
 
 def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
-    """Those of the last look. A step may have no signal, so it takes two to call them zero."""
+    """Each layer's state at the last look. A step may have no signal, so zero takes two looks."""
     by_step: dict[int, dict[int | None, str]] = defaultdict(dict)
     for look in looks:
         for layer, state in look.states.items():
@@ -204,7 +198,7 @@ def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
 
 
 def _gradient_norms(record: ProcessRecord) -> dict[int, float]:
-    """By the step's number. Each of a job's optimizers has a part."""
+    """The gradient norm by step number, over all of a job's optimizers."""
     numbers = {step.count: step.number for step in record.steps}
     norms: dict[int, float] = defaultdict(float)
     for look in record.of(events.Gradients):

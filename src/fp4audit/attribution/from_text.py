@@ -61,7 +61,7 @@ def audit_summary(summary: Summary, classifier: Classifier, source: str = SUMMAR
 
 
 def audit_log(log: Log) -> Audit:
-    """A file is one process: the number in cuBLASLt's lines is a thread's."""
+    """Builds a log's audit, as of one process: the number in cuBLASLt's lines is a thread's."""
     audit = Audit(Run(CUBLASLT_LOG if log.matmuls else TE_LOG))
     audit.log_lines = [LogLine(*quote) for quote in log.te_lines + cublaslt_log.quotes(log.matmuls)]
     for line in log.te_lines:

@@ -27,7 +27,7 @@ _CAPTURE_AGAIN = {
 
 
 def audit_trace(trace: Trace, source: str, classifier: Classifier) -> Audit:
-    """Ranks count from 0 in the order of the pids. `source` is "nsys" or "kineto"."""
+    """Builds the audit of an "nsys" or "kineto" trace. Ranks count from 0 in the pids' order."""
     run = Run(source, gpu=trace.gpu, compute_capability=trace.compute_capability)
     run.world_size, run.created = trace.world_size, trace.created
     run.profiler = "torch" if source == "kineto" else source
@@ -86,7 +86,7 @@ class _Attribution:
             audit.notes.append(Note(f"Ranks number a trace's processes in order of pid: {listed}."))
 
     def _rows(self, rank: int, own: Column) -> Iterator[tuple[Gemm, Layer | None]]:
-        """One for each layer, pass, kernel and shape. Times are means, so that they add up."""
+        """Makes a row for each layer, pass, kernel and shape. Times are means, which add up."""
         kernels, around = self._kernels, self._around
         gemms, time = self._multiplications(own[self._roles[own] == _GEMM])
         if not len(gemms):

@@ -33,7 +33,7 @@ def gemm_rows(
     attributor: Attributor,
     found: Attribution,
 ) -> list[Gemm]:
-    """The probe's record gives the rows. The trace adds kernels and times, and any stray GEMM."""
+    """Makes rows from the probe's record. The trace adds kernels and times, and any stray GEMM."""
     sites = Sites(record, layers)
     rows: dict[tuple[object, ...], _Row] = defaultdict(_Row)
     for call in found.calls:

@@ -73,7 +73,7 @@ def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
 
 
 def _excess(row: Numbers) -> float:
-    """The worst of a layer's groups stands for it."""
+    """A row's error beyond its recipe's, by which the worst of a layer's groups is chosen."""
     return -math.inf if row.error is None else row.error - (row.recipe_error or 0)
 
 

@@ -14,7 +14,7 @@ _LARGEST = 1 << 40
 
 
 class Product(NamedTuple):
-    """`m` counts the rows of all groups."""
+    """A matmul's shape and types. `m` counts the rows of all groups."""
 
     m: int | None = None
     k: int | None = None

@@ -30,7 +30,7 @@ class Profiled:
         self._steps, self._collectives = map(self._matching, (_STEP, COLLECTIVE))
 
     def steps(self, pid: int) -> dict[int, tuple[int, int]]:
-        """When each began and ended, on the host."""
+        """When each step of a process began and ended, on the host."""
         ranges = self._ranges
         return {
             int(match[1]): (int(ranges.start[at]), int(ranges.end[at]))
@@ -73,7 +73,7 @@ class Profiled:
 
 
 def _flow(match: re.Match[str], around: list[str]) -> Flow | None:
-    """None for a wait, a group of one or an unknown type, whose kernels stay uncounted."""
+    """Describes a collective. A wait, a group of one or an unknown type gives None."""
     op, known = operation_in(match["name"]), load_rules("collectives")["types"].get(match["type"])
     if not (op and known and int(match["size"]) > 1):
         return None

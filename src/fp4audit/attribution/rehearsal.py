@@ -38,7 +38,7 @@ def add_rehearsal(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]
 
 
 def crash_advice(manifest: Manifest, error: str) -> str | None:
-    """For the errors that mean something else in a rehearsal."""
+    """Advises on the errors that mean something else in a rehearsal."""
     rank, named = manifest.plan.rank, manifest.rehearsed
     if rank is not None and "CUDA out of memory" in error:
         return f"Rank {rank} does not fit on this card, unless another process is using it."

@@ -44,7 +44,7 @@ def add_samples(audit: Audit, trainers: list[ProcessRecord], manifest: Manifest)
 
 
 def _during(readings: list[Reading], steps: list[Step]) -> list[Reading]:
-    """From the last reading before the first of these steps ended to the first after the last."""
+    """The readings around these steps, from the last before them to the first after them."""
     if not steps:
         return []
     times = [reading.time for reading in readings]
@@ -53,7 +53,7 @@ def _during(readings: list[Reading], steps: list[Step]) -> list[Reading]:
 
 
 def _pid_for_nvml(record: ProcessRecord, readings: list[Reading]) -> int:
-    """In a container NVML reports the host's pids. If one alone lasts all steps, it is the job."""
+    """The job's pid as NVML has it. In a container, that is the one pid that lasts all steps."""
     seen = [set(reading.bytes_by_pid) for reading in _during(readings, record.steps)[1:-1]]
     lasting = set.intersection(*seen) if seen else set()
     is_known = any(record.pid in reading.bytes_by_pid for reading in readings)

@@ -62,7 +62,7 @@ def _listed(changes: dict[str, str]) -> str:
 
 
 def _folded(names: Iterable[str], depth: int = 1) -> Iterator[str]:
-    """A folder with many files is named once, as deep as they all share it."""
+    """Names a folder with many files once, as deep as they all share it."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in names:
         groups[PurePosixPath(name).parts[:depth]].append(name)

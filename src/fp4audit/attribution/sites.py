@@ -29,7 +29,7 @@ class Sites:
             steps.setdefault(site.precision, site.step or 0)
 
     def is_forward_only(self, site: Site) -> bool:
-        """No backward pass was seen to follow it, and a sign shows that none was meant to."""
+        """Whether no backward pass followed a site, and a sign shows that none was meant to."""
         layer = self._layers.get(site.layer)
         is_idle = layer is not None and (
             layer.frozen or (self._has_gradients and not layer.gradient)
@@ -38,7 +38,7 @@ class Sites:
         return has_sign and bool(self._followed) and _occasion(site) not in self._followed
 
     def key(self, site: Site) -> tuple[object, ...]:
-        """The sites of one row. Not the token count: an expert's changes from call to call."""
+        """What the sites of one row share. An expert's token count changes from call to call."""
         features = site.m if site.pass_ == "wgrad" else site.k, site.n
         return *_way(site), features, site.scope.state, site.lacks, self.is_forward_only(site)
 

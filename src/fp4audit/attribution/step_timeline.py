@@ -27,7 +27,7 @@ class TimelineBuilder:
     purposes: Mapping[int, str]  # of its communication kernels
 
     def of_middle_step(self, rank: int, steps: Mapping[int, tuple[int, int]]) -> list[Timeline]:
-        """`steps` holds when each began and ended on the host. Without any there is no timeline."""
+        """The timeline of the middle one of `steps`, which holds their spans on the host."""
         if not steps:
             return []
         number, kernels = sorted(steps)[len(steps) // 2], self.trace.kernels
@@ -78,7 +78,7 @@ def _precision_in(name: str) -> str | None:
 
 
 def _lane(letters: list[str], start: Column, end: Column, edges: Column) -> str:
-    """Each slot goes to whatever is owed most, of all that ran in it.
+    """Gives each slot to whatever is owed most, of all that ran in it.
 
     So kernels far shorter than a slot keep their share of the step, which is how casts add up.
     """

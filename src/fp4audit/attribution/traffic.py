@@ -38,7 +38,7 @@ class Flow:
 
 
 class Traffic:
-    """`kernels` are those of one process in the window, and `roles` theirs."""
+    """Times the collectives of one process, given its `kernels` in the window and their `roles`."""
 
     def __init__(self, trace: Trace, kernels: Column, roles: NDArray[np.integer]) -> None:
         self.purposes: dict[int, str] = {}  # of each communication kernel, once `rows` has run
@@ -49,7 +49,7 @@ class Traffic:
     def rows(
         self, rank: int, steps: int, flows: Iterable[Flow], carried: Mapping[int, Sequence[Flow]]
     ) -> list[Collective]:
-        """`carried` holds the flows of each range that launches kernels."""
+        """Makes a rank's rows. `carried` holds the flows of each range that launches kernels."""
         total, exposed = self._times()
         is_counted = np.zeros(len(self._own), dtype=bool)
         for position, served in self._served(carried):
@@ -71,7 +71,7 @@ class Traffic:
         return _folded(rows)
 
     def add_host_time(self, flows: Sequence[Sequence[Flow]], ranges: Column) -> None:
-        """For collectives of the CPU. Each of these ranges lasts while the host waits for one."""
+        """Times collectives of the CPU by the ranges during which the host waits for them."""
         kernels, start, end = self._trace.kernels, self._trace.ranges.start, self._trace.ranges.end
         start, end = start[ranges], end[ranges]
         exposed = time_outside(start, end, kernels.start[self._all], kernels.end[self._all])

@@ -11,7 +11,7 @@ _LEAST_LEAD_NS = 100_000
 
 
 def add_waiting(rank: Rank, trace: Trace, found: Attribution) -> None:
-    """A launch is late if the GPU had next to nothing left to run."""
+    """Measures late launches: those that find the GPU with next to nothing left to run."""
     kernels = trace.kernels
     order = np.argsort(kernels.start[found.kernels], kind="stable")
     own, roles = found.kernels[order], found.roles[order][1:]

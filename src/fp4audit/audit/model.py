@@ -61,7 +61,7 @@ class Rank:
 
     @property
     def step_busy_us(self) -> float:
-        """In one step, or in the whole trace where it has none."""
+        """The busy time in one step, or in the whole trace where it has none."""
         return (self.busy_us or 0.0) / (self.steps or 1)
 
 
@@ -145,17 +145,17 @@ class Gemm:
 
     @property
     def lost_its_layer(self) -> bool:
-        """The probe saw it called or captured, but whose it is was not recorded."""
+        """Whether the probe saw it called or captured, but did not record whose it is."""
         return self.module is None and bool(self.backend or self.captured)
 
     @property
     def flops(self) -> int | None:
-        """Of one call."""
+        """The operations of one call."""
         return 2 * self.m * self.k * self.n if self.m and self.k and self.n else None
 
     @property
     def base_pass(self) -> str:
-        """A recomputation is the work of an Fprop."""
+        """Its pass, with a recomputation counted as the Fprop whose work it is."""
         return "fprop" if self.pass_ == "recompute" else self.pass_
 
     @property
@@ -469,3 +469,23 @@ class Audit:
                 self.gaps.append(remark)
             else:
                 self.notes.append(remark)
+
+
+# Every rank reports these alike.
+SHARED_TABLES = (
+    "requests",
+    "recipes",
+    "log_lines",
+    "gaps",
+    "notes",
+    "options",
+    "selectors",
+    "rehearsal",
+)
+
+
+def add_new(audit: Audit, part: Audit, tables: Iterable[str] = SHARED_TABLES) -> None:
+    """Add the rows of `part` that `audit` lacks. Rows are not hashable."""
+    for table in tables:
+        known = set(map(repr, getattr(audit, table)))
+        getattr(audit, table).extend([r for r in getattr(part, table) if repr(r) not in known])

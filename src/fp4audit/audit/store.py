@@ -33,7 +33,7 @@ from fp4audit.errors import InputError
 from fp4audit.files import written_whole
 
 SUFFIX = ".fp4audit"
-APPLICATION_ID = int.from_bytes(b"FP4A", "big")
+APPLICATION_ID = int.from_bytes(sqlite_file.AUDIT_ID, "big")
 _ROWS_OF_A_PIECE = 2560
 _LARGEST = 1 << 53
 # As formats 1 to 3 have it, whatever is written today.
@@ -116,11 +116,6 @@ def save(audit: Audit, path: Path) -> None:
         raise InputError(f"{path}: cannot write the audit: {error}") from error
 
 
-def is_audit(header: bytes) -> bool:
-    """Whether a file that starts with these 100 bytes is an audit."""
-    return header.startswith(sqlite_file.MAGIC) and header[68:72] == b"FP4A"
-
-
 def load(path: Path) -> Audit:
     try:
         if path.is_file():
@@ -164,7 +159,7 @@ class _Piece(NamedTuple):
 
 
 def _pieces(db: sqlite3.Connection, table: str, version: int) -> list[_Piece]:
-    """Of the columns that the file's version must have, and of any more that it has."""
+    """Cuts up a table, with the columns that the file's version must have and any more."""
     present = {name for (name,) in db.execute("select name from pragma_table_info(?)", (table,))}
     width = sum(c.name in present or _SINCE[f"{table}.{c.name}"] <= version for c in _SCHEMA[table])
     ranges = sqlite_file.rowid_ranges(db, table, _ROWS_OF_A_PIECE) if width else []
@@ -180,7 +175,7 @@ def _descriptions(db: sqlite3.Connection, piece: _Piece) -> list[str]:
 
 
 def _require_sound_figures(db: sqlite3.Connection, piece: _Piece) -> None:
-    """In SQL, which takes less time than Python takes to look at their types alone."""
+    """Refuses impossible figures, in SQL, which is faster than a look at their types in Python."""
     if figures := [each for each in _SCHEMA[piece.table][: piece.width] if each.is_figure]:
         cases = (f"when {_is_odd(piece.table, each)} then '{each.name}'" for each in figures)
         query = f"select case {' '.join(cases)} end as odd {piece.rows} and odd notnull limit 1"
@@ -189,7 +184,7 @@ def _require_sound_figures(db: sqlite3.Connection, piece: _Piece) -> None:
 
 
 def _is_odd(table: str, column: _Column) -> str:
-    """A condition in SQL, where text is larger than any number."""
+    """The SQL condition for an impossible value. In SQL, text is larger than any number."""
     name = f"[{column.name}]"
     if column.name == "rank" and table == "ranks":
         is_sound = f"typeof({name}) = 'integer' and {name} between 0 and {limits.WORLD_SIZE}"

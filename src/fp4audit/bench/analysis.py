@@ -79,7 +79,7 @@ def _kernel_matches(record: Record, timings: figures.Timings) -> Iterator[Kernel
 
 
 def _recipe_of(gemm: JobGemm) -> str:
-    """Row-wise FP8 has no recipe of its own, and is held against per-tensor scaling."""
+    """The recipe to hold a GEMM against. Row-wise FP8 has none, and gets per-tensor scaling."""
     if gemm.precision != "fp8":
         return gemm.precision
     return gemm.scaling if gemm.scaling and gemm.scaling in RECIPES else "current"

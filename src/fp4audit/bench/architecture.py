@@ -32,7 +32,7 @@ class Mamba:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Fields are named after the command's options."""
+    """A transformer's sizes, named after the command's options."""
 
     hidden_size: int
     intermediate_size: int
@@ -114,7 +114,7 @@ def _attention(model: Architecture) -> Iterator[Shape]:
 
 
 def _attention_widths(model: Architecture) -> tuple[int, int]:
-    """Of one GPU's queries, and of its keys."""
+    """The widths of one GPU's queries and of its keys."""
     heads, ways = model.num_attention_heads, model.tensor_parallel_size
     if heads is None:
         if model.num_key_value_heads or model.head_dim:

@@ -27,7 +27,7 @@ class Timings:
 
 
 def problem_of(measurement: Measurement) -> str | None:
-    """Widths are compared, because Blackwell runs FP8 block scaling on MXFP8 kernels."""
+    """Why a measurement is unfit. Only widths count: Blackwell runs block FP8 as MXFP8."""
     if measurement.problem:
         return measurement.problem
     for pass_, timing in measurement.passes.items():
@@ -67,7 +67,7 @@ def shape_figures(shape: Shape, timings: Timings) -> list[Figure]:
 
 
 def total_figures(shapes: Sequence[Shape], timings: Timings, per: int = 1) -> list[Figure]:
-    """All calls, divided by `per`. A shape counts in BF16 where a recipe does not run it."""
+    """Sums all calls, divided by `per`. A shape counts in BF16 where a recipe does not run it."""
     sums: dict[tuple[str, str], _Sum] = {}
     for mode in MODES:
         for recipe in RECIPES:
@@ -132,7 +132,7 @@ def _match(one: _Sum, other: _Sum) -> bool:
 
 
 def _dgrad_to_fprop(total: _Sum) -> float | None:
-    """For equal work: a job may recompute Fprop, or skip a Dgrad."""
+    """Dgrad's time over Fprop's for equal work: a job may recompute Fprop, or skip a Dgrad."""
     us, flops = total.pass_us, total.pass_flops
     if not (flops["fprop"] and flops["dgrad"]):
         return None

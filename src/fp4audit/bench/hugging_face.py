@@ -89,7 +89,7 @@ def _assumptions(config: _Config, fields: Mapping[str, object], family: str) -> 
 
 
 def _single_purpose_layers(config: _Config) -> dict[str, object]:
-    """Nemotron-H, whose layers are each one of Mamba, attention, an MLP or experts."""
+    """Reads Nemotron-H's layers, which are each one of Mamba, attention, an MLP or experts."""
     keys = ("hybrid_override_pattern", "layers_block_type", "layer_types")
     listed = next(filter(None, [config.get(key) for key in keys]), None)
     if not isinstance(listed, str | list):
@@ -121,7 +121,7 @@ def _size(config: Mapping[str, object], *keys: str) -> int | None:
 
 
 def _is_gated(config: Mapping[str, object], family: str) -> bool:
-    """No key says so. SiLU is only ever used with a gate, and GELU is in a few families."""
+    """Guesses whether the MLP has a gate: always with SiLU, and with GELU in a few families."""
     activation = " ".join(str(config.get(key, "")).lower() for key in _MODELS["activation_keys"])
     is_gate = any(word in activation for word in ("silu", "swish", "glu"))
     return is_gate or family.startswith(tuple(_MODELS["gated_gelu_families"]))
@@ -130,6 +130,7 @@ def _is_gated(config: Mapping[str, object], family: str) -> bool:
 def _experts(config: _Config, fields: dict[str, Any], family: str) -> dict[str, Any]:
     size = fields.get("expert_intermediate_size", 0)
     shared = _size(config, "n_shared_experts", "moe_num_shared_experts", "num_shared_experts")
+    shared = shared or (1 if family.startswith("llama4") else 0)
     shared_size = _size(
         config, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"
     )
@@ -145,7 +146,7 @@ def _experts(config: _Config, fields: dict[str, Any], family: str) -> dict[str, 
     sparse = max(end - first, 0) // period - (len(listed) if isinstance(listed, list) else 0)
     return {
         "intermediate_size": fields.get("intermediate_size", size),
-        "shared_expert_size": shared_size or (shared or family.startswith("llama4")) * size,
+        "shared_expert_size": shared_size or shared * size,
         "dense_layers": layers - max(sparse, 0),
     }
 

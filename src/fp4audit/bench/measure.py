@@ -30,7 +30,7 @@ _WARMUP_S = 0.5
 _LONGEST_PROBLEM = 200
 
 
-class _Timed(NamedTuple):
+class _TimedPass(NamedTuple):
     """One pass of a measurement."""
 
     measurement: Measurement
@@ -39,7 +39,7 @@ class _Timed(NamedTuple):
 
     @property
     def burst(self) -> tuple[str, bool]:
-        """Forward and backward get their own, as in training each lasts long and sets a clock."""
+        """Names its burst. Forward and backward each get one, as in training each sets a clock."""
         return self.measurement.recipe, self.name == "fprop"
 
     @property
@@ -50,7 +50,7 @@ class _Timed(NamedTuple):
 def measure(
     workload: Workload, recipes: Sequence[str], modes: Sequence[str], rounds: int
 ) -> Iterator[Record]:
-    """The record so far after each shape, so that a run that is cut short keeps what it has."""
+    """Times a workload, and yields the record after each shape in case the run is cut short."""
     record = Record(
         workload,
         gpu=torch.cuda.get_device_name(),
@@ -95,11 +95,11 @@ def _refusal(shape: Shape, recipe: str) -> str | None:
 
 def _measure_shape(shape: Shape, planned: list[Measurement], rounds: int, warmup_s: float) -> None:
     operands = Operands.random(shape.tokens, shape.inputs, shape.outputs, shape.experts)
-    timed: list[_Timed] = []
+    timed: list[_TimedPass] = []
     for measurement in planned:
         try:
             passes = {} if measurement.problem else _tried_passes(operands, measurement)
-            timed += (_Timed(measurement, name, run) for name, run in passes.items())
+            timed += (_TimedPass(measurement, name, run) for name, run in passes.items())
         except Exception as error:
             measurement.problem = _describe(error)
     # A power-capped card's clock follows the last tens of milliseconds, so like work stands
@@ -127,7 +127,7 @@ def _tried_passes(operands: Operands, measurement: Measurement) -> Passes:
     return passes
 
 
-def _gemm_kernels(timed: list[_Timed]) -> list[tuple[str | None, str | None]]:
+def _gemm_kernels(timed: list[_TimedPass]) -> list[tuple[str | None, str | None]]:
     """Each one's kernel and its precision. Without a profiler the times stand, unconfirmed."""
     try:
         launched = launched_kernels([functools.partial(each.run, 1) for each in timed])

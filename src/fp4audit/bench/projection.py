@@ -24,7 +24,7 @@ class _Change:
     launch_us: float = 0.0  # all that launching them takes
 
 
-class _Timed(NamedTuple):
+class _TimedGemm(NamedTuple):
     """A GEMM of the job, and the benchmark's times for it in BF16 and under a recipe."""
 
     gemm: JobGemm
@@ -35,12 +35,12 @@ class _Timed(NamedTuple):
 
     @property
     def scaled_us(self) -> float:
-        """The job runs at another clock than the benchmark, so only the ratio carries over."""
+        """The job's GEMM under the recipe. Its clock differs, so only the ratio carries over."""
         return self.gemm.gemm_us * self.kernel.us / self.bf16_kernel.us
 
     @property
     def casts_us(self) -> float:
-        """They are bound by memory, whose clock does not change."""
+        """The casts' time as measured. They are bound by memory, whose clock does not change."""
         return max(self.layer.us - self.kernel.us, 0.0)
 
 
@@ -92,7 +92,7 @@ def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
             if (passes := timings.of(gemm.shape, name, mode))
         ]
         if len(found) == 4 and BITS.get(gemm.precision) == 16:
-            timed.append(_Timed(gemm, *found))
+            timed.append(_TimedGemm(gemm, *found))
     if not timed:
         return None
     change, speed = _Change(), nominal_speed(RECIPES[recipe].precision)
@@ -103,7 +103,7 @@ def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
     return change
 
 
-def _add(change: _Change, job: Job, timed: _Timed, expected_us: float) -> None:
+def _add(change: _Change, job: Job, timed: _TimedGemm, expected_us: float) -> None:
     gemm, layer, bf16_layer = timed.gemm, timed.layer, timed.bf16_layer
     change.gpu_us += gemm.calls * (expected_us - gemm.gemm_us)
     # The benchmark's own time is the other fair guess, and each of its rounds a little different.
@@ -114,11 +114,12 @@ def _add(change: _Change, job: Job, timed: _Timed, expected_us: float) -> None:
         change.launch_us += gemm.calls * layer.host_us
 
 
-def _clock_gain(job: Job, timed: list[_Timed], speed: float) -> float:
-    """At its power cap, a card's clock rises with the share of time in which its tensor cores rest.
+def _clock_gain(job: Job, timed: list[_TimedGemm], speed: float) -> float:
+    """How much faster a power-capped card's clock runs under a recipe than in the benchmark.
 
-    They never do in the benchmark, so the job's lead over it shows how steeply. A recipe leaves
-    them 1 / `speed` of the work, however long its kernels and casts take.
+    It rises with the share of time in which the tensor cores rest. They never do in the benchmark,
+    so the job's lead over it shows how steeply. A recipe leaves them 1 / `speed` of the work,
+    however long its kernels and casts take.
     """
     job_us = sum(each.gemm.calls * each.gemm.gemm_us for each in timed)
     all_us = sum(gemm.calls * gemm.gemm_us for gemm in job.gemms)
@@ -132,7 +133,7 @@ def _clock_gain(job: Job, timed: list[_Timed], speed: float) -> float:
 
 
 def _step(pace: Pace, change: _Change) -> tuple[Range, str]:
-    """No step is shorter than launching its linear layers takes."""
+    """The changed step and what limits it. It is no shorter than launching its layers takes."""
     kernels = Range(change.gpu_us - change.doubt_us, change.gpu_us, change.gpu_us + change.doubt_us)
     step = pace.changed(kernels, Range.around(change.host_us))
     is_host = pace.is_host_bound or change.launch_us > step.expected

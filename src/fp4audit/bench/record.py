@@ -85,7 +85,7 @@ class Timing:
 
     @property
     def round_us(self) -> list[float]:
-        """Without each burst's first third, which runs at the clock of the burst before it."""
+        """Each round's time, without its first third, which has the clock of the burst before."""
         return [statistics.fmean(samples[len(samples) // 3 :]) for samples in self.rounds]
 
     @property

@@ -24,7 +24,7 @@ _SHAPE = re.compile(rf"{_SIZE}x{_SIZE}x{_SIZE}(?:/{_SIZE})?")
 def read_source(
     path: Path | None, shapes: Sequence[str], flags: Mapping[str, object], settings: Settings
 ) -> Workload | Record:
-    """`flags` holds the fields of an architecture that were given as options."""
+    """Reads what is to be timed. `flags` holds an architecture's fields that were options."""
     if shapes:
         if path:
             raise InputError(f"give either --shapes or {path}, not both")
@@ -85,9 +85,9 @@ def _derived(fields: Mapping[str, Any], config: Path | None, notes: list[str]) -
 
 def _audited(path: Path, flags: Mapping[str, object], settings: Settings) -> Workload:
     # Imported here because they bring numpy, which --shapes-only has no use for.
-    from fp4audit.attribution.inputs import load_job
     from fp4audit.bench.job_shapes import workload_of_audit
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
 
     _refuse(flags, "an audit")
     audit = load_job([path], Classifier(settings.kernels))

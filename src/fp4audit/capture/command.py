@@ -34,7 +34,7 @@ def job_command(words: list[str]) -> list[str]:
 
 
 def _require_python(script: Path) -> None:
-    """A file that cannot be started by its name is given to Python, if it is written in that."""
+    """Refuses a file that can neither be started by its name nor be given to Python."""
     if script.suffix in _PYTHON_SUFFIXES:
         return
     with script.open("rb") as file:

@@ -58,7 +58,7 @@ class DeadEnds:
         return time.monotonic() - self._since.setdefault(what, time.monotonic()) >= seconds
 
     def _is_stalled(self) -> bool:
-        """A lone rank that only polls is waiting for a peer, or for a peer's file."""
+        """Whether a lone rank only polls, as if waiting for a peer or for a peer's file."""
         now = time.monotonic()
         if now < self._worked_at + self._patience_s:
             return False

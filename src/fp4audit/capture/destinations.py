@@ -10,14 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4audit import limits
+from fp4audit import limits, sqlite_file
 from fp4audit.capture.run_folder import is_run_folder
 from fp4audit.errors import InputError
 
 _HEAD_BYTES = 1 << 14
 _AUDITS = "*.fp4audit"
 _NEVER_READ = {".html", ".htm", ".md", ".xml", ".sarif"}
-_AUDIT_START = re.compile(rb"SQLite format 3\0.{52}FP4A", re.DOTALL)
 _BENCH_START = re.compile(rb'\{\s*"schema": \d+,\s*"kind": "fp4audit bench"')
 # How each format of `check`, `compare`, `preview` and `bench` begins, or did in an earlier release.
 _REPORT_START = re.compile(
@@ -42,7 +41,7 @@ class Kind(NamedTuple):
 
 
 def is_audit(path: Path) -> bool:
-    return bool(_AUDIT_START.match(head_of(path)))
+    return sqlite_file.is_audit(head_of(path))
 
 
 def is_report(path: Path) -> bool:
@@ -69,7 +68,7 @@ def has_timings(path: Path) -> bool:
 
 
 def is_packed_run(path: Path) -> bool:
-    """What `--share` writes is a folder named runs, of no owner and no date."""
+    """Whether `--share` wrote this: it holds a folder named runs, of no date."""
     import tarfile
 
     with suppress(lzma.LZMAError, tarfile.TarError):
@@ -86,7 +85,7 @@ PACKED_RUN = Kind("a run that fp4audit packed", is_packed_run)
 
 
 def require_replaceable(path: Path, kind: Kind) -> None:
-    """A slip could name a script, a README or a checkpoint."""
+    """Refuses to overwrite a file of another kind, such as a script or a checkpoint."""
     require_writable(path)
     if path.is_file() and path.stat().st_size and not kind.recognises(path):
         raise InputError(
@@ -129,7 +128,7 @@ def files_in_use(inputs: Iterable[Path]) -> dict[object, str]:
 
 
 def identity(path: Path) -> object:
-    """A link counts as the file that it leads to."""
+    """What tells one file from another. A link counts as the file that it leads to."""
     with suppress(OSError, ValueError):
         return (status := path.stat()).st_dev, status.st_ino
     return os.path.realpath(path)
@@ -148,7 +147,7 @@ def files_read(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def head_of(path: Path) -> bytes:
-    """Nothing, unless it is a file that can be read. A pipe would lose what is read of it."""
+    """The first bytes of a readable file. A pipe gives none, as it would lose what is read."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -21,7 +21,7 @@ class Earlier:
         self._stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
 
     def set_aside(self, path: Path) -> None:
-        """Of a link, only the link goes: what it leads to is an earlier run's own file."""
+        """Moves a file or folder aside. Of a link only the link goes, and its target stays."""
         place = path.parent / EARLIER / self._stamp / path.name
         try:
             if path.is_symlink() and (path.is_file() or path.is_dir()):

@@ -11,13 +11,13 @@ _MOST_FILES = 5000
 
 
 def shareable_changes(changes: Mapping[str, str]) -> dict[str, str]:
-    """Old files first, in case there are too many."""
+    """Names a job's changes for its audit: old files first, in case there are too many."""
     kept = sorted(changes, key=lambda path: (changes[path] == WRITTEN, path))[:_MOST_FILES]
     return {shareable_name(path): changes[path] for path in kept}
 
 
 def shareable_name(path: str) -> str:
-    """Relative to the working folder. Outside it, no more folders than a checkpoint's own."""
+    """Names a file from the working folder. Outside it, only a checkpoint's own folders stay."""
     file = Path(path)
     if file.is_relative_to(Path.cwd()):
         name = str(file.relative_to(Path.cwd()))

@@ -19,7 +19,7 @@ _QUOTING = (events.Uncaught, events.Problem, events.Note, events.Refusal)
 
 
 def keep(folder: Path, target: Path, secrets: set[str]) -> Path:
-    """Returns the copy, which goes beside `target` if something is there."""
+    """Copies a run to `target`, or beside it if something is there, and returns the copy."""
     draft = partial_beside(target)
     try:
         _copy(folder, draft, secrets)

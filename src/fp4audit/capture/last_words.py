@@ -1,6 +1,5 @@
 """What the job and the profiler said of their end."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +9,8 @@ from pathlib import Path
 from fp4audit.capture.log_redaction import secrets_of_job
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import without_paths
-from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending
-from fp4audit.probe.events import EVENTS, RECORD_SUFFIX, Uncaught
+from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending, decode_event
+from fp4audit.probe.events import RECORD_SUFFIX, Uncaught
 
 # Both torchrun's --tee and torch itself put the rank before a line.
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)")
@@ -69,10 +68,10 @@ def _uncaught(folder: Path) -> Iterator[str]:
     """The exceptions and the messages to `sys.exit` that ended the job's processes."""
     for record in folder.glob(f"*{RECORD_SUFFIX}"):
         for line in _last_lines(record):
-            with suppress(ValueError, KeyError, TypeError):
-                if EVENTS[(fields := json.loads(line))["event"]] is Uncaught:
+            with suppress(ValueError):
+                if isinstance(event := decode_event(line.encode()), Uncaught):
                     # An exception without a message is printed without a colon.
-                    yield from filter(None, [fields["error"].strip().removesuffix(":")])
+                    yield from filter(None, [event.error.strip().removesuffix(":")])
 
 
 def _errors(lines: list[str]) -> Iterator[tuple[int, str]]:

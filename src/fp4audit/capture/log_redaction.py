@@ -13,7 +13,7 @@ _MOST_LEARNED = 200
 
 
 def secrets_of_job(logs: Sequence[Path], command: Iterable[str] = ()) -> set[str]:
-    """With those that only the logs show, as when a wrapper exports one under `set -x`."""
+    """Collects a job's secrets, also those that only its logs show, as under `set -x`."""
     learned: set[str] = set()
     for log in logs:
         for text, _, _ in _windows(log):
@@ -23,7 +23,7 @@ def secrets_of_job(logs: Sequence[Path], command: Iterable[str] = ()) -> set[str
 
 
 def copy_redacted(logs: Sequence[Path], target: Path, secrets: set[str]) -> None:
-    """All else stays byte for byte, folders too: a traceback is of little use without them."""
+    """Copies logs without their secrets. Folders stay: a traceback needs them."""
     with _open(target, "w") as copy:
         for log in logs:
             for text, begin, stop in _windows(log):

@@ -78,7 +78,7 @@ def may_trace_in_hardware(nsys: Path, options: Sequence[str]) -> bool:
 
 
 def _has_software_tracing(nsys: Path) -> bool:
-    """Where it has, plain `cuda` traces Blackwell in hardware, which may record no kernel."""
+    """Whether nsys has `cuda-sw`. Its `cuda` then traces Blackwell in hardware, and may fail."""
     return "cuda-sw" in _output(nsys, "profile", "--help")
 
 
@@ -87,7 +87,7 @@ def _values(option: str) -> set[str]:
 
 
 def profile_command(nsys: Path, options: Sequence[str], report: Path) -> list[str]:
-    """Without an export, for which nsys would hold the job as the trace ends."""
+    """The command that profiles a job. It exports nothing, for which nsys would hold the job."""
     return [str(nsys), "profile", *options, *_NEEDED, f"--output={report.with_suffix('')}"]
 
 

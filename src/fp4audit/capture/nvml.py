@@ -23,7 +23,7 @@ _THROTTLE_BITS = {
 
 
 class Sampler:
-    """A context manager. `problem` says why there are no readings."""
+    """Reads NVML in a thread, as a context manager. `problem` says why there are no readings."""
 
     def __init__(self) -> None:
         self.readings: list[Reading] = []

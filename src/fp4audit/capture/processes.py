@@ -16,7 +16,7 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox", "make", "gmake"}
 
 
 class JobProcesses:
-    """The job is what its shell started, or what inherited the plan. The profiler is around it."""
+    """Tracks a job: what its shell started or what inherited the plan, and the profiler."""
 
     def __init__(self, root_pid: int, plan: str, *, is_supervised: bool) -> None:
         self._shell: psutil.Process | None = None
@@ -33,7 +33,7 @@ class JobProcesses:
 
     @contextmanager
     def holding_shell(self) -> Iterator[None]:
-        """nsys leaves with the shell, and a process that exits later looks for it for seconds."""
+        """Pauses the shell. nsys leaves with it, and later exits look for nsys for seconds."""
         shell = [self._shell] if self._shell else []
         send(shell, SIGSTOP)
         try:
@@ -42,14 +42,14 @@ class JobProcesses:
             send(shell, SIGCONT)
 
     def note_descendants(self) -> None:
-        """A process that renames itself loses the plan from its visible environment."""
+        """Remembers the process tree: one that renames itself hides the plan in its environment."""
         with suppress(psutil.Error):
             self._around.update(self._root.children(recursive=True))
         with suppress(psutil.Error):
             self._job.update(self._shell.children(recursive=True) if self._shell else [])
 
     def running(self, *, with_profiler: bool = False) -> list[psutil.Process]:
-        """The oldest first, so that a parent comes before its children."""
+        """The living processes, the oldest first, so that a parent comes before its children."""
         self.note_descendants()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -64,7 +64,7 @@ class JobProcesses:
         )
 
     def launchers(self, trainers: Collection[int]) -> list[psutil.Process]:
-        """Those that wait for the training to end, and might then take it for finished."""
+        """The processes that wait for the training to end, and might take it for finished."""
         running = self.running()
         workers = [p for p in running if p.pid in trainers]
         # A data loader's workers are forks of the process that trains.
@@ -73,7 +73,7 @@ class JobProcesses:
         return [p for p in running if p.pid in above and p.pid not in trainers]
 
     def work_done(self) -> float:
-        """Grows while any process works: seconds of CPU time plus megabytes written."""
+        """A measure of the job's work: seconds of CPU time plus megabytes written."""
         work = 0.0
         for process in self.running(with_profiler=True):
             with suppress(psutil.Error, AttributeError, ValueError):  # not every kernel counts I/O
@@ -93,7 +93,7 @@ class JobProcesses:
 
 
 def ancestors(process: psutil.Process) -> list[psutil.Process]:
-    """The nearest first."""
+    """A process's ancestors, the nearest first."""
     with suppress(psutil.Error):
         return process.parents()
     return []

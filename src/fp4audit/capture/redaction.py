@@ -59,7 +59,7 @@ _SHORTEST_KNOWN = 6
 
 
 def without_paths(text: str, command: Iterable[str] = (), secrets: Iterable[str] = ()) -> str:
-    """Without secrets too: these, those that show as such, the environment's and the command's."""
+    """Removes folders and secrets: these, those that show as such, and the known ones."""
     return _FOLDERS.sub("", without_secrets(text, {*known_secrets(command), *secrets}))
 
 
@@ -74,7 +74,7 @@ def shareable_command(command: list[str]) -> str:
 
 
 def known_secrets(command: Iterable[str] = ()) -> set[str]:
-    """Those of the environment and of this command, which are hidden wherever they stand."""
+    """The secrets of the environment and of this command, to hide wherever they stand."""
     text = " ".join(_secrets_quoted(list(command)))
     found = [_bare(text[start:end]) for start, end in secret_spans(text)]
     found += [re.split(r"[ :]", secret)[-1] for secret in found]
@@ -129,7 +129,7 @@ def _names_with_a_stem(text: str) -> Iterator[re.Match[str]]:
 
 
 def _further_values(text: str, flag: str, start: int) -> Iterator[Span]:
-    """Those after a flag's first. Unless its name is a plural, they must look like keys."""
+    """The values after a flag's first. Unless its name is a plural, they must look like keys."""
     takes_many = re.search(r"(?i)[^s]s$", flag) and secrecy_of(flag) is Secrecy.CERTAIN
     while further := _FURTHER_VALUE.match(text, start):
         if not (takes_many or _LOOKS_LIKE_A_KEY.fullmatch(_bare(further["value"]))):

@@ -47,7 +47,7 @@ def _rehearse(
     protection: Protection | None,
 ) -> list[Path]:
     def run(rank: int) -> tuple[Path, Ending, Progress]:
-        """After any rank that it needs a value from. That one runs once, and is not judged."""
+        """Runs a rank, after any that it needs a value from. That one runs once, unjudged."""
         while True:
             folder = tempfile.mkdtemp(dir=scratch)
             Path(scratch, str(rank)).write_bytes(b"")

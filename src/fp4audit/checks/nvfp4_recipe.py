@@ -63,7 +63,7 @@ def check(case: Case) -> Results:
 
 
 def _follows_a_recipe(case: Case, gemm: Gemm) -> bool:
-    """The job's own casts and custom quantizers follow none, whatever else is in force."""
+    """Whether a recipe made a GEMM's operands, and not the job's own casts or quantizers."""
     if gemm.backend == "te":
         return gemm.recipe != "CustomRecipe"
     layer = case.intent.layer_of(gemm)

@@ -93,7 +93,7 @@ def _cause(case: Case, slow: int, others: list[int], lost_us: float) -> tuple[st
 
 
 def _lower_clock(audit: Audit, slow: int, others: set[int]) -> str:
-    """Any busy GPU is at its power cap, so that explains nothing by itself."""
+    """Words a slow rank's clock, if it is below its peers'. A power cap alone explains nothing."""
     samples = [s for s in audit.samples if s.phase == "measured"]
     own, usual = (
         median([s.sm_mhz for s in samples if s.rank in ranks and s.sm_mhz] or [0])

@@ -55,7 +55,7 @@ def check(case: Case) -> Results:
 
 
 def _ignores_its_wgrad_setting(gemm: Gemm, layer: Layer | None) -> bool:
-    """Transformer Engine has no way to keep Wgrad alone high, whatever a framework declares."""
+    """Whether Wgrad alone was declared high, which Transformer Engine has no way to do."""
     is_declared = layer is not None and layer.declared_passes == gemm.pass_ == "wgrad"
     return is_declared and gemm.backend == "te"
 

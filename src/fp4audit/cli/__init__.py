@@ -59,7 +59,7 @@ class _Commands(click.Group):
 
 @contextmanager
 def _ending_as_by_ctrl_c() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the command, which removes its temporary files."""
+    """Lets SIGTERM and SIGHUP unwind the command, which removes its temporary files."""
     has_received = False
 
     def interrupt(_number: int, _frame: object) -> None:

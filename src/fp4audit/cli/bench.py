@@ -49,14 +49,6 @@ _SIZES = {
 }
 
 
-class _EitherSpelling(click.Command):
-    """Also takes --hidden_size and the like, as NVIDIA's script spells them."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.token_normalize_func = lambda name: name.replace("_", "-")
-        return super().parse_args(ctx, args)
-
-
 def _count_option(
     name: str, help_text: str, most: int = limits.BENCH_SIZE, **more: Any
 ) -> Callable[[Command], Command]:
@@ -68,7 +60,8 @@ def _count_option(
     return click.option(f"--{name}", type=count, metavar="N", help=help_text, **more)
 
 
-@click.command(cls=_EitherSpelling)
+# It also takes --hidden_size and the like, as NVIDIA's script spells them.
+@click.command(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
 @click.argument("source", required=False, type=click.Path(path_type=Path))
 @together(*starmap(_count_option, _SIZES.items()))
 @click.option("--gated-mlp/--no-gated-mlp", default=None, help="Gate and up are one GEMM.")

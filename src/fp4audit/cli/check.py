@@ -29,7 +29,7 @@ _steps_option = partial(click.option, type=click.IntRange(1, limits.STEPS), show
 
 class _Check(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A mistyped option fails the check too, so no earlier result may stay."""
+        """Clears earlier results if an option is mistyped, since that fails the check too."""
         try:
             return super().parse_args(ctx, list(args))
         except click.UsageError:
@@ -95,9 +95,9 @@ def check(
 
     The job runs unmodified, but nothing that it writes lasts. Its output goes to standard error.
     """
-    from fp4audit.attribution.from_run import audit_runs
     from fp4audit.capture.rehearsal import capture_all
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
 
     judging = Judging(**options)
     keeper = Keeper(judging, list(command), keep_trace)
@@ -122,7 +122,7 @@ def check(
             protected=not keep_writes,
         )
         runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options)
-        audit = audit_runs(runs, Classifier(settings.kernels))
+        audit = load_job(runs, Classifier(settings.kernels))
         if audit.run.profiler:
             keeper.keep(audit, folder, runs, steps)
     judging.conclude(audit, settings)

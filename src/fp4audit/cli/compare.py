@@ -38,9 +38,9 @@ def compare(
 
     BASE and CANDIDATE are audit files, or folders that hold the audits of one job's nodes.
     """
-    from fp4audit.attribution.inputs import load_job
     from fp4audit.compare import comparison
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
     from fp4audit.policy.loading import load_settings
 
     reports = Outputs(_VIEWS, format_name, outputs)

@@ -82,8 +82,8 @@ def _show(results: "list[Result]") -> None:
 
 
 def _pack(folder: Path, target: Path, is_proven: bool) -> None:
-    """A folder that cannot be written changes no result. A bad run destroys no earlier one."""
-    from fp4audit import scrub
+    """Packs the run if it can, and sets an earlier archive aside unless this run is proven."""
+    from fp4audit.loading import scrub
 
     earlier = Earlier()
     try:

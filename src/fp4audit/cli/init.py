@@ -40,9 +40,9 @@ def init(
     A layer that fell back is written as it was requested, so the gate fails until it is mended
     or waived. No file is ever replaced.
     """
-    from fp4audit.attribution.inputs import load_job
     from fp4audit.checks import RULES
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
     from fp4audit.policy.loading import settings_from
     from fp4audit.policy.table import Table
     from fp4audit.render.policy_draft import departures, draft

@@ -33,7 +33,7 @@ class Keeper:
         self.stem = f"{socket.gethostname()}-rank"
 
     def set_earlier_audits_aside(self, inputs: Iterable[Path]) -> None:
-        """Before all else, so that none is taken for the audit of a check that fails."""
+        """Moves earlier audits away, so that none is taken for that of a check that fails."""
         if not self._judging.save:
             return
         paths = [path := self._judging.save_path(self.stem)]
@@ -48,7 +48,7 @@ class Keeper:
                     self._earlier.set_aside(log)
 
     def set_earlier_runs_aside(self) -> None:
-        """Once the options are accepted, those that this check is to replace."""
+        """Moves away the runs that this check is to replace, once its options are accepted."""
         if self._judging.share:
             self._earlier.set_aside(self._judging.share)
         if self._keep_trace:
@@ -59,8 +59,8 @@ class Keeper:
         self._earlier.tell()
 
     def keep(self, audit: "Audit", folder: Path, runs: list[Path], steps: int) -> None:
-        """Only a run that measured all of its `steps` makes up for the files of an earlier one."""
-        from fp4audit import scrub
+        """Saves the audit, log and run. Earlier ones go only if all `steps` were measured."""
+        from fp4audit.loading import scrub
 
         if not (path := self._save(audit)):
             return
@@ -84,7 +84,7 @@ class Keeper:
                 self._earlier.delete(replaced)
 
     def _save(self, audit: "Audit") -> Path | None:
-        """Anywhere, if need be. A run that is lost would have to be paid for again."""
+        """Saves the audit, anywhere if need be: a lost run would have to be paid for again."""
         from fp4audit.audit import store
 
         meant = (each.number for each in audit.rehearsal if each.meant)
@@ -103,8 +103,8 @@ class Keeper:
 
     def _rejoin_rehearsals(self, audit: "Audit", saved: Path) -> set[Path]:
         """Bring back this job's rehearsals of other ranks. Returns the files to stay set aside."""
-        from fp4audit.attribution.same_job import Origin, other_jobs
         from fp4audit.audit import store
+        from fp4audit.loading.same_job import Origin, other_jobs
 
         held: set[Path] = set()
         if not (audit.rehearsal and self._judging.saves_in_folder):

@@ -22,7 +22,7 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 
 def _remember_format(context: click.Context, _parameter: click.Parameter, value: str) -> str:
-    """The error handler answers in JSON if JSON was asked for."""
+    """Notes the format, so that the error handler answers in JSON if JSON was asked for."""
     context.meta["format"] = value
     return value
 

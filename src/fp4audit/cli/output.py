@@ -49,7 +49,7 @@ class Outputs:
         ]
 
     def remove_earlier_verdicts(self, inputs: Iterable[Path]) -> None:
-        """Before all else, so that none is taken for the verdict of a command that fails."""
+        """Deletes earlier reports, so that none is taken for that of a command that fails."""
         in_use = destinations.files_in_use(inputs)
         for path in filter(destinations.is_report, self.paths):
             if destinations.identity(path) in in_use or not os.access(path, os.W_OK):
@@ -60,7 +60,7 @@ class Outputs:
                 path.write_bytes(b"")
 
     def show(self, result: object) -> None:
-        """A file that cannot be written costs none of the others."""
+        """Writes every output. A file that cannot be written costs none of the others."""
         failures = []
         for path in self.paths:
             try:

@@ -64,10 +64,10 @@ def preview(
 
     -o writes the choice too: .toml for `check --config`, .yaml for Megatron, .fqns for torchtitan.
     """
-    from fp4audit.attribution.from_run import audit_runs
     from fp4audit.audit import store
     from fp4audit.capture.rehearsal import capture_all
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
     from fp4audit.preview.choice import choose
     from fp4audit.preview.survey import survey_of
     from fp4audit.verdict.judge import EXIT_CODES
@@ -91,7 +91,7 @@ def preview(
         with scratch_folder() as folder:
             plan = Plan(str(folder), "none", step_on=step_on, protected=not keep_writes)
             runs = capture_all(job, replace(plan, preview=recipe or "nvfp4"), None, timeout, None)
-            audit = audit_runs(runs, Classifier())
+            audit = load_job(runs, Classifier())
     result = choose(survey_of(audit), keep / 100)
     if save and not result.survey.ranked and save.exists():
         say(f"no layer was judged, so {save} stays as it was")
@@ -116,7 +116,7 @@ def _require_preview(name: str, previewed: str | None, asked: str | None) -> Non
 
 
 def _is_choice(path: Path) -> bool:
-    """Jobs keep their own settings under these suffixes, and need not name them in the command."""
+    """Whether `preview` wrote this file. Jobs keep their own settings under these suffixes too."""
     from fp4audit.preview.results import WRITTEN_BY
 
     return WRITTEN_BY.encode() in head_of(path)

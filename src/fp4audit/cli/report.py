@@ -23,10 +23,10 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     PyTorch profiler traces, tables of `nsys stats` and torch.profiler, and cuBLASLt and Transformer
     Engine logs, plain or compressed.
     """
-    from fp4audit.attribution.inputs import load_job
     from fp4audit.audit import store
     from fp4audit.cli.progress import ProgressLine
     from fp4audit.kernels.classifier import Classifier
+    from fp4audit.loading.inputs import load_job
 
     # A large job has millions of rows and no cycles, which the collector would walk over and over.
     gc.disable()
@@ -41,7 +41,7 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     with ProgressLine() as progress:
         audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
     if judging.share:  # first, since it may still refuse
-        from fp4audit import scrub
+        from fp4audit.loading import scrub
 
         scrub.pack(paths, judging.share)
     if judging.save:

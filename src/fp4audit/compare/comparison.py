@@ -31,7 +31,7 @@ def compare(
     settings: Settings,
     max_slowdown: float | None = None,
 ) -> Comparison:
-    """Each audit comes with the name that it goes by."""
+    """Compares two audits, each given with the name that it goes by."""
     base, candidate, phase = views(base_audit, candidate_audit)
     other_shapes = _differing_shapes(base, candidate)
     unequal = work.differences(base, candidate)
@@ -117,7 +117,7 @@ def _unequal(differences: list[str]) -> str:
 
 
 def _partial_views(base: View, candidate: View, settings: Settings) -> Iterator[Gap]:
-    """A rank that was not recorded may do other work, and a rehearsed one times only itself."""
+    """Names missing ranks: one may do other work, and a rehearsed one times only itself."""
     old, new = ({rank.rank for rank in run.audit.ranks} for run in (base, candidate))
     if base.audit.rehearsal and candidate.audit.rehearsal and old != new:
         message = f"The rehearsals are of other ranks: {spans(old)} against {spans(new)}."

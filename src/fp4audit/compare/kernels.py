@@ -12,7 +12,7 @@ _LEAST_CHANGE, _LEAST_STEP_SHARE = 0.15, 0.003
 
 
 def kernel_changes(base: View, candidate: View) -> list[KernelChange]:
-    """The largest change first."""
+    """Finds the kernels whose time changed, the largest change first."""
     if not all(run.step_us and run.rank.steps and run.rank.busy_us for run in (base, candidate)):
         return []
     before, after = _times(base), _times(candidate)

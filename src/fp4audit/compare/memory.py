@@ -74,7 +74,7 @@ def _add_layer(held: _Held, layer: Layer, passes: dict[str, Gemm], has_any_layou
     elements = fprop.groups * fprop.k * fprop.n
     is_per_tensor = fprop.executed == "fp8" and fprop.scaling != "block"
     has_transpose = _bytes(dgrad) > 0 and not (is_per_tensor and has_any_layout)
-    quantized = elements * _bytes(fprop) * (1 + has_transpose)
+    quantized = elements * _bytes(fprop) * (2 if has_transpose else 1)
     is_primary = layer.quantized_weight and quantized > 0
     held.weights += quantized if is_primary else elements * _HIGH_BYTES
     held.gradients += elements * _HIGH_BYTES if wgrad else 0
@@ -88,7 +88,7 @@ def _add_layer(held: _Held, layer: Layer, passes: dict[str, Gemm], has_any_layou
 
 
 def _bytes(gemm: Gemm | None) -> float:
-    """Of a quantized element that is kept for this GEMM. Only Transformer Engine is known to."""
+    """The bytes of a quantized element that Transformer Engine keeps for this GEMM, or 0."""
     if gemm is None or gemm.backend != "te" or not is_low(gemm.executed):
         return 0.0
     return 1 + _BLOCK_SCALE_BYTES if gemm.scaling == "block" else _BYTES[gemm.executed]

@@ -8,7 +8,7 @@ from fp4audit.verdict.coverage import percent
 
 
 def by_step(audit: Audit, figure: str) -> dict[int, float]:
-    """Of the first rank that has it. With pipeline parallelism only the last stage has a loss."""
+    """A figure by step, of the first rank that has it. In a pipeline only the last has a loss."""
     known = [step for step in audit.steps if getattr(step, figure) is not None]
     rank = min((step.rank for step in known), default=None)
     return {step.step: getattr(step, figure) for step in known if step.rank == rank}

@@ -9,7 +9,7 @@ from fp4audit.verdict.judge import Judgement
 
 @dataclass(frozen=True)
 class PassError:
-    """Over a run's quantized layers."""
+    """The errors of one pass, over a run's quantized layers."""
 
     median: float
     worst: float
@@ -99,7 +99,7 @@ class Peak:
 
 @dataclass(frozen=True)
 class Memory:
-    """Savings are positive where the candidate needs less."""
+    """Two runs' memory. Savings are positive where the candidate needs less."""
 
     peaks: tuple[Peak, ...]
     weights_saved_bytes: int | None  # predicted from the formats; None if it cannot be

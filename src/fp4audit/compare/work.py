@@ -24,7 +24,7 @@ _CLOCKS_SHARE = 0.15
 
 
 class _Work(NamedTuple):
-    """Of the linear layers of some ranks, in one step."""
+    """What the linear layers of some ranks do in one step."""
 
     flops: float
     expert_flops: float  # a part of `flops`

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from fp4audit.audit.model import Audit
+from fp4audit.audit.model import OPERANDS, Audit
 from fp4audit.checks import RULES, precision_fallback
 from fp4audit.doctor.results import OK, UNPROVEN, WRONG, Facts, Result
 from fp4audit.patterns import Pattern
@@ -19,10 +19,9 @@ from fp4audit.verdict.numbers import describe
 from fp4audit.wording import count, short_kernel, some
 
 _FP8_RECIPES = ("delayed", "current", "block")
-_PASSES = {"fprop", "dgrad", "wgrad"}
 
 
-class Layer(NamedTuple):
+class KnownLayer(NamedTuple):
     name: str
     recipe: str
     form: str
@@ -30,7 +29,7 @@ class Layer(NamedTuple):
     runs: str
 
     @classmethod
-    def named(cls, name: str) -> "Layer":
+    def named(cls, name: str) -> "KnownLayer":
         recipe, _, rest = name.partition(".")
         form, _, runs = rest.partition(".in_")
         asked, runs = ("fp8" if each in _FP8_RECIPES else each for each in (recipe, runs))
@@ -43,9 +42,9 @@ class Layer(NamedTuple):
 
 class Verdicts:
     def __init__(self, audit: Audit, facts: Facts, settings: Settings) -> None:
-        """Of `settings`, only the kernel signatures count."""
+        """Judges the audit twice. Of `settings`, only the kernel signatures count."""
         self._audit, self._errors = audit, facts.layers
-        self._layers = [Layer.named(name) for name in facts.layers]
+        self._layers = [KnownLayer.named(name) for name in facts.layers]
         self._settings = Settings(kernels=settings.kernels)
         self._healthy = self._judged(lambda layer: layer.runs)
         self._faulty = self._judged(lambda layer: layer.asked)
@@ -65,7 +64,7 @@ class Verdicts:
             yield Result("capture", UNPROVEN, f"{gap.message} {gap.fix or ''}")
 
     def numbers(self) -> Iterator[Result]:
-        """Each recipe's dense layer must be judged. A graph's replay cannot be looked into."""
+        """Checks the numbers of each recipe's dense layer. A graph's replay cannot be seen."""
         judged, is_wrong = self._healthy.diagnosis.judged, self._healthy.diagnosis.is_wrong
         wanted = {x.name for x in self._layers if x.form == "dense" and is_low(x.runs)}
         if wrong := next(filter(is_wrong, judged), None):
@@ -75,7 +74,7 @@ class Verdicts:
         elif judged:
             yield Result("numbers", OK, f"{count(len(judged), 'GEMM')} match their recipes")
 
-    def _judged(self, precision: Callable[[Layer], str]) -> Report:
+    def _judged(self, precision: Callable[[KnownLayer], str]) -> Report:
         seen = {layer.module for layer in self._audit.layers}
         entries = [
             Expectation((Pattern.parse(layer.name),), (), "doctor", precision(layer))
@@ -84,14 +83,14 @@ class Verdicts:
         ]
         return judge(self._audit, replace(self._settings, precision_map=entries), RULES)
 
-    def _faults(self, layer: Layer) -> Iterator[tuple[str, str]]:
+    def _faults(self, layer: KnownLayer) -> Iterator[tuple[str, str]]:
         name = layer.name
         gemms = [gemm for gemm in self._audit.gemms if gemm.module == name and gemm.kernel]
         if self._errors[name]:
             yield UNPROVEN, f"{name} failed to run: {self._errors[name]}"
         elif misread := [gemm for gemm in gemms if gemm.executed not in (UNKNOWN, layer.runs)]:
             yield WRONG, f"read as {misread[0].executed} in {name}: {misread[0].kernel}"
-        elif {gemm.pass_ for gemm in gemms} != _PASSES:
+        elif {gemm.pass_ for gemm in gemms} != OPERANDS.keys():
             yield UNPROVEN, f"the kernels of {name} were not captured"
         else:
             yield from ((WRONG, each) for each in self._wrong_verdicts(layer))
@@ -100,7 +99,7 @@ class Verdicts:
                     advice = "add its signature to fp4audit.toml"
                     yield UNPROVEN, f"{gemm.kernel} is not recognised; {advice}"
 
-    def _wrong_verdicts(self, layer: Layer) -> Iterator[str]:
+    def _wrong_verdicts(self, layer: KnownLayer) -> Iterator[str]:
         for finding in (self._healthy if layer.is_faulty else self._faulty).findings:
             if finding.severity == "error" and layer.name in finding.where.modules:
                 yield f"{layer.name} should pass, but {finding.rule} says: {finding.message}"
@@ -110,10 +109,10 @@ class Verdicts:
             if finding.rule == precision_fallback.RULE and layer.name in finding.where.modules
             for pass_ in finding.where.passes
         }
-        if layer.is_faulty and (blamed != _PASSES or self._faulty.verdict != "fail"):
+        if layer.is_faulty and (blamed != OPERANDS.keys() or self._faulty.verdict != "fail"):
             yield f"the fallback of {layer.name} did not fail the audit in every pass"
 
-    def _proof(self, layers: list[Layer]) -> str:
+    def _proof(self, layers: list[KnownLayer]) -> str:
         sound = {layer.name: layer.form for layer in layers if not layer.is_faulty}
         kernels = (short_kernel(g.kernel) for g in self._audit.gemms if g.module in sound)
         proof = f"recognised as {layers[0].asked.upper()} ({', '.join(sound.values())})"

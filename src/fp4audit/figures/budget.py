@@ -21,7 +21,7 @@ class KernelTime(NamedTuple):
 
 
 def kernel_times(audit: Audit, rank_number: int) -> list[KernelTime]:
-    """The longest first; of the whole trace where it has no steps.
+    """Each kernel's time in a step, or in a trace without steps, the longest first.
 
     Communication counts only while nothing else runs. Other kernels that overlap, and all of an
     audit without exposed times, share the GPU's busy time in proportion.

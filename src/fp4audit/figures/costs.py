@@ -57,7 +57,7 @@ def by_layer(gemms: Iterable[Gemm]) -> Iterator[LayerGemms]:
 
 
 def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Iterator[LayerCost]:
-    """Of the ranks in `steps`. A large job has a million GEMMs, hence the plain loop."""
+    """Sums each layer of the ranks in `steps`, in a plain loop: a job may have a million GEMMs."""
     for rank, module, gemms in layers:
         low, gemm_us, quantize_us, bf16_us, peak_us, measured = [], 0.0, 0.0, 0.0, 0.0, True
         for gemm in gemms:

@@ -12,7 +12,7 @@ _REALISED_SPEEDUP = 0.8
 def fallback_cost(
     audit: Audit, gemms: list[Gemm], requested: str, timed: dict[int, int]
 ) -> str | None:
-    """Of these GEMMs on their first rank. `timed` holds each steady rank's steps."""
+    """Words what these GEMMs cost on their first rank. `timed` holds each steady rank's steps."""
     rank = gemms[0].rank
     step = step_times(audit, "measured").get(rank)
     steps = timed.get(rank)
@@ -25,7 +25,7 @@ def fallback_cost(
 
 
 def lost_time(audit: Audit, gemms: list[Gemm], requested: str, steps: int) -> tuple[float, str]:
-    """In one step of their first rank, and whether that is measured or estimated."""
+    """The time lost in a step of their first rank, and whether that is measured or estimated."""
     rank = gemms[0].rank
     # A layer of the same shape that did run as requested shows what this one would take.
     peers = {

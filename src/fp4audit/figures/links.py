@@ -13,7 +13,7 @@ _BYTES_PER_US_IN_A_GB_PER_S = 1e3
 
 @dataclass(frozen=True)
 class Links:
-    """Speeds are one GPU's, in GB/s each way."""
+    """One GPU's link speeds, in GB/s each way."""
 
     nvlink: float
     network: float
@@ -42,7 +42,7 @@ class Load(NamedTuple):
     network: float
 
     def least_us(self, links: Links) -> dict[str, float]:
-        """Both work at once, so the longer one counts."""
+        """The time that each link needs. Both work at once, so the longer one counts."""
         return {
             "NVLink": self.nvlink / links.nvlink / _BYTES_PER_US_IN_A_GB_PER_S,
             "the network": self.network / links.network / _BYTES_PER_US_IN_A_GB_PER_S,
@@ -50,7 +50,7 @@ class Load(NamedTuple):
 
 
 def load_of(rows: Iterable[Collective], domain: float) -> Load:
-    """Of one rank. What it sends and what it receives travel side by side."""
+    """Sums up one rank's traffic. What it sends and what it receives travel side by side."""
     sent, received = [0.0, 0.0], [0.0, 0.0]
     for row in rows:
         if row.group_size:
@@ -63,7 +63,7 @@ def load_of(rows: Iterable[Collective], domain: float) -> Load:
 
 
 def _shares(row: Collective, ranks: int, domain: float) -> tuple[float, float]:
-    """Of the whole tensor, over NVLink and over the network."""
+    """The shares of the whole tensor that go over NVLink and over the network."""
     near = min(ranks, math.ceil(domain / (row.group_stride or 1)))  # of the group, in one domain
     far = 1 - near / ranks
     if row.op in ("send", "recv"):

@@ -66,7 +66,7 @@ class Pace:
         return Range.around(share, min(share, idle_share))
 
     def changed(self, kernels_us: Range, launches_us: Range) -> Range:
-        """Where the host sets the pace only launches count, and elsewhere only kernels do."""
+        """The step after a change. At the host's pace only launches count, elsewhere kernels."""
 
         def step_us(kernels: float, launches: float, share: float) -> float:
             paced = self.step_us + (1 - share) * kernels + share * launches

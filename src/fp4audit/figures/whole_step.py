@@ -25,7 +25,7 @@ _QUANTIZED_TRAFFIC = ("weights", "activations", "expert tokens")
 
 @dataclass(frozen=True)
 class WholeStep:
-    """Times are microseconds in one step of `rank`."""
+    """One step of `rank` beside its estimate in BF16. Times are microseconds."""
 
     rank: Rank
     pace: Pace
@@ -127,7 +127,7 @@ def _widened(row: Collective) -> Range:
 
 
 def _cast_idle_share(rank: Rank, kernels: list[KernelTime]) -> float:
-    """Older audits did not keep it. A cast comes with less Python than the mean launch does."""
+    """The share of idle time before casts. For older audits it is guessed from the launches."""
     if rank.cast_idle_share is not None:
         return rank.cast_idle_share
     casts = sum(each.kernel.calls for each in kernels if each.role == "quantization")

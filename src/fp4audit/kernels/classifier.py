@@ -30,7 +30,7 @@ _NARROW = {"fp4", "fp6", "fp8"}
 
 @dataclass(frozen=True)
 class KernelClass:
-    """A precision, and a scaling where the name shows one, belong to role "gemm" only."""
+    """What a kernel's name says. Only role "gemm" has a precision and a scaling."""
 
     role: str
     precision: str | None = None
@@ -41,7 +41,7 @@ class KernelClass:
 
     @property
     def is_gemm(self) -> bool:
-        """An epilogue has the role of a GEMM, but multiplies nothing."""
+        """Whether it multiplies. An epilogue has the role of a GEMM, but does not."""
         return self.role == "gemm" and "epilogue" not in self.tags
 
 

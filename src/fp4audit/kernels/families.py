@@ -13,7 +13,7 @@ _ADAPTORS = re.compile(r"(?:[AB]?Unary|Binary)Functor")
 
 
 def kernel_family(name: str) -> str:
-    """Without namespaces, types, and the serial number that Inductor gives."""
+    """Names a kernel without namespaces, types, and the serial number that Inductor gives."""
     function = function_name(name).rpartition("::")[2]
     if function.startswith("triton_"):
         return re.sub(r"_\d+$", "", function)

@@ -31,7 +31,7 @@ def layers_at_the_ends(audit: Audit, start_share: float, tail_share: float) -> s
 
 
 def missing_ranks(audit: Audit) -> set[int]:
-    """In a rehearsal, one rank speaks for its whole pipeline stage."""
+    """The ranks that did not report. In a rehearsal, one speaks for its whole pipeline stage."""
     present = {rank.rank for rank in audit.ranks}
     if not audit.rehearsal:
         return set(range(audit.run.world_size or 0)) - present

@@ -44,7 +44,7 @@ def exemption(layer: Layer, is_last: bool) -> str | None:
 
 
 def has_few_rows(gemm: Gemm, most_tokens: int) -> bool:
-    """Beside the rest of its job, as a layer that sees one row for each image. No expert is."""
+    """Whether a layer, and no expert, sees few rows beside its job, as one for each image."""
     limits, tokens = load_rules("layers")["rows"], gemm.forward_shape[0]
     if not tokens or tokens > limits["most"] or tokens * limits["narrowing"] > most_tokens:
         return False

@@ -120,7 +120,7 @@ def _read_toml(path: Path) -> dict[str, object]:
 
 
 def _require_modest(path: Path, text: str) -> None:
-    """The parser's memory grows with the square of a key's parts, and by a kilobyte a table."""
+    """Refuses huge TOML: the parser's memory grows with the square of a key's parts."""
     bare = _STRING_OR_COMMENT.sub("_", text)
     parts = 1 + max(run.count(".") for run in re.split(r"[^\w. \t-]+", bare))
     longest = max(map(len, re.findall(r"[\w-]+", bare)), default=0)

@@ -58,7 +58,7 @@ def high_in_blocks(gemms: list[Gemm], is_high: Callable[[Gemm], bool]) -> dict[s
 
 
 def _unnamed_routers(found: dict[str, float], labels: dict[str, _Label]) -> set[str]:
-    """A router without a name of its own is a sliver of the work, in block after block."""
+    """Finds routers without a name of their own: a sliver of the work, in block after block."""
     work: dict[str, float] = defaultdict(float)
     for name, label in labels.items():
         work[_block_of(name)] += label.share

@@ -34,7 +34,7 @@ def load_settings(
 
 
 def settings_from(file: Table, **flags: object) -> Settings:
-    """A flag that is None is not given."""
+    """Builds settings from a preset, a file and the flags that are not None."""
     given = Table({key: value for key, value in flags.items() if value is not None}, "the options")
     in_file = file.choice("preset", presets())
     name = given.choice("preset", presets()) or in_file or "default"

@@ -43,7 +43,7 @@ def misnamed_files(folder: Path) -> Iterator[Path]:
 
 
 def misplaced_keys(table: dict[str, object], *above: str) -> Iterator[tuple[str, str]]:
-    """Each as it is written in a pyproject.toml, and as it was meant."""
+    """Finds our keys in the wrong place of a pyproject.toml, each as written and as meant."""
     for key, value in table.items():
         place = (*above, key)
         if place == ("tool", _NAME):
@@ -59,7 +59,7 @@ def misplaced_keys(table: dict[str, object], *above: str) -> Iterator[tuple[str,
 
 
 def _looks_like_ours(key: str, value: object, is_high: bool) -> bool:
-    """Other tools have keys such as `allow` and `precision` too."""
+    """Whether a key's value is of our kind. Other tools have `allow` and `precision` too."""
     if key == "expect":
         return str(value).lower() in BITS
     if key == "rules":
@@ -69,7 +69,7 @@ def _looks_like_ours(key: str, value: object, is_high: bool) -> bool:
 
 
 def _is_near(word: str) -> bool:
-    """A misspelling. A longer name, such as fp4audit-ci, is another file's or a plugin's."""
+    """Whether a word misspells our name. A longer one, such as fp4audit-ci, is another's."""
     letters = re.sub(r"[\W_]", "", word.lower())
     if letters.startswith(_NAME):
         return letters in (_NAME, f"{_NAME}s", f"{_NAME}config")

@@ -10,7 +10,7 @@ GROUP = "fp4audit.checks"
 
 
 def load_plugins() -> tuple[Plugin, ...]:
-    """One that cannot be loaded is an error: skipping it would open the gate that it keeps."""
+    """Loads every plugin. One that fails is an error: skipping it would open its gate."""
     plugins: list[Plugin] = []
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         plugins.append(_load(entry, taken=Settings(plugins=plugins).rule_names))

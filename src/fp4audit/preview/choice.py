@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fp4audit.preview.results import Preview, Row, Survey
+from fp4audit.preview.results import Preview, PreviewedLayer, Survey
 
 # So that a quarter of the work buys one of four equal layers.
 _ROUNDING = 1e-9
@@ -11,13 +11,15 @@ _ROUNDING = 1e-9
 
 def choose(survey: Survey, budget: float) -> Preview:
     # Megatron cannot tell apart the layers that have one name in different pipeline stages.
-    tied: dict[str, list[Row]] = defaultdict(list)
+    tied: dict[str, list[PreviewedLayer]] = defaultdict(list)
     for row in survey.candidates:
         tied[row.path_in_stage].append(row)
     units = [unit for unit in tied.values() if survey.impact_share(*unit)]
 
-    def filled(order: Iterable[list[Row]], *, skipping: bool = True) -> list[Row]:
-        chosen: set[Row] = set()
+    def filled(
+        order: Iterable[list[PreviewedLayer]], *, skipping: bool = True
+    ) -> list[PreviewedLayer]:
+        chosen: set[PreviewedLayer] = set()
         left = budget + _ROUNDING
         for unit in order:
             if (work := survey.work_share(*unit)) <= left:

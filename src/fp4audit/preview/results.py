@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fp4audit.audit.model import Gap
+from fp4audit.audit.model import OPERANDS, Gap
 
-PASSES = ("fprop", "dgrad", "wgrad")
+PASSES = tuple(OPERANDS)
 WRITTEN_BY = "Written by `fp4audit preview`"
 LIMITS = (
     "Impact is the damage to the forward pass at today's weights, estimated from one step. "
@@ -14,7 +14,7 @@ LIMITS = (
 
 
 @dataclass(eq=False)
-class Row:
+class PreviewedLayer:
     """A linear layer, over all ranks that hold a part or a copy of it."""
 
     module: str
@@ -36,7 +36,7 @@ class Survey:
     recipe: str
     command: str
     device: str | None
-    rows: list[Row]  # in the model's order
+    rows: list[PreviewedLayer]  # in the model's order
     is_in_nats: bool  # impact is a KL divergence; otherwise only its ratios have a meaning
     is_fresh: bool
     tokens: int  # the most that any dense layer was judged on
@@ -45,12 +45,12 @@ class Survey:
     notes: list[str]
 
     @cached_property
-    def candidates(self) -> list[Row]:
+    def candidates(self) -> list[PreviewedLayer]:
         """The layers that the recipe would quantize."""
         return [row for row in self.rows if not row.by_design]
 
     @cached_property
-    def ranked(self) -> list[Row]:
+    def ranked(self) -> list[PreviewedLayer]:
         judged = (row for row in self.candidates if row.impact is not None)
         return sorted(judged, key=lambda row: -(row.impact or 0))
 
@@ -62,10 +62,10 @@ class Survey:
     def flops(self) -> int:
         return sum(row.flops for row in self.candidates)
 
-    def impact_share(self, *rows: Row) -> float:
+    def impact_share(self, *rows: PreviewedLayer) -> float:
         return sum(row.impact or 0 for row in rows) / (self.impact or 1)
 
-    def work_share(self, *rows: Row) -> float:
+    def work_share(self, *rows: PreviewedLayer) -> float:
         return sum(row.flops for row in rows) / (self.flops or 1)
 
 
@@ -73,11 +73,11 @@ class Survey:
 class Preview:
     survey: Survey
     budget: float  # a share of the candidates' GEMM work
-    kept: list[Row]  # in the model's order
-    last: list[Row]  # what the same budget buys at the model's end
+    kept: list[PreviewedLayer]  # in the model's order
+    last: list[PreviewedLayer]  # what the same budget buys at the model's end
 
     @cached_property
-    def high(self) -> set[Row]:
+    def high(self) -> set[PreviewedLayer]:
         return {*self.kept, *(row for row in self.survey.rows if row.by_design)}
 
     @property

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Layer, Previewed
 from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, exemption, has_few_rows
-from fp4audit.preview.results import PASSES, Row
+from fp4audit.preview.results import PASSES, PreviewedLayer
 from fp4audit.wording import split_index
 
 
-class Part(NamedTuple):
+class LayerOnRank(NamedTuple):
     """A layer on one rank."""
 
     layer: Layer
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     is_grouped: bool
 
 
-def parts_of(audit: Audit) -> Iterator[Part]:
+def parts_of(audit: Audit) -> Iterator[LayerOnRank]:
     layers = {(layer.rank, layer.module): layer for layer in audit.layers if layer.kind == "linear"}
     for rank in audit.ranks:
         own = [x for x in audit.previews if x.rank == rank.rank and (x.rank, x.module) in layers]
@@ -33,10 +33,10 @@ def parts_of(audit: Audit) -> Iterator[Part]:
             reason = FORWARD_ONLY if seen.forward_only else exemption(layer, seen is own[-1])
             if not reason and has_few_rows(gemm, most_rows):
                 reason = FEW_ROWS
-            yield Part(layer, seen, reason, seen.groups > 1 and layer.type != "nn.Linear")
+            yield LayerOnRank(layer, seen, reason, seen.groups > 1 and layer.type != "nn.Linear")
 
 
-def loss_unit(parts: list[Part]) -> tuple[float, bool]:
+def loss_unit(parts: list[LayerOnRank]) -> tuple[float, bool]:
     """What to divide an impact by, and whether that makes it a KL divergence.
 
     It scales with the loss as the impacts do, and both add up over microbatches and ranks.
@@ -48,8 +48,8 @@ def loss_unit(parts: list[Part]) -> tuple[float, bool]:
     return 2 * sum(part.seen.loss_unit for part in ends) or 1, is_in_nats
 
 
-def rows_of(parts: list[Part], unit: float) -> list[Row]:
-    by_module: dict[str, list[Part]] = defaultdict(list)
+def rows_of(parts: list[LayerOnRank], unit: float) -> list[PreviewedLayer]:
+    by_module: dict[str, list[LayerOnRank]] = defaultdict(list)
     for part in parts:
         by_module[part.layer.module].append(part)
     rows = [_row(own, unit) for own in by_module.values()]
@@ -67,11 +67,11 @@ def rows_of(parts: list[Part], unit: float) -> list[Row]:
     return [rows[at] for at in sorted(range(len(rows)), key=place)]
 
 
-def _row(parts: list[Part], unit: float) -> Row:
+def _row(parts: list[LayerOnRank], unit: float) -> PreviewedLayer:
     layer, seen = parts[0].layer, [part.seen for part in parts]
     inputs, outputs = layer.in_features or 0, layer.out_features or 0
     passes = PASSES[:-1] if layer.frozen else PASSES
-    row = Row(
+    row = PreviewedLayer(
         layer.module,
         seen[0].path_in_stage or layer.module,
         inputs,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.data import load_rules
 from fp4audit.policy.exemptions import SMALL
-from fp4audit.preview.results import Row, Survey
+from fp4audit.preview.results import PreviewedLayer, Survey
 from fp4audit.preview.rows import loss_unit, parts_of, rows_of
 from fp4audit.probe.events import DELAYED_SCALING_STEPS
 from fp4audit.wording import count, fold, some, spans
@@ -54,7 +54,7 @@ def _gaps(survey: Survey, audit: Audit) -> Iterator[Gap]:
         )
 
 
-def _unjudged(rows: list[Row]) -> Iterator[Gap]:
+def _unjudged(rows: list[PreviewedLayer]) -> Iterator[Gap]:
     for name, cause in load_rules("preview").items():
         if modules := [row.module for row in rows if row.unjudged == name]:
             layers = f"{count(len(modules), 'layer')} unjudged ({some(fold(modules))})"

@@ -13,14 +13,14 @@ from typing import IO
 from fp4audit import limits
 from fp4audit.errors import InputError
 from fp4audit.readers.formats import Format, detect
-from fp4audit.readers.unpack import Contents, require_modest_expansion, scratch_for
+from fp4audit.readers.unpack import Contents, is_zipped_file, require_modest_expansion, scratch_for
 
 _CHUNK = 1 << 20
 
 
 @contextmanager
 def unpacked(path: Path, contents: Contents) -> Iterator[Path]:
-    """`contents` are those of a tar or zip archive."""
+    """Lends a temporary folder with the members of a tar or zip archive."""
     with scratch_for(path) as scratch:
         (folder := scratch / "members").mkdir()
         unpacker = _Unpacker(path, contents, folder)
@@ -68,14 +68,14 @@ class _Unpacker:
             with zipfile.ZipFile(file) as archive:
                 for member in archive.infolist():
                     self._count(member.file_size, file.stat().st_size)
-                    if not (member.is_dir() or member.filename.startswith("__MACOSX/")):
+                    if is_zipped_file(member):
                         with archive.open(member) as source:
                             self._write(member.filename, source)
         except (RuntimeError, ValueError) as error:  # a password, an unknown method, a bad offset
             raise zipfile.BadZipFile(error) from error
 
     def _count(self, size: int, packed: int) -> None:
-        """By the sizes that members state, since a sparse one takes no room in the archive."""
+        """Holds members to the limits by their stated sizes: a sparse one takes no room packed."""
         self._members, self._bytes = self._members + 1, self._bytes + size
         limits.require_at_most(self._members, limits.ARCHIVE_MEMBERS, f"{self._path}: members")
         require_modest_expansion(self._path, self._bytes, packed)

@@ -56,7 +56,7 @@ def may_head_table(text: str) -> bool:
 
 
 def table_headed_by(line: str) -> Format | None:
-    """For a table of kernels that a job or its profiler printed at the end of a long output."""
+    """The kind of table of kernels that a line heads, as at the end of a job's long output."""
     if profiler_table.is_header(line):
         return Format.PROFILER_TABLE
     return Format.SUMMARY if kernel_summary.heads_kernels(without_margin(line)) else None

@@ -31,7 +31,7 @@ _SHARE_STEP = 0.1
 _WHOLE = 0.98
 
 
-class Row(NamedTuple):
+class KernelTotal(NamedTuple):
     name: str
     calls: int
     total_us: float
@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    rows: list[Row]
+    rows: list[KernelTotal]
     # Of the kernels' time: what the percentages show, but no row holds. Negative for a surplus.
     missing_share: float
 
@@ -89,7 +89,7 @@ def parse(path: Path, file: TextIO) -> Summary:
             raise InputError(f"{path}: line {number}: {error}") from None
         if "kernel" in cells.get("category", "kernel").lower():
             name = _GARBLED_ELLIPSIS.sub("...", cells["name"])
-            rows.append(Row(name, int(calls), total * _MICROSECONDS[header.unit]))
+            rows.append(KernelTotal(name, int(calls), total * _MICROSECONDS[header.unit]))
     missing = _missing_share(shares)
     # What is pasted seldom ends its last line.
     if missing and not records[-1][2] and header.delimiter not in (_BLANKS, "|"):
@@ -141,7 +141,7 @@ def _records(
 
 
 def _cells(path: Path, header: _Header, number: int, line: str) -> dict[str, str] | None:
-    """None for a line that is no row: an empty one, a remark or a sum."""
+    """A row's cells by role. None for an empty line, a remark or a sum."""
     starts_with_number = line.lstrip('" |')[:1].isdigit()
     if _RULE.fullmatch(line):
         return None
@@ -184,7 +184,7 @@ def _number(cell: str, decimal: str, is_whole: bool) -> float:
 
 
 def _missing_share(shares: list[tuple[float, float]]) -> float:
-    """Each row's percentage tells the whole. Where they agree on it, the rows must add up to it."""
+    """The share of time that no row holds, where the rows' percentages agree on the whole."""
     telling = [(share, time) for share, time in shares if share > _SHARE_STEP]
     least = max((100 * time / (share + _SHARE_STEP) for share, time in telling), default=0)
     most = min((100 * time / (share - _SHARE_STEP) for share, time in telling), default=math.inf)

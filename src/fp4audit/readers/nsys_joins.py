@@ -38,7 +38,7 @@ def pid(global_id: Column) -> Column:
 
 
 def fill_in_process(process: Column, calls: Calls) -> Column:
-    """A kernel's process may be NULL, which is no riddle if only one process called CUDA."""
+    """Gives kernels whose process is NULL to the only process that called CUDA, if there is one."""
     unknown = process == ABSENT
     if unknown.any() and len(callers := distinct(calls.thread >> _THREAD_BITS)) == 1:
         return np.where(unknown, callers[0] << _THREAD_BITS, process)

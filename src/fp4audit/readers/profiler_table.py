@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from fp4audit.errors import InputError
-from fp4audit.readers.kernel_summary import Row, Summary, require_modest
+from fp4audit.readers.kernel_summary import KernelTotal, Summary, require_modest
 from fp4audit.readers.lines import pasted_lines
 
 _TIME, _SHARE = r"\d{1,15}\.\d+(?:us|ms|s)", r"(?:\d{1,9}(?:\.\d+)?%?|NaN)"
@@ -34,7 +34,7 @@ def is_header(line: str) -> bool:
 
 
 def parse(path: Path, file: TextIO) -> list[Summary]:
-    """One for each table: every rank may print its own."""
+    """Reads each table of a text: every rank may print its own."""
     tables: list[_Table] = []
     rows = size = 0
     for number, line in pasted_lines(file):
@@ -56,7 +56,7 @@ def parse(path: Path, file: TextIO) -> list[Summary]:
 
 @dataclass
 class _Table:
-    on_device: list[Row] = field(default_factory=list)
+    on_device: list[KernelTotal] = field(default_factory=list)
     on_host: set[str] = field(default_factory=set)
     total_us: float | None = None
     largest: tuple[float, float] = (0.0, 0.0)  # a row's time and percentage, which tell the total
@@ -68,7 +68,7 @@ class _Table:
         if _microseconds(figures["host"]):
             self.on_host.add(name)
         elif time and calls:
-            self.on_device.append(Row(name, calls, time))
+            self.on_device.append(KernelTotal(name, calls, time))
 
     def summary(self) -> Summary:
         # An annotation has a row for the host and one for the device.
@@ -85,7 +85,7 @@ class _Table:
 
 
 def _squeezed(line: str) -> str:
-    """Pasting keeps the order of the columns, but seldom their places."""
+    """Evens out a line's spaces. Pasting keeps the columns' order, but seldom their places."""
     return " ".join(line.replace("|", " ").split())
 
 

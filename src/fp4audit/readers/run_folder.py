@@ -48,7 +48,7 @@ class ProcessRecord:
             self._windows[id(event)] = opened[-1].window
 
     def window_of(self, event: Event) -> int | None:
-        """None in the first format of run folders, which had no windows."""
+        """The window that recorded an event. The first format of run folders had none."""
         return self._windows.get(id(event))
 
     def calls_in(self, steps: list[int]) -> Counter[int]:
@@ -72,7 +72,7 @@ class ProcessRecord:
 
     @property
     def steps(self) -> list[Step]:
-        """Without those of start-up. All up to the capture of a graph are warm-up."""
+        """The steps without those of start-up. All up to the capture of a graph are warm-up."""
         captured = max((rewind.after for rewind in self.of(events.Rewind)), default=0)
         return [
             replace(step, phase=events.WARMUP) if step.number <= captured else step
@@ -101,7 +101,7 @@ class RunFolder:
         self.has_probe = (path / events.LOADED_MARKER).exists()
 
     def files(self, suffix: str) -> list[Path]:
-        """One for each process. An archive made on macOS holds others that end alike."""
+        """Each process's file with this suffix. An archive of macOS holds others that end alike."""
         found = self.path.glob(f"*{suffix}")
         return sorted(path for path in found if path.name.removesuffix(suffix).isdecimal())
 
@@ -159,7 +159,7 @@ def _read_record(path: Path) -> ProcessRecord:
 
 
 def _finished_lines(path: Path) -> Iterator[bytes]:
-    """The last line is unfinished if the job was killed as it wrote."""
+    """Yields a record's whole lines. The last is unfinished if the job was killed as it wrote."""
     with path.open("rb") as file:
         for line in iter(partial(file.readline, limits.LINE_BYTES + 1), b""):
             if len(line) > limits.LINE_BYTES:

@@ -24,7 +24,7 @@ _PIECE_ROWS = 1 << 16
 _MOST_THREADS = 4
 
 
-class Table(NamedTuple):
+class Columns(NamedTuple):
     """Columns in rowid order. NULL is ABSENT, or "". A text column holds indices into `strings`."""
 
     columns: list[Column]
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 
 
 class Database:
-    """A table that is absent reads as empty."""
+    """Reads the tables of a SQLite file. One that is absent reads as empty."""
 
     def __init__(self, db: sqlite3.Connection, path: Path, progress: Progress) -> None:
         self._db, self._path, self._progress = db, path, progress
@@ -53,7 +53,7 @@ class Database:
 
     def columns(
         self, table: str, integers: Sequence[str], text: str | None = None, where: str = "true"
-    ) -> Table:
+    ) -> Columns:
         """The values of SQL expressions for each row: `integers`, then `text`."""
         selected = [f"group_concat(ifnull({each}, {ABSENT}))" for each in integers]
         selected += [f"group_concat(ifnull({text}, ''), char(0))"] if text else []
@@ -80,12 +80,14 @@ class Database:
                     raise sqlite3.DataError(f"{table} holds a value of the wrong type")
                 for own, column in zip(pieces, columns, strict=True):
                     own.append(column)
-        return Table([np.concatenate(pieces.pop(0)) for _ in selected], list(map(_decode, strings)))
+        return Columns(
+            [np.concatenate(pieces.pop(0)) for _ in selected], list(map(_decode, strings))
+        )
 
 
 @contextmanager
 def open_database(path: Path, progress: Progress = ignore) -> Iterator[Database]:
-    """Whatever is wrong with the file becomes an InputError."""
+    """Opens a SQLite file. Whatever is wrong with it becomes an InputError."""
     try:
         _check_header(path)
         with sqlite_file.connect(path) as db:
@@ -98,7 +100,7 @@ def open_database(path: Path, progress: Progress = ignore) -> Iterator[Database]
 
 
 def _check_header(path: Path) -> None:
-    """SQLite would call all of these malformed, or read them as empty."""
+    """Names what is wrong with a file that SQLite would call malformed, or read as empty."""
     with path.open("rb") as file:
         header = file.read(_HEADER_BYTES)
     if not header:

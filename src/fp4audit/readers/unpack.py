@@ -32,7 +32,7 @@ HEAD_BYTES = 1 << 16
 
 @contextmanager
 def open_contents(path: Path, progress: Progress = ignore) -> Iterator["Contents"]:
-    """Whatever goes wrong while the stream is read becomes an InputError."""
+    """Opens a file unpacked. Whatever goes wrong as it is read becomes an InputError."""
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
@@ -78,7 +78,7 @@ class Contents(io.BufferedReader):
         self._plain_file = plain_file
 
     def as_file(self, target: Path) -> Path:
-        """For SQLite and nsys, which take no stream."""
+        """Puts the contents at `target`, for SQLite and nsys, which take no stream."""
         if self._plain_file:
             target.symlink_to(self._plain_file.absolute())
         else:
@@ -127,15 +127,15 @@ def require_modest_expansion(path: Path, unpacked: int, packed: int) -> None:
         )
 
 
+def is_zipped_file(member: zipfile.ZipInfo) -> bool:
+    return not (member.is_dir() or member.filename.startswith("__MACOSX/"))
+
+
 def _only_member(file: _Counter) -> IO[bytes] | None:
-    """None for a zip archive of several files, which is then read from its start."""
+    """Opens a zip archive's only file. One with several is rewound, and gives None."""
     try:
         archive = zipfile.ZipFile(cast(IO[bytes], file))
-        members = [
-            member
-            for member in archive.infolist()
-            if not (member.is_dir() or member.filename.startswith("__MACOSX/"))
-        ]
+        members = list(filter(is_zipped_file, archive.infolist()))
         if len(members) == 1:
             return archive.open(members[0])
         file.seek(0)

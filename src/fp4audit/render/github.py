@@ -7,7 +7,7 @@ from pathlib import Path
 from fp4audit.render import formats
 from fp4audit.render.escaping import printable
 from fp4audit.render.location import location_of
-from fp4audit.render.summary import gap_finding, paragraph
+from fp4audit.render.summary import findings_and_gaps, paragraph
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 
@@ -20,7 +20,7 @@ def publish(report: Report) -> None:
         return
     # The runner reads both streams, and standard output may be a document.
     sys.stdout.flush()
-    for finding in (*report.findings, *map(gap_finding, report.gaps)):
+    for finding in findings_and_gaps(report):
         if finding.severity != "note":
             print(_annotation(finding, report), file=sys.stderr)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):

@@ -10,8 +10,11 @@ from fp4audit.verdict.judge import Report
 
 
 def write(report: Report, out: TextIO) -> None:
-    findings = summary.by_rule([*report.findings, *map(summary.gap_finding, report.gaps)])
-    cases = [_case(report, rule, findings.get(rule, [])) for rule in summary.manual_pages(report)]
+    findings = summary.findings_and_gaps(report)
+    cases = [
+        _case(report, rule, [each for each in findings if each.rule == rule])
+        for rule in summary.manual_pages(report)
+    ]
     outcomes = [child.tag for case in cases for child in case]
     counts = {
         "name": "fp4audit",

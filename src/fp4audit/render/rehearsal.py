@@ -14,7 +14,7 @@ _TIGHT_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class RehearsedRank:
+class RankFigures:
     """The figures of one rank. report.schema.json explains them."""
 
     rank: int
@@ -26,7 +26,7 @@ class RehearsedRank:
     limiting_link: str | None
 
 
-def ranks(report: Report) -> list[RehearsedRank]:
+def ranks(report: Report) -> list[RankFigures]:
     audit, links = report.audit, report.settings.links
     stages = {each.number: each.stage for each in audit.rehearsal if each.stage is not None}
     found = []
@@ -34,7 +34,7 @@ def ranks(report: Report) -> list[RehearsedRank]:
         rows = [row for row in audit.collectives if row.rank == rank.rank]
         times = load_of(rows, links.domain).least_us(links) if links else {}
         found.append(
-            RehearsedRank(
+            RankFigures(
                 rank.rank,
                 stages.get(rank.rank) if any(stages.values()) else None,
                 max(rank.nvml_peak_bytes or 0, rank.allocator_peak_bytes or 0) or None,
@@ -61,7 +61,7 @@ def lines(report: Report) -> Iterator[str]:
     yield from _conclusions(report, every)
 
 
-def cells(report: Report, rank: RehearsedRank) -> list[str]:
+def cells(report: Report, rank: RankFigures) -> list[str]:
     card = report.audit.run.gpu_bytes
     memory = size(rank.memory_bytes or 0) + (f" of {size(card)}" if card else "")
     least_us = rank.estimated_traffic_us
@@ -74,7 +74,7 @@ def cells(report: Report, rank: RehearsedRank) -> list[str]:
     ]
 
 
-def _conclusions(report: Report, every: list[RehearsedRank]) -> Iterator[str]:
+def _conclusions(report: Report, every: list[RankFigures]) -> Iterator[str]:
     audit = report.audit
     if report.settings.links and not audit.rehearsal:
         yield "--links is for a rehearsal, and this run is none."

@@ -9,7 +9,7 @@ from fp4audit import __version__
 from fp4audit.render import manual
 from fp4audit.render.escaping import to_json
 from fp4audit.render.location import Location, location_of, location_of_run
-from fp4audit.render.summary import gap_finding, manual_pages, paragraph, reason, rehearsed
+from fp4audit.render.summary import findings_and_gaps, manual_pages, paragraph, reason, rehearsed
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 
@@ -22,7 +22,6 @@ _MOST_LOGICAL_LOCATIONS = 100
 def write(report: Report, out: TextIO) -> None:
     audit, pages = report.audit, manual_pages(report)
     whole_run = location_of_run(audit)
-    findings = [*report.findings, *map(gap_finding, report.gaps)]
     run = {
         "tool": {
             "driver": {
@@ -32,7 +31,7 @@ def write(report: Report, out: TextIO) -> None:
             }
         },
         "invocations": [_invocation(report)],
-        "results": [_result(finding, report, whole_run) for finding in findings],
+        "results": [_result(finding, report, whole_run) for finding in findings_and_gaps(report)],
         "properties": {
             "verdict": report.verdict,
             "summary": reason(report),

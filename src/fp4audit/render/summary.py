@@ -1,6 +1,5 @@
 """The words that every format uses for a run, a finding and a verdict."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from fp4audit.audit.model import Audit, Gap
@@ -122,16 +121,10 @@ def paragraph(finding: Finding, audit: Audit) -> str:
     return "\n".join(printable(line) for line in lines if line)
 
 
-def gap_finding(gap: Gap) -> Finding:
-    """Missing evidence for formats that have no third outcome: an error, never a pass."""
-    return Finding(MISSING_EVIDENCE, gap.message, fix=gap.fix, severity="error")
-
-
-def by_rule(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        grouped[finding.rule].append(finding)
-    return dict(grouped)
+def findings_and_gaps(report: Report) -> list[Finding]:
+    """Lists missing evidence as errors, for formats that have no third outcome."""
+    gaps = (Finding(MISSING_EVIDENCE, g.message, fix=g.fix, severity="error") for g in report.gaps)
+    return [*report.findings, *gaps]
 
 
 def manual_pages(report: Report) -> dict[str, str]:

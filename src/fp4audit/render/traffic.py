@@ -15,7 +15,7 @@ _LEAST_SHOWN_SHARE = 0.01
 
 
 @dataclass
-class Kind:
+class TrafficKind:
     """One step's collectives of a purpose, operation and type, in all layers of a rank."""
 
     example: Collective
@@ -33,14 +33,14 @@ class Kind:
         return (duration(self.exposed_us), duration(hidden_us)) if self.total_us else None
 
 
-def kinds(audit: Audit) -> list[Kind]:
+def kinds(audit: Audit) -> list[TrafficKind]:
     """Sums up the first rank that communicates: the longest wait first, or else the largest."""
     rank = min((row.rank for row in audit.collectives), default=None)
     is_timed = not any(each.shares_gpu for each in audit.ranks if each.rank == rank)
-    found: dict[tuple[object, ...], Kind] = {}
+    found: dict[tuple[object, ...], TrafficKind] = {}
     for row in (row for row in audit.collectives if row.rank == rank):
         key = (row.purpose, row.op, row.type, row.group_size, row.transport)
-        kind = found.setdefault(key, Kind(row))
+        kind = found.setdefault(key, TrafficKind(row))
         kind.modules += row.modules
         kind.has_more |= not row.module
         kind.calls += row.per_step(row.calls)
@@ -65,9 +65,9 @@ def facts(audit: Audit) -> Iterator[Fact]:
         row = kind.example
         what = f"{size(kind.bytes)}, {row.bits}-bit {row.op} among {row.group_size}"
         yield Fact("traffic", f"{row.purpose}: {what}{_times(kind)}")
-    uncounted: dict[str, Kind] = {}
+    uncounted: dict[str, TrafficKind] = {}
     for kind in (kind for kind in found if kind.example.bytes is None):
-        whole = uncounted.setdefault(kind.example.transport, Kind(kind.example))
+        whole = uncounted.setdefault(kind.example.transport, TrafficKind(kind.example))
         whole.exposed_us += kind.exposed_us
         whole.total_us += kind.total_us
     for transport, kind in uncounted.items():
@@ -75,7 +75,7 @@ def facts(audit: Audit) -> Iterator[Fact]:
     yield Fact("pipeline", _bubble(audit))
 
 
-def period(kind: Kind) -> str:
+def period(kind: TrafficKind) -> str:
     return "a step" if kind.example.steps else "in the trace"
 
 
@@ -105,5 +105,5 @@ def as_json(row: Collective) -> dict[str, object]:
     return fields | {"steps": row.steps, "counted": row.bytes is not None}
 
 
-def _times(kind: Kind) -> str:
+def _times(kind: TrafficKind) -> str:
     return "; {} exposed, {} hidden".format(*kind.times) if kind.times else ""

@@ -11,7 +11,7 @@ from fp4audit.policy.blocks import missing_ranks
 from fp4audit.policy.intent import Intent
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.coverage import Coverage
-from fp4audit.verdict.finding import Unjudged
+from fp4audit.verdict.finding import TOO_OLD, Unjudged
 from fp4audit.verdict.numbers import Diagnosis
 from fp4audit.verdict.stack import Stack
 from fp4audit.verdict.waivers import WaiverAdvice
@@ -72,7 +72,7 @@ class Case:
         return Coverage(self.audit, self.stack)
 
     def lacks(self, need: str) -> Unjudged | None:
-        """A need is "probe", "timing", real "peers" or "gradients", a "table" or "table.column"."""
+        """Says if it lacks "probe", "timing", "peers", "gradients", "table" or "table.column"."""
         if need in ("peers", "gradients"):
             reason = "needs real peers and gradients, which a rehearsal lacks"
             return Unjudged(reason) if self.audit.rehearsal else None
@@ -82,5 +82,5 @@ class Case:
             steps = ranks.FEWEST_TIMED_STEPS
             return Unjudged(f"needs {steps} steadily timed steps on an unshared GPU")
         if need not in ("probe", "timing") and store.lacks(self.audit, need):
-            return Unjudged("needs evidence that this older audit lacks; run `check` again")
+            return TOO_OLD
         return None

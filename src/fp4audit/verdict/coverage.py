@@ -10,7 +10,7 @@ from fp4audit.audit.model import NUMBERS_ASKED, OPERANDS, Audit, Gap, Gemm
 from fp4audit.figures.costs import work_shares
 from fp4audit.precision import is_low
 from fp4audit.probe.events import Plan
-from fp4audit.verdict.finding import Unjudged
+from fp4audit.verdict.finding import TOO_OLD, Unjudged
 from fp4audit.verdict.stack import Stack
 from fp4audit.wording import fold, some, spans
 
@@ -31,7 +31,7 @@ class Obstacle:
 
 
 class Coverage:
-    """It rests on the audit alone, so no waiver or severity can change it."""
+    """Weighs the judged numbers. It rests on the audit alone, so no waiver can change it."""
 
     def __init__(self, audit: Audit, stack: Stack) -> None:
         self._audit, self._stack = audit, stack
@@ -44,7 +44,7 @@ class Coverage:
             self._weigh(gemms)
 
     def gaps(self) -> Iterator[Gap]:
-        """Among many ranks, one would be lost in the share, so each must show some numbers."""
+        """Says if too little was judged, in all or of one rank, which the share would hide."""
         if self.share is None:
             return
         obstacles = self.obstacles
@@ -67,16 +67,16 @@ class Coverage:
         )
 
     def unjudged(self) -> Iterator[Unjudged]:
-        """For a rule on numbers that has no figures at all to go by."""
+        """Says why a rule on numbers has no figures at all to go by."""
         if self.precision_only and store.lacks(self._audit, "numerics"):
-            yield Unjudged("needs evidence that this older audit lacks; run `check` again")
+            yield TOO_OLD
         elif self.precision_only and any(is_low(gemm.dispatched) for gemm in self._audit.gemms):
             yield Unjudged("needs a `check` without --no-numerics")
         elif self.share == 0:
             yield Unjudged(f"{self.obstacles[0].text}; {self.obstacles[0].fix}")
 
     def describe(self, obstacle: Obstacle) -> str:
-        """Such as "of Wgrad in layers.{0-3}.fc1 on rank 1 (19%): an operand arrives quantized"."""
+        """Words an obstacle: "of Wgrad in layers.{0-3}.fc1 on rank 1 (19%): an operand ..."."""
         gemms = obstacle.gemms
         place = some(fold(gemm.module for gemm in gemms if gemm.module), 1) or "GEMMs"
         passes = [name for name in OPERANDS if any(gemm.base_pass == name for gemm in gemms)]
@@ -96,7 +96,7 @@ class Coverage:
         return words["text"], words["fix"].format(fewer_steps=self._fewer_steps)
 
     def _weigh(self, gemms: list[Gemm]) -> None:
-        """A recomputation counts with its layer's Fprop, which has the same operands."""
+        """Works out the judged share. A recomputation has its Fprop's operands and row."""
         rows = {(row.rank, row.module, row.pass_): row for row in self._audit.numerics}
         linear = _linear_layers(self._audit)
         judged, judged_ranks = 0.0, set()
@@ -120,7 +120,7 @@ class Coverage:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that what falls short of 95% never reads as 95%."""
+    """Words a share, rounded down so that what falls short of 95% never reads as 95%."""
     return f"{math.floor(round(100 * share, 4))}%"
 
 

@@ -43,7 +43,7 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
 
 
 def unmet_request(case: Case) -> Iterator[Gap]:
-    """A pass says that the request ran. Waivers, maps and severities cannot make that true."""
+    """Says if no GEMM ran as requested, which no waiver, map or severity can make a pass."""
     requested = case.intent.default.precision
     ran = case.precision_shares
     if not requested or requested in ran:
@@ -71,7 +71,7 @@ def _missing_ranks(case: Case) -> Iterator[Gap]:
 
 
 def _missing_turns(case: Case) -> Iterator[Gap]:
-    """The ranks in the settings are those of the real job, and do not count."""
+    """Names the ranks that a rehearsal lacks. Those in the settings are of the real job."""
     audit, ends = case.audit, case.settings.of("precision-fallback")
     absent = {r.number for r in audit.rehearsal if r.meant} - {r.rank for r in audit.ranks}
     has_tail = case.settings.of("nvfp4-recipe")["high_precision_tail"]
@@ -134,7 +134,7 @@ def _disagreeing_witnesses(case: Case) -> Iterator[Gap]:
 
 
 def _known_by_name_only(case: Case) -> Iterator[Gap]:
-    """A kernel that calls itself FP8 may store FP8 and multiply in BF16."""
+    """Says if only kernels' own names show low precision. They may still multiply in BF16."""
     unseen = {g.kernel for g in case.audit.gemms if not g.dispatched and is_low(g.executed)}
     classifier = Classifier(case.settings.kernels)
     named = {name for name in unseen if name and classifier.is_self_named(name)}

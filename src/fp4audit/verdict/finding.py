@@ -48,6 +48,7 @@ class Unjudged:
     reason: str
 
 
+TOO_OLD = Unjudged("needs evidence that this older audit lacks; run `check` again")
 Results = Iterator[Finding | Gap | Unjudged]
 
 

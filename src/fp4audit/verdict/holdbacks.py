@@ -38,7 +38,7 @@ class Holdback(NamedTuple):
 
 
 def holdbacks(report: Report, step: WholeStep) -> list[Holdback]:
-    """The longest first."""
+    """Finds the largest things that hold a step back, the longest first."""
     parts = [
         part for part in _parts(report, step) if part[1] >= _LEAST_STEP_SHARE * step.pace.step_us
     ]
@@ -103,7 +103,7 @@ def _largest(kernels: list[KernelTime]) -> str:
 
 
 def _fix(report: Report, key: str) -> str:
-    """That of a finding on this part of the step, or else the general advice."""
+    """The fix of a finding on this part of the step, or else the general advice."""
     findings = [f for f in report.findings if f.severity != "note"]
     if key == "casts":  # those outside the layers name none
         findings = [f for f in findings if f.where.modules]

@@ -78,7 +78,7 @@ class Report(Case, Judgement):
 
 
 def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:
-    """The settings' plugins run after `rules`."""
+    """Runs `rules` over an audit, and then the settings' plugins."""
     report = Report(audit, settings, rules)
     report.gaps += missing_evidence(report)
     spoken = [(rule.RULE, _results(rule, report)) for rule in rules]
@@ -111,7 +111,7 @@ def _results_of_plugin(plugin: Plugin, case: Case) -> Results:
 
 
 def _graded(finding: Finding, rule: str, settings: Settings) -> Finding:
-    """A limit that was given on the command line has no setting, and keeps its own severity."""
+    """Gives a finding its rule's severity. A limit from the command line keeps its own."""
     severity = settings.of(rule).get("severity", finding.severity)
     is_raised = finding.severity == AT_LEAST_WARNING and severity == "note"
     return replace(finding, rule=rule, severity="warning" if is_raised else severity)

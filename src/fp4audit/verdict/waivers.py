@@ -17,7 +17,7 @@ Used = set[tuple[Waiver, Pattern]]
 
 
 class Waivers:
-    """Sees findings only, so that no waiver can reach missing evidence."""
+    """Applies waivers to findings. It sees no missing evidence, so none can be waived."""
 
     def __init__(self, waivers: Sequence[Waiver], has_layers: bool) -> None:
         self._waivers, self._has_layers = waivers, has_layers

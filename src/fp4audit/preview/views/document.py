@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from fp4audit.preview.results import LIMITS, PASSES, Preview, Row
+from fp4audit.preview.results import LIMITS, PASSES, Preview, PreviewedLayer
 from fp4audit.preview.views.wording import headline
 from fp4audit.render.document import Document, Fact, Notice, Section, Table, TableRow, single_bar
 from fp4audit.render.html.heat_map import UNJUDGED, ByPass, Cell, heat, heat_names, map_of
@@ -72,7 +72,7 @@ def _choices(preview: Preview) -> Section:
 
 def _map(preview: Preview) -> Section:
     survey = preview.survey
-    modules: dict[str | None, ByPass[Row]] = {
+    modules: dict[str | None, ByPass[PreviewedLayer]] = {
         row.module: {"fprop": [row]} for row in survey.candidates
     }
     chart = map_of(modules, partial(_cell, preview), heat_names(_STEPS, "{:.0%} of the worst"))
@@ -80,7 +80,7 @@ def _map(preview: Preview) -> Section:
     return Section(f"Where {survey.recipe.upper()} hurts", lead, chart=chart)
 
 
-def _cell(preview: Preview, rows: list[Row]) -> Cell:
+def _cell(preview: Preview, rows: list[PreviewedLayer]) -> Cell:
     """Shows the worst of the layers that share a cell."""
     survey, row = preview.survey, max(rows, key=lambda row: row.impact or 0)
     if row.impact is None:

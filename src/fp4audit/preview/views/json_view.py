@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from fp4audit.preview.results import LIMITS, Preview, Row, Survey
+from fp4audit.preview.results import LIMITS, Preview, PreviewedLayer, Survey
 from fp4audit.render.escaping import to_json
 
 SCHEMA = 1
@@ -33,7 +33,7 @@ def write(preview: Preview, out: TextIO) -> None:
     out.write(to_json(document, indent=2) + "\n")
 
 
-def _choice(survey: Survey, rows: list[Row]) -> dict[str, object]:
+def _choice(survey: Survey, rows: list[PreviewedLayer]) -> dict[str, object]:
     return {
         "modules": [row.module for row in rows],
         "work_share": survey.work_share(*rows),
@@ -41,7 +41,7 @@ def _choice(survey: Survey, rows: list[Row]) -> dict[str, object]:
     }
 
 
-def _layer(preview: Preview, row: Row) -> dict[str, object]:
+def _layer(preview: Preview, row: PreviewedLayer) -> dict[str, object]:
     return {
         "module": row.module,
         "impact": row.impact,

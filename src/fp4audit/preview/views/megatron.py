@@ -24,7 +24,7 @@ configs:
 
 
 def write(preview: Preview, out: TextIO) -> None:
-    """TOML's comments and strings are YAML's too."""
+    """Writes the choice as YAML, whose comments and strings are the same as TOML's."""
     use = f"Launch with: {_FLAGS[preview.survey.recipe]} --te-precision-config-file THIS_FILE"
     names = dict.fromkeys(row.path_in_stage for row in preview.kept)
     lines = [*map(toml_comment, [*preamble(preview), use, _STAGES]), _CONFIGS]

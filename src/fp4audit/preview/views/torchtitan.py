@@ -30,7 +30,7 @@ def write(preview: Preview, out: TextIO) -> None:
 
 
 def _setting(key: str, modules: list[str], others: list[str]) -> list[str]:
-    """An entry matches any part of a name. So a block's ends in a dot, and spares `layers.10`."""
+    """Writes a filter. Entries match any part of a name, so a block's ends in a dot."""
     listing = "\n".join(others)
     is_safe = functools.cache(lambda entry: entry not in listing)
     uses = Counter(stem for module in modules for stem in _stems(module))

@@ -22,7 +22,7 @@ _ALIKE = 0.05
 _MOMENTS = 20
 
 
-class Shape(NamedTuple):
+class Stripe(NamedTuple):
     """All the time that one kind of work takes in a lane."""
 
     colour: str
@@ -35,7 +35,7 @@ class RankLanes(NamedTuple):
     label: str
     detail: str
     slots: float  # across the whole chart
-    lanes: list[list[Shape]]
+    lanes: list[list[Stripe]]
 
 
 @dataclass
@@ -113,7 +113,7 @@ def _row(line: Timeline, others: list[int], longest_us: float) -> RankLanes:
     return RankLanes(label, detail, round(longest_us / slot_us, 2), lanes)
 
 
-def _shapes(lane: str, letters: Mapping[str, str], slot_us: float) -> Iterator[Shape]:
+def _shapes(lane: str, letters: Mapping[str, str], slot_us: float) -> Iterator[Stripe]:
     for kind, letter in letters.items():
         if runs := [run.span() for run in re.finditer(f"{letter}+", lane)]:
             if letters is COMMUNICATION:
@@ -125,4 +125,4 @@ def _shapes(lane: str, letters: Mapping[str, str], slot_us: float) -> Iterator[S
                 colour, name = precision_colour(kind), f"{kind.upper()} GEMMs"
                 title = name
             path = "".join(f"M{start} 0H{end}V1H{start}z" for start, end in runs)
-            yield Shape(colour, name, f"{title}: {duration(lane.count(letter) * slot_us)}", path)
+            yield Stripe(colour, name, f"{title}: {duration(lane.count(letter) * slot_us)}", path)

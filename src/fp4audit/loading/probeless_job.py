@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fp4audit.attribution.from_text import CUBLASLT_LOG, PROFILER_TABLE, SUMMARY
-from fp4audit.attribution.merge import merge
-from fp4audit.attribution.sources import Part
 from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit.model import Audit, Gap, Kernel, Note
 from fp4audit.figures.costs import by_rank, precision_shares
 from fp4audit.kernels.names import is_cut
+from fp4audit.loading.merge import merge
+from fp4audit.loading.sources import Part
 from fp4audit.precision import BITS, is_low
 from fp4audit.wording import some, spans
 
@@ -19,10 +19,11 @@ _LARGEST_DISAGREEMENT = 0.15
 
 
 def assemble(traces: Sequence[Part], logs: Sequence[Part]) -> Audit:
-    """The traces' processes as ranks. Logs give the GEMMs only where no trace does."""
+    """Makes the traces' processes the ranks of a job. Logs give GEMMs only where no trace does."""
     counted = _without_repeats(traces)
     if not any(part.audit.gemms for part in counted):
-        counted += [log for log in logs if log.audit.gemms] or logs[: not counted]
+        counted += [log for log in logs if log.audit.gemms]
+    counted = counted or list(logs[:1])
     job = merge(_numbered(counted))
     job.run.command = some((part.path.name for part in (*traces, *logs)), 3)
     repeats = [part for part in traces if not any(part is other for other in counted)]
@@ -33,7 +34,7 @@ def assemble(traces: Sequence[Part], logs: Sequence[Part]) -> Audit:
 
 
 def _without_repeats(traces: Sequence[Part]) -> list[Part]:
-    """A report, its export and its summary are one recording, which the most detailed gives."""
+    """Keeps the most detailed of a report, its export and its summary, which are one recording."""
     kept: list[Part] = []
     for part in sorted(traces, key=lambda part: part.audit.run.source in (SUMMARY, PROFILER_TABLE)):
         others = (other for other in kept if other.format is not part.format)
@@ -53,7 +54,7 @@ def _same_kernels(these: list[Kernel], those: list[Kernel]) -> bool:
 
 
 def _is_excerpt(listed: list[Kernel], traced: list[Kernel]) -> bool:
-    """A job often prints the first rows of a table, with cut names, and exports its trace too."""
+    """Whether a printed table, whose names may be cut, lists a part of a trace's kernels."""
 
     def is_traced(row: Kernel) -> bool:
         if is_cut(row.name):
@@ -65,7 +66,7 @@ def _is_excerpt(listed: list[Kernel], traced: list[Kernel]) -> bool:
 
 
 def _numbered(parts: Sequence[Part]) -> Iterator[tuple[str, Audit]]:
-    """A trace keeps the rank that it states. The others follow, and so fill no rank's absence."""
+    """Numbers the ranks. Those that state none follow the rest, and so fill no rank's absence."""
     stated = [
         max(part.rank + len(part.audit.ranks), part.audit.run.world_size or 0)
         for part in parts

@@ -3,34 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fp4audit.attribution.same_job import Origin, other_jobs
 from fp4audit.attribution.side_effects import with_attempts_joined
-from fp4audit.audit.model import Audit
+from fp4audit.audit.model import SHARED_TABLES, Audit, add_new
 from fp4audit.audit.store import TABLES
 from fp4audit.errors import InputError
-
-# Every rank reports these alike.
-_SHARED_TABLES = (
-    "requests",
-    "recipes",
-    "log_lines",
-    "gaps",
-    "notes",
-    "options",
-    "selectors",
-    "rehearsal",
-)
-
-
-def add_new(audit: Audit, part: Audit, tables: Iterable[str] = _SHARED_TABLES) -> None:
-    """The rows of `part` that `audit` lacks. Rows are not hashable."""
-    for table in tables:
-        known = set(map(repr, getattr(audit, table)))
-        getattr(audit, table).extend([r for r in getattr(part, table) if repr(r) not in known])
+from fp4audit.loading.same_job import Origin, other_jobs
 
 
 def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
-    """`parts` pairs each audit with the name of its file."""
+    """Joins audits, each paired with the name of its file, and refuses those of several jobs."""
     merged: Audit | None = None
     file_of_rank: dict[int, str] = {}
     origins = []
@@ -61,7 +42,7 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
                 )
             file_of_rank[rank.rank] = name
         add_new(merged, part)
-        for table in TABLES.keys() - _SHARED_TABLES:
+        for table in TABLES.keys() - SHARED_TABLES:
             getattr(merged, table).extend(getattr(part, table))
     if merged is None:
         raise InputError("no audit files were given")

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from fp4audit import sqlite_file
 from fp4audit.attribution.from_text import PROFILER_TABLE, SUMMARY, audit_log, audit_summary
-from fp4audit.attribution.signatures import apply_signatures
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 from fp4audit.capture import nsys
 from fp4audit.capture.run_folder import is_run_folder
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.loading.signatures import apply_signatures
 from fp4audit.readers import kernel_summary, logs, profiler_table
 from fp4audit.readers.formats import Format, detect
 from fp4audit.readers.progress import Begin
@@ -49,7 +50,7 @@ class Loader:
     begin: Begin
 
     def load(self, path: Path, read_members: Callable[[Path], list[Part]]) -> list[Part]:
-        """A text gives a part for each table. `read_members` is given an archive, unpacked."""
+        """Reads a file into parts, one for each table of a text. `read_members` reads archives."""
         try:
             return self._load(path, read_members)
         except MemoryError:
@@ -78,7 +79,7 @@ class Loader:
     def _file(self, path: Path, contents: Contents, format_: Format) -> Part:
         if format_ in _REFUSALS:
             raise UnrelatedFileError(f"{path}: {_REFUSALS[format_]}")
-        if format_ is Format.SQLITE and store.is_audit(contents.head):
+        if format_ is Format.SQLITE and sqlite_file.is_audit(contents.head):
             with scratch_for(path) as scratch:
                 audit = store.load(contents.as_file(scratch / "trace.sqlite"))
             apply_signatures(audit, self.classifier)
@@ -111,7 +112,7 @@ class Loader:
         return [Part(path, format_, audit_summary(t, self.classifier, source)) for t in tables]
 
     def _text(self, path: Path, contents: Contents, format_: Format) -> list[Part]:
-        """A job's output may hold both a log and a table, and is then read twice."""
+        """Reads a text, twice if it holds both a log and a table, as a job's output may."""
         if format_ is Format.TEXT:
             log, parts = logs.parse(path, contents.text()), []
             if log.table:

@@ -10,15 +10,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from fp4audit import limits
-from fp4audit.attribution import evidence_files
-from fp4audit.attribution.evidence_files import PACKED
-from fp4audit.attribution.sources import Loader, Part
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, Note
 from fp4audit.capture.earlier import EARLIER
 from fp4audit.capture.run_folder import KEPT_SUFFIX, LOG_SUFFIX, is_run_folder
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.files import PARTIAL_NAMES
+from fp4audit.loading import evidence_files
+from fp4audit.loading.evidence_files import PACKED
+from fp4audit.loading.sources import Loader, Part
 from fp4audit.readers.formats import Format
 from fp4audit.wording import some
 
@@ -58,7 +58,7 @@ class LeftOut:
 
 
 def read_path(path: Path, loader: Loader, left_out: LeftOut) -> Iterator[Part]:
-    """A file, a run, an archive or a folder."""
+    """Reads a file, a run, an archive or a folder."""
     if path.is_dir() and not is_run_folder(path):
         return _Folder(path, loader, left_out).parts()
     return iter(_read_file(path, path.name, loader, left_out, depth=0))
@@ -94,7 +94,7 @@ class _Folder:
     _passed_over: list[Path] = field(default_factory=list)  # subfolders and hidden files
 
     def parts(self) -> Iterator[Part]:
-        """Plain audits come first, so that a packed copy of one is known for what it is."""
+        """Reads the folder, plain audits first, so that a packed copy of one is known as such."""
         entries = sorted(self._entries(self.path), key=lambda p: (p.suffix != store.SUFFIX, p))
         for path in filter(self._is_wanted, entries):
             for part in self._load(path):
@@ -119,7 +119,7 @@ class _Folder:
                 self._skip(path, _SUBFOLDER if path.is_dir() else _UNRELATED)
 
     def _entries(self, folder: Path) -> Iterator[Path]:
-        """An archive's subfolders count too: it was packed to be read, and cannot be entered."""
+        """Lists a folder. In an archive, which the user cannot enter, subfolders count too."""
         for path in folder.iterdir():
             is_entered = self.depth and path.is_dir() and not path.is_symlink()
             if is_entered and not (_is_hidden(path) or is_run_folder(path) or _is_companion(path)):
@@ -172,7 +172,7 @@ class _Folder:
         return False
 
     def _without_repeated_ranks(self, part: Part) -> Part:
-        """A copy of an audit, or a merge that was saved beside its parts, repeats their ranks."""
+        """Drops the ranks that a copy of an audit, or a merge saved beside its parts, repeats."""
         if not part.is_saved:
             return part
         audit, repeated = part.audit, set()
@@ -219,7 +219,7 @@ class _Folder:
         return any(_pattern(path) == _pattern(trace) for trace in self._traces())
 
     def _traces(self) -> Iterator[Path]:
-        """Logs do not count: a launcher's is often empty."""
+        """The traces that were read. Logs do not count: a launcher's is often empty."""
         texts = (Format.TEXT, Format.PROFILER_TABLE)
         logs = (".log", ".out", ".err")
         paths = (part.path for part in self._read if part.format not in texts)
@@ -231,7 +231,7 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _is_companion(path: Path) -> bool:
-    """The log or the run that `check` left beside an audit, which has all that they tell."""
+    """Whether this is the log or the run beside an audit, which has all that they tell."""
     suffix = KEPT_SUFFIX if path.is_dir() else LOG_SUFFIX
     audit = path.with_name(path.name.removesuffix(suffix) + store.SUFFIX)
     return path.name.endswith(suffix) and audit.is_file()
@@ -260,7 +260,7 @@ def _pattern(path: Path) -> str:
 
 
 def _is_zeroed(path: Path) -> bool:
-    """As a node that went down leaves a file which it was writing."""
+    """Whether a file begins with zeros, as a node that went down leaves one that it was writing."""
     with path.open("rb") as file:
         return not any(file.read(512))
 

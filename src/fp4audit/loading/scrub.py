@@ -37,7 +37,7 @@ from fp4audit.readers.trace import ABSENT
 
 
 def pack(paths: Sequence[Path], target: Path, command: Sequence[str] = ()) -> None:
-    """`paths` are run folders, or archives of them. The secrets of `command` are hidden too."""
+    """Packs run folders, or archives of them. The secrets of `command` are hidden too."""
     try:
         with scratch_folder() as runs:
             for number, source in enumerate(_runs(paths)):
@@ -106,7 +106,7 @@ def _without_paths(facts: dict[str, object]) -> dict[str, object]:
 
 
 def _scrub_export(source: Path, target: Path) -> None:
-    """A new file, as deleted rows would stay in the old one's free pages."""
+    """Copies what is read of an export to a new file: deleted rows would stay in free pages."""
     with closing(sqlite3.connect(target.as_uri(), uri=True)) as db:
         db.create_function("scrub", 1, lambda text: text and without_paths(str(text)))
         db.create_function("is_loss", 1, lambda text: bool(LOST_EVENTS.search(text or "")))

@@ -25,7 +25,7 @@ def apply_signatures(audit: Audit, classifier: Classifier) -> None:
 
 
 def _reassign(audit: Audit, signed: Mapping[str, KernelClass], classifier: Classifier) -> None:
-    """Only a kernel that has its role from its name changes it: a range around it says more."""
+    """Gives signed kernels their new roles, unless a range around them set the old one."""
     in_calls: Counter[tuple[int, str | None]] = Counter()
     for gemm in audit.gemms:
         in_calls[gemm.rank, gemm.kernel] += gemm.calls if gemm.dispatched else 0

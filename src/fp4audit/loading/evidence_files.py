@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from fp4audit import sqlite_file
 from fp4audit.audit import store
 from fp4audit.capture.destinations import head_of
 from fp4audit.capture.run_folder import KEPT_SUFFIX, MANIFEST
@@ -30,7 +31,7 @@ def has_name_of_evidence(path: Path) -> bool:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Many are zip or tar archives, and too large to unpack for a look."""
+    """Whether a file is a checkpoint. Many are archives, and too large to unpack for a look."""
     return path.suffix in _CHECKPOINTS and path.is_file() and not _begins_like_evidence(path)
 
 
@@ -70,5 +71,7 @@ def _begins_like_evidence(path: Path) -> bool:
             with open_contents(path) as contents:
                 if (format_ := detect(contents)) in _MARKS:
                     return _MARKS[format_] in contents.head
-                return format_ in (Format.NSYS_REPORT, *_TABLES) or store.is_audit(contents.head)
+                return format_ in (Format.NSYS_REPORT, *_TABLES) or sqlite_file.is_audit(
+                    contents.head
+                )
     return False

@@ -83,7 +83,7 @@ def _differences(first: Origin, later: Origin) -> Iterator[str]:
 
 
 def _other_launch(a: Run, b: Run) -> Iterator[str]:
-    """Several Slurm jobs may make up one training, if they meet under one id of torchrun."""
+    """Names the signs of two launches. Slurm jobs that meet under one id of torchrun are one."""
     has_id = a.settings.get(_TORCHRUN[0], "none") != "none"
     have_met = has_id and all(_agree(a, b, name) for name in _TORCHRUN)
     is_one_job = "SLURM_JOB_ID" in a.settings and _agree(a, b, "SLURM_JOB_ID")

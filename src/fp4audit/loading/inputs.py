@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fp4audit.attribution.folders import LeftOut, newer_report, read_path
 from fp4audit.attribution.from_text import CUBLASLT_LOG, TE_LOG
-from fp4audit.attribution.merge import add_new, merge
-from fp4audit.attribution.probeless_job import assemble, second_witness
-from fp4audit.attribution.sources import Loader, Part
-from fp4audit.audit.model import Audit, Gap
+from fp4audit.audit.model import Audit, Gap, add_new
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.loading.folders import LeftOut, newer_report, read_path
+from fp4audit.loading.merge import merge
+from fp4audit.loading.probeless_job import assemble, second_witness
+from fp4audit.loading.sources import Loader, Part
 from fp4audit.readers.progress import Begin, ignore
 
 
@@ -20,7 +20,7 @@ def load_job(
     nsys_path: Path | None = None,
     begin: Begin = lambda activity: ignore,
 ) -> Audit:
-    """Either audits and runs or traces, and in both cases any logs."""
+    """Reads one job from either audits and runs or traces, and in both cases any logs."""
     try:
         return _load_job(paths, Loader(classifier, nsys_path, begin))
     except OSError as error:
@@ -64,7 +64,7 @@ def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
 
 
 def _parts(paths: Sequence[Path], loader: Loader, left_out: LeftOut) -> Iterator[Part]:
-    """A trace that is named twice, as by itself and by its folder, counts once."""
+    """Reads the paths. A trace that is named twice, as by itself and by its folder, counts once."""
     first_named: dict[Path, tuple[int, Path]] = {}
     for number, path in enumerate(paths):
         for part in read_path(path, loader, left_out):
