@@ -170,6 +170,13 @@ def test_a_longer_step_counts_only_beyond_the_spread(compare, rule, options, ste
     assert result.json["speedup_spread"] == pytest.approx((steps_ms[2] - steps_ms[0]) / 2 / 56)
 
 
+@pytest.mark.parametrize(("steps_ms", "code"), [((40, 56, 72), 3), ((34, 50, 66), 0)])
+def test_no_gate_is_passed_by_a_very_wide_spread(compare, steps_ms, code):
+    result = compare(timed(50, 50, 50), timed(*steps_ms), "--max-slowdown", 5)
+
+    assert (result.code, "too wide to gate on" in result.gaps) == (code, code == 3)
+
+
 def test_the_spread_does_not_excuse_a_run_without_its_optimizer(compare):
     candidate = timed(50, 56, 62)
     candidate.kernels = [kernel for kernel in candidate.kernels if kernel.role != "optimizer"]

@@ -24,8 +24,9 @@ def text_of(name):
 def constructed_table(rows, total):
     """Rows are a name, microseconds on the device, and microseconds on the host."""
     lines = (
-        f"{name[:52] + ('...' if len(name) > 51 else '')}  0.00%  {host:.3f}us  0.00%  {host:.3f}us  "
-        f"{host:.3f}us  {time:.3f}us  {time / total:.2%}  {time:.3f}us  {time:.3f}us  1\n"
+        f"{name[:52] + ('...' if len(name) > 51 else '')}  0.00%  {host:.3f}us  0.00%  "
+        f"{host:.3f}us  {host:.3f}us  {time:.3f}us  {time / total:.2%}  "
+        f"{time:.3f}us  {time:.3f}us  1\n"
         for name, time, host in rows
     )
     return f"{HEADER}{''.join(lines)}Self CUDA time total: {total:.3f}us\n"

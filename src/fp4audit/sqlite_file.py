@@ -5,12 +5,6 @@ from contextlib import closing
 from pathlib import Path
 
 MAGIC = b"SQLite format 3\0"
-AUDIT_ID = b"FP4A"  # an audit's application id
-
-
-def is_audit(header: bytes) -> bool:
-    """Whether a file that starts with these 100 bytes is an audit."""
-    return header.startswith(MAGIC) and header[68:72] == AUDIT_ID
 
 
 def connect(path: Path) -> "closing[sqlite3.Connection]":

@@ -33,7 +33,7 @@ from fp4audit.errors import InputError
 from fp4audit.files import written_whole
 
 SUFFIX = ".fp4audit"
-APPLICATION_ID = int.from_bytes(sqlite_file.AUDIT_ID, "big")
+APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
 _LARGEST = 1 << 53
 # As formats 1 to 3 have it, whatever is written today.

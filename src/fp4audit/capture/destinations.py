@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4audit import limits, sqlite_file
+from fp4audit import limits
 from fp4audit.capture.run_folder import is_run_folder
 from fp4audit.errors import InputError
 
 _HEAD_BYTES = 1 << 14
 _AUDITS = "*.fp4audit"
 _NEVER_READ = {".html", ".htm", ".md", ".xml", ".sarif"}
+_AUDIT_START = re.compile(rb"SQLite format 3\0.{52}FP4A", re.DOTALL)
 _BENCH_START = re.compile(rb'\{\s*"schema": \d+,\s*"kind": "fp4audit bench"')
 # How each format of `check`, `compare`, `preview` and `bench` begins, or did in an earlier release.
 _REPORT_START = re.compile(
@@ -40,8 +41,12 @@ class Kind(NamedTuple):
     recognises: Callable[[Path], bool]
 
 
+def begins_like_an_audit(head: bytes) -> bool:
+    return bool(_AUDIT_START.match(head))
+
+
 def is_audit(path: Path) -> bool:
-    return sqlite_file.is_audit(head_of(path))
+    return begins_like_an_audit(head_of(path))
 
 
 def is_report(path: Path) -> bool:

@@ -41,12 +41,7 @@ def check(result: Comparison) -> Results:
                 "Record the base again with the candidate's sequence length, masks and optimizer.",
             )
         elif candidate_us > limit_us:
-            doubt = "The step is over its limit, but by less than the runs' spread"
-        if is_gate(result) and (result.spread or 0) > _MOST_SPREAD:
-            advice = "Record both again on a quiet machine, with a job that goes on past step 12."
-            yield Gap(f"{doubt} of {result.spread:.0%}, which is too wide to gate on.", advice)
-        else:
-            result.notes.append(f"{doubt}.")
+            yield from _excused_by_the_spread(result)
         return
     worst = max(result.waterfall, key=lambda part: part.change_us, default=None)
     change = give_or_take(f"the step changed by {candidate_us / base_us - 1:+.1%}", result.spread)
@@ -59,3 +54,12 @@ def check(result: Comparison) -> Results:
         evidence=(f"a step took {duration(base_us)}, and now takes {duration(candidate_us)}",),
         severity="error",
     )
+
+
+def _excused_by_the_spread(result: Comparison) -> Results:
+    doubt = "The step is over its limit, but by less than the runs' spread"
+    if is_gate(result) and (result.spread or 0) > _MOST_SPREAD:
+        advice = "Record both again on a quiet machine, with a job that goes on past step 12."
+        yield Gap(f"{doubt} of {result.spread:.0%}, which is too wide to gate on.", advice)
+    else:
+        result.notes.append(f"{doubt}.")

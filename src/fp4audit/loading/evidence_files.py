@@ -8,9 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from fp4audit import sqlite_file
 from fp4audit.audit import store
-from fp4audit.capture.destinations import head_of
+from fp4audit.capture.destinations import begins_like_an_audit, head_of
 from fp4audit.capture.run_folder import KEPT_SUFFIX, MANIFEST
 from fp4audit.errors import InputError
 from fp4audit.readers.formats import Format, detect
@@ -71,7 +70,7 @@ def _begins_like_evidence(path: Path) -> bool:
             with open_contents(path) as contents:
                 if (format_ := detect(contents)) in _MARKS:
                     return _MARKS[format_] in contents.head
-                return format_ in (Format.NSYS_REPORT, *_TABLES) or sqlite_file.is_audit(
+                return format_ in (Format.NSYS_REPORT, *_TABLES) or begins_like_an_audit(
                     contents.head
                 )
     return False

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4audit import sqlite_file
 from fp4audit.attribution.from_text import PROFILER_TABLE, SUMMARY, audit_log, audit_summary
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 from fp4audit.capture import nsys
+from fp4audit.capture.destinations import begins_like_an_audit
 from fp4audit.capture.run_folder import is_run_folder
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.kernels.classifier import Classifier
@@ -79,7 +79,7 @@ class Loader:
     def _file(self, path: Path, contents: Contents, format_: Format) -> Part:
         if format_ in _REFUSALS:
             raise UnrelatedFileError(f"{path}: {_REFUSALS[format_]}")
-        if format_ is Format.SQLITE and sqlite_file.is_audit(contents.head):
+        if format_ is Format.SQLITE and begins_like_an_audit(contents.head):
             with scratch_for(path) as scratch:
                 audit = store.load(contents.as_file(scratch / "trace.sqlite"))
             apply_signatures(audit, self.classifier)
