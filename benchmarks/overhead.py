@@ -58,7 +58,7 @@ def run_bare(job: Job) -> float:
 
 def fp4audit(command: str, *arguments: Any) -> dict[str, Any]:
     line = [*FP4AUDIT, command, "--format", "json", *arguments]
-    return json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(line, capture_output=True).stdout)
 
 
 def audit_of(folder: Path, job: Job, kind: str, number: int) -> Path:
