@@ -149,8 +149,9 @@ def timed(*steps_ms, busy_share=1.0):
         ((50, 50, 50), 1, 0),
         ((49, 50, 52), 1, 0.03),
         ((*[50] * 9, 500), 1, 0),  # one stall in ten steps
-        ((50, 50, 50), 0.9, 0.025),
-        ((50, 50, 50), 0.3, 0.05),
+        ((50, 50, 50), 0.9, 0.05),
+        ((50, 50, 50), 0.3, 0.1),
+        ((50,) * 10, 0.3, 0.05),
     ],
 )
 def test_a_step_spreads_with_its_times_and_with_the_hosts_part(steps_ms, busy_share, spread):
@@ -175,6 +176,15 @@ def test_no_gate_is_passed_by_a_very_wide_spread(compare, steps_ms, code):
     result = compare(timed(50, 50, 50), timed(*steps_ms), "--max-slowdown", 5)
 
     assert (result.code, "too wide to gate on" in result.gaps) == (code, code == 3)
+
+
+def test_no_gate_passes_on_a_spread_too_wide_to_tell(compare):
+    wild = timed(75, 75, 180)
+
+    gated = compare(timed(50, 50, 50), wild, "--max-slowdown", 10)
+
+    assert (gated.code, "too wide to gate on" in gated.gaps) == (3, True)
+    assert compare(timed(50, 50, 50), wild).code == 0
 
 
 def test_the_spread_does_not_excuse_a_run_without_its_optimizer(compare):

@@ -226,7 +226,7 @@ def _environment(plan: Plan) -> dict[str, str]:
     return (
         _LOGGING
         | os.environ
-        | nsys.ENVIRONMENT
+        | nsys.environment()
         | {"PYTHONPATH": python_path, OUTER_VARIABLE: plan.encode()}
     )
 

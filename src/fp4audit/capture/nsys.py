@@ -24,8 +24,7 @@ _NEEDED = f"""--cuda-graph-trace=node --capture-range=nvtx --nvtx-capture={CAPTU
 _RESERVED = """--output --delay --duration --start-later --stop-on-exit --command-file --run-as
     --export --inherit-environment --nvtx-domain-include --nvtx-domain-exclude""".split()  # noqa: SIM905
 _CUDA = {"cuda", "cuda-sw", "cuda-hw"}
-# Without this, nsys only waits for ranges whose names were registered.
-ENVIRONMENT = {"NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
+_DIRECTIVES = "NSYS_CONFIG_DIRECTIVES"
 INSTALL_ADVICE = "Install Nsight Systems, name it with --nsys, or use --profiler torch."
 
 
@@ -40,6 +39,15 @@ def find_nsys(given: Path | None = None) -> Path | None:
         path for place in _USUAL_PLACES for path in sorted(Path("/").glob(place), reverse=True)
     )
     return next((path for path in installed if os.access(path, os.X_OK)), None)
+
+
+def environment() -> dict[str, str]:
+    """What nsys needs in its environment."""
+    return {
+        # Left attached after the trace, CUPTI slows a host-bound step by a fifth.
+        _DIRECTIVES: os.environ.get(_DIRECTIVES, "CuptiFinalizeOnStop=true"),
+        "NSYS_NVTX_PROFILER_REGISTER_ONLY": "0",  # or it waits only for registered names
+    }
 
 
 def is_under_nsys() -> bool:
