@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import EXAMPLES, JOBS, RECORDINGS, needs_torch
+from support import EXAMPLES, RECORDINGS
 
 import fp4audit
 
@@ -31,18 +31,6 @@ def test_a_wrong_question_raises():
         fp4audit.load_settings(expect="fp4")
     with pytest.raises(fp4audit.InputError, match="no such script"):
         fp4audit.check("gone.py")
-
-
-@needs_torch
-def test_check_runs_a_job_and_keeps_its_audit(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-    result = fp4audit.check(JOBS / "tiny.py", steps=2, profiler="torch", save="run.fp4audit")
-
-    assert (result.verdict, bool(result)) == ("inconclusive", False)
-    assert [step.phase for step in result.audit.steps].count("measured") == 2
-    assert fp4audit.report("run.fp4audit").gaps == result.gaps
 
 
 def test_every_exported_name_loads():

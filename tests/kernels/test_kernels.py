@@ -5,17 +5,17 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT
 
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import ROLES, Classifier, KernelClass
 from fp4audit.kernels.names import function_name
 
-SHARED = Path(__file__).parents[2] / "shared/traces"
+SHARED = ROOT.parent / "shared/traces"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public traces are not at hand")
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 classify = Classifier().classify
@@ -236,7 +236,7 @@ def test_deepgemm_serves_several_formats_under_one_function(blocks, element, exp
 
 
 def test_the_kernels_that_libraries_define_are_never_misread():
-    with (Path(__file__).parent / "data/kernels/defined.tsv").open(encoding="utf-8") as file:
+    with (ROOT / "tests/data/kernels/defined.tsv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     gemms = {row["name"] for row in rows if row["precision"] != "not-gemm"}
     unrecognised = {row["library"] for row in rows if "unrecognised" in classify(row["name"]).tags}

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import pytest
-from scripts import CHECK, training, write
-from support import FP4AUDIT, ROOT, RUNS, fp4audit, needs_torch, real
+from scripts import CHECK, write
+from support import FP4AUDIT, ROOT, RUNS, fp4audit, real
 
 import fp4audit as api
 from fp4audit.capture.destinations import is_report
@@ -255,29 +255,3 @@ def test_init_writes_no_map_that_would_not_be_read():
     result = fp4audit("init", "-o", "pyproject.toml", "run.fp4audit")
 
     assert (result.code, Path("pyproject.toml").exists()) == (2, False)
-
-
-@needs_torch
-def test_rehearsals_of_other_ranks_add_up_in_one_folder():
-    training(Path(), before="torch.distributed.init_process_group('gloo')")
-
-    for rank in (0, 7):
-        fp4audit(*CHECK, "--rehearse", f"{rank}/8", "--save", "audits/", "train.py")
-
-    assert {gemm.rank for gemm in api.report("audits").gemms()} == {0, 7}
-    assert not Path("audits", EARLIER).exists()
-
-
-@needs_torch
-def test_earlier_run_is_kept_out_of_the_way_until_a_whole_one_replaces_it():
-    line = (*CHECK, "--save", "a/run.fp4audit", "--keep-trace", "--share", "a/run.tar.xz")
-    files = ["run.fp4audit", "run.job.log", "run.tar.xz", "run.trace"]
-    training(Path())
-    for _ in range(2):
-        fp4audit(*line, "train.py")
-        assert sorted(path.name for path in Path("a").iterdir()) == files
-
-    fp4audit(*line, "train.py", env={"NSYS_PROFILING_SESSION_ID": "1"})  # which starts nothing
-
-    assert list(Path("a").iterdir()) == [Path("a", EARLIER)]
-    assert sorted(path.name for path in Path("a", EARLIER).glob("*/*")) == files

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import DEMOS, ROOT, fp4audit, real, recording, report_on, saved
+from support import ROOT, fp4audit, real, recording, report_on, saved
 
 from fp4audit import report
 
@@ -16,8 +16,7 @@ STACK = [f"layers.{n}" for n in range(4)]
 
 
 def path_of(name):
-    file = f"{name}.fp4audit.xz"
-    return next(DEMOS.glob(file), DATA / file)
+    return DATA / f"{name}.fp4audit.xz"
 
 
 def audit(name):

@@ -35,7 +35,7 @@ def test_output(name):
 
     snapshot = (FOLDER / name).read_text(encoding="utf-8")
 
-    assert result.stdout == snapshot, "if this is meant: UPDATE=1 pytest tests/test_snapshots.py"
+    assert result.stdout == snapshot, "if this is meant: UPDATE=1 pytest -k snapshots"
 
 
 def test_every_snapshot_has_its_command():

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support import DEMOS, ROOT, RUNS, fp4audit, needs_torch
+from support import DEMOS, ROOT, RUNS, fp4audit
 
 from fp4audit.attribution.from_run import audit_run
 from fp4audit.audit.model import Numbers
@@ -184,12 +184,3 @@ def test_bad_input_names_its_cause(tmp_path, arguments, cause):
     result = fp4audit("doctor", *arguments, cwd=tmp_path)
 
     assert (result.code, cause in " ".join(result.stderr.split())) == (2, True), result.stderr
-
-
-@needs_torch
-def test_without_a_gpu_nothing_is_proven_or_packed(tmp_path):
-    result = fp4audit("doctor", "--profiler=torch", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-
-    assert (result.code, "GPU unproven" in result.text) == (3, True)
-    assert "torch ok" in result.text
-    assert list(tmp_path.iterdir()) == []

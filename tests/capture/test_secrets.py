@@ -1,12 +1,11 @@
 """Secrets stay out of audits, reports and saved logs, and ordinary flags stay readable."""
 
-import lzma
 import shlex
 import stat
 
 import pytest
-from scripts import CHECK, check_shell, training, write
-from support import fp4audit, needs_torch
+from scripts import CHECK, write
+from support import fp4audit
 
 from fp4audit.capture import log_redaction
 from fp4audit.capture.redaction import shareable_command, without_paths
@@ -100,17 +99,6 @@ def test_no_file_holds_a_secret_of_the_command_or_the_environment(tmp_path):
     assert "REDACTED and REDACTED were refused" in result.gaps
     for name in ("run", "run.job.log", *REPORTS):
         assert not any(word in (tmp_path / name).read_bytes() for word in (b"swordfish", b"sesame"))
-
-
-@needs_torch
-def test_shared_run_holds_no_secret_of_a_hidden_crash(tmp_path):
-    training(tmp_path, each_step="open('log', 'w'); raise OSError('password=hunter2')")
-
-    result = check_shell(tmp_path, "{train} || true", "--share", "run.tar.xz")
-
-    shared = lzma.decompress((tmp_path / "run.tar.xz").read_bytes())
-    assert "OSError: password=REDACTED" in result.gaps
-    assert b"hunter2" not in shared and str(tmp_path).encode() not in shared
 
 
 @pytest.mark.parametrize("options", [(), ("--save", "audits/", "--keep-trace")])

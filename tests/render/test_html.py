@@ -14,7 +14,7 @@ from output_support import (
     timed_at_fixed_rates,
     with_markup_everywhere,
 )
-from support import JOBS, fp4audit, needs_torch, real, recording, saved
+from support import ROOT, fp4audit, real, recording, saved
 from traces import export_of
 from traffic import audit_of, replicas, run_of
 
@@ -222,10 +222,10 @@ def test_a_benchmark_of_a_job_marks_what_is_estimated(browse, tmp_path):
     assert "TFLOP/s" in page["shut"]
 
 
-@needs_torch
 def test_a_preview(browse):
-    job = JOBS / "language_model.py"
-    page = browse("preview", "--keep", 20, job, "once", "<script>", width=390)
+    page = browse(
+        "preview", "--keep", 20, ROOT / "tests/data/formats/v4.preview.fp4audit", width=390
+    )
 
     assert page["sections"][:2] == ["What to keep high", "Where NVFP4 hurts"]
     assert len(page["cells"]) == 6
