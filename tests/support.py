@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import forked
 import pytest
 
 from fp4audit.audit import store
@@ -50,8 +51,12 @@ class Result:
 
 
 def fp4audit(*arguments, cwd=None, env=None, stdin=None):
+    """Runs a command. With `env`, even an empty one, it gets an interpreter of its own."""
+    words = list(map(str, arguments))
+    if env is None and words and words[0] in forked.COMMANDS:
+        return Result(*forked.run(words, cwd, stdin, timeout=300))
     done = subprocess.run(
-        [*FP4AUDIT, *map(str, arguments)],
+        [*FP4AUDIT, *words],
         cwd=cwd,
         env=os.environ | (env or {}),
         input=stdin,

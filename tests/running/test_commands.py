@@ -4,10 +4,11 @@ import lzma
 from pathlib import Path
 
 import pytest
-from scripts import CHECK, check_shell, training
+from scripts import CHECK, check_shell, training, write
 from support import JOBS, fp4audit, needs_torch
 
 import fp4audit as api
+from fp4audit.audit.model import NUMBERS_ASKED
 from fp4audit.capture.earlier import EARLIER
 
 pytestmark = needs_torch
@@ -68,3 +69,31 @@ def test_without_a_gpu_doctor_proves_and_packs_nothing(tmp_path):
     assert (result.code, "GPU unproven" in result.text) == (3, True)
     assert "torch ok" in result.text
     assert list(tmp_path.iterdir()) == []
+
+
+def test_with_keep_writes_the_old_files_that_were_lost_are_named():
+    for name in ("last.pt", "best.pt", "step-5/shard", "data.bin"):
+        write(Path(), name, "weeks of training")
+    saves = "torch.save({}, 'last.pt'); torch.save({}, 'new'); os.replace('new', 'best.pt')"
+    rotation = "import shutil; shutil.rmtree('step-5'); Path('own').touch(); os.remove('own')"
+    training(Path(), before=rotation, each_step=saves)
+
+    result = fp4audit(*CHECK, "--keep-writes", "train.py")
+
+    assert result.json["notes"] == [
+        "The job was allowed to replace best.pt, last.pt; delete step-5."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "share", "precision_only"),
+    [("", 1, False), ("--no-numerics", None, True), ("--steps 50", 0, False)],
+)
+def test_check_records_whether_it_was_to_look(options, share, precision_only, tmp_path):
+    job = ("--profiler", "torch", "--save", "run.fp4audit", JOBS / "own_layer.py", "plain")
+    fp4audit("check", *options.split(), *job, cwd=tmp_path)
+
+    result = api.report(tmp_path / "run.fp4audit")
+
+    assert (result.numbers_judged, result.precision_only) == (share, precision_only)
+    assert NUMBERS_ASKED[not precision_only] in result.audit.options

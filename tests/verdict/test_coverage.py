@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from output_support import in_every_format
-from support import JOBS, ROOT, RUNS, fp4audit, needs_torch, real, report_on, saved
+from support import ROOT, RUNS, fp4audit, real, report_on, saved
 from traces import recorded
 
 from fp4audit import report
@@ -187,21 +187,6 @@ def test_a_short_script_is_told_the_options_that_fit_it(steps, fix, tmp_path):
     result = report_on(changed, tmp_path)
 
     assert result.code == 3 and fix in result.gaps
-
-
-@needs_torch
-@pytest.mark.parametrize(
-    ("options", "share", "precision_only"),
-    [("", 1, False), ("--no-numerics", None, True), ("--steps 50", 0, False)],
-)
-def test_check_records_whether_it_was_to_look(options, share, precision_only, tmp_path):
-    job = ("--profiler", "torch", "--save", "run.fp4audit", JOBS / "own_layer.py", "plain")
-    fp4audit("check", *options.split(), *job, cwd=tmp_path)
-
-    result = report(tmp_path / "run.fp4audit")
-
-    assert (result.numbers_judged, result.precision_only) == (share, precision_only)
-    assert NUMBERS_ASKED[not precision_only] in result.audit.options
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def run_job(
     ending.profiler_failure = profiler_failure if profiler else None
     ending.unobserved = shareable_command(dead_ends.unobserved)[:100] or None
     ending.cut_off, ending.left_running = wind_down.cut_off, wind_down.left_running
-    return ending, shareable_changes(protection.changes() if protection else {})
+    return ending, shareable_changes(protection.changes() if protection else progress.changes)
 
 
 def _wait_for_profiler(

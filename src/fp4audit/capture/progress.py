@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fp4audit.capture.processes import pid_is_alive
 from fp4audit.capture.run_folder import decode_event
+from fp4audit.guard.orders import DELETED, REPLACED
 from fp4audit.probe import events
 from fp4audit.probe.events import RECORD_SUFFIX, Finished, Plan, Process, Step
 from fp4audit.wording import Say
@@ -28,6 +29,7 @@ class Progress:
         self.trainers = self._pid_of_rank.values()
         self.multiplying: set[int] = set()  # the processes that have run a GEMM
         self.rehearsing: set[int] = set()  # and those whose peers are stood in for
+        self.changes: dict[str, str] = {}  # to old files, where nothing protects them
         self.uncaught: dict[int, str] = {}
         self.blind_to_steps: set[int] = set()  # and those that lack the function of --step-on
         self.first_step_at: float | None = None
@@ -89,6 +91,8 @@ class Progress:
                         self.uncaught[pid] = error
                     case events.Problem(hides_steps=True):
                         self.blind_to_steps.add(pid)
+                    case events.Wrote(path=changed, deleted=deleted):
+                        self.changes[changed] = DELETED if deleted else REPLACED
                     case events.Rehearsing():
                         self.is_rehearsal = True
                         self.rehearsing.add(pid)

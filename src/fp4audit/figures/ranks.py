@@ -35,8 +35,10 @@ def step_spreads(audit: Audit, phase: str) -> dict[int, float]:
         own.sort()
         seen = (own[-1 - outer] - own[outer]) / 2 / median
         idle_share = 1 - busy.get(rank, median) / median
-        drift = _HOST_DRIFT if outer else 2 * _HOST_DRIFT  # a few steps show less of it
-        spreads[rank] = max(seen, drift * min(idle_share / _HOST_BOUND_SHARE, 1))
+        drift = _HOST_DRIFT * min(idle_share / _HOST_BOUND_SHARE, 1)
+        if idle_share >= _HOST_BOUND_SHARE and not outer:  # a few steps show less of it
+            drift *= 2
+        spreads[rank] = max(seen, drift)
     return spreads
 
 

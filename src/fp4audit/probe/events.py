@@ -432,10 +432,11 @@ class Refusal(Event):
 
 @dataclass
 class Wrote(Event):
-    """The job opened a file for writing, or moved one into place."""
+    """The job changed a file for good."""
 
     path: str
     replaced: bool
+    deleted: bool = False
 
 
 @dataclass

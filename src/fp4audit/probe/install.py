@@ -14,7 +14,7 @@ from .backends import BACKENDS
 from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
 from .frameworks import adapters
 from .imports import when_imported
-from .protection import mlflow, remote_files, s3, savers, skipping, wandb
+from .protection import losses, mlflow, remote_files, s3, savers, skipping, wandb
 from .record import Record
 
 # The attached probe, for `fp4audit.step()`.
@@ -32,6 +32,8 @@ def install() -> None:
     ending.watch(record, frameworks)
     if plan.protected:
         _protect(plan, record, frameworks)
+    else:
+        losses.note_losses(record)
     if plan.rank is not None:
         launch = import_module(".rehearsal.launch", __package__)
         launch.assume_rank(plan)

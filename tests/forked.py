@@ -1,0 +1,52 @@
+"""Runs the command line in a fork of an interpreter that has already imported fp4audit.
+
+Starting Python takes longer than most commands on a recording do.
+"""
+
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+# None of these is to start a thread or a job.
+COMMANDS = ("report", "compare", "init", "bench", "classify", "rules")
+_context = multiprocessing.get_context("forkserver")
+_PARTS = ("bench", "checks", "cli", "compare", "loading", "policy", "readers", "render")
+_SOURCE = Path(__file__).parents[1] / "src"
+_files = (path for part in _PARTS for path in (_SOURCE / "fp4audit" / part).rglob("[!_]*.py"))
+_modules = (
+    ".".join(path.relative_to(_SOURCE).with_suffix("").parts)
+    for path in _files
+    if not re.search("^import torch", path.read_text(), re.MULTILINE)
+)
+_context.set_forkserver_preload(["__main__", __name__, "sqlite_utils", *_modules])
+
+
+def run(arguments, cwd, stdin, timeout):
+    """The exit code, standard output and standard error."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        for path, text in zip(streams, (stdin or "", "", ""), strict=True):
+            path.write_text(text)
+        place = Path(cwd or "").absolute()
+        child = _context.Process(target=_main, args=(arguments, place, dict(os.environ), streams))
+        child.start()
+        child.join(timeout)
+        child.kill()
+        assert child.exitcode is not None, "timed out"
+        return child.exitcode, streams[1].read_text(), streams[2].read_text()
+
+
+def _main(arguments, cwd, environment, streams):
+    from fp4audit.cli import main
+
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    for number, path in enumerate(streams):
+        os.dup2(os.open(path, os.O_RDWR), number)
+    with open(0, closefd=False) as sys.stdin:
+        main(arguments, prog_name="fp4audit")
