@@ -51,7 +51,7 @@ class Contents:
     def open(self, call: Call, place: Place, flags: int) -> Descriptor:
         """Open a regular file that exists, or a folder for reading."""
         where = place.location
-        if flags & (os.O_ACCMODE | os.O_TRUNC) and not self._names.is_own(place):
+        if flags & (os.O_ACCMODE | os.O_TRUNC) and not self._names.claim(place):
             original = _writable(place)
             status = os.stat(original)
             is_blind = flags & os.O_APPEND and flags & os.O_ACCMODE == os.O_WRONLY
@@ -65,7 +65,7 @@ class Contents:
     def truncate(self, place: Place, length: int) -> None:
         if place.is_a(stat.S_IFDIR):
             raise failure(errno.EISDIR)
-        where = place.location if self._names.is_own(place) else self._names.copy(_writable(place))
+        where = place.location if self._names.claim(place) else self._names.copy(_writable(place))
         with open(_open(where, os.O_WRONLY | (0 if length else os.O_TRUNC)), "wb") as file:
             file.truncate(length)
 

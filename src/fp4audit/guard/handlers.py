@@ -217,14 +217,14 @@ class Handlers:
         return 0
 
     def set_times(self, call: Call) -> Answer:
-        if self._names.is_own(place := _existing(self._find(call))):
+        if self._names.claim(place := _existing(self._find(call))):
             times = call.read(call["buffer"], 32) if call["buffer"] else None
             libc.syscall("utimensat", AT_FDCWD, _path(place), times, _following(place))
         return 0
 
     def set_attribute(self, call: Call) -> Answer:
         place = _existing(self._find(call))
-        return None if self._names.is_own(place) and not place.is_diverted else 0
+        return None if self._names.claim(place) and not place.is_diverted else 0
 
     def set_handler(self, call: Call) -> Answer:
         """A signal may interrupt a call that waits for us, which no caller of `stat` expects.

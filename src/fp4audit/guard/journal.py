@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp4audit.guard.libc import identity
+from fp4audit.guard.stamps import is_anothers
 
 # Beside new files, this hidden folder tells the supervisors of other nodes that they are the job's.
 MARKS = f".fp4audit-{os.getuid()}"
@@ -51,7 +52,7 @@ def entries(journal: Path) -> list[Entry]:
 
 
 def undo(journal: Path, but_for: Container[str] = ()) -> list[str]:
-    """Remove what the job made, unless something else has taken its name. Returns what resisted."""
+    """Remove what the job made, unless another job has made it its own. Returns what resisted."""
     by_folder, times = _read(journal)
     resisted = []
     for folder in sorted(by_folder, key=len):
@@ -106,7 +107,12 @@ def _remove(entry: Entry) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         status = os.lstat(path)
         has_contents = stat.S_ISREG(status.st_mode) and status.st_size
-        if entry.identity == identity(path) or (entry.identity is None and not has_contents):
+        if entry.identity is None:
+            is_ours = not has_contents
+        else:
+            is_there = entry.identity == identity(path)
+            is_ours = is_there and not is_anothers(path, mark_of(path, entry.identity))
+        if is_ours:
             if not stat.S_ISDIR(status.st_mode):
                 os.unlink(path)
             elif not _remove_folder(path) and os.path.exists(os.path.join(path, MARKS)):

@@ -11,6 +11,7 @@ from typing import TypeVar
 from fp4audit.guard.journal import MARKS, Entry, FolderTimes, Journal, mark_of
 from fp4audit.guard.libc import identity
 from fp4audit.guard.private_file import PrivateFile
+from fp4audit.guard.stamps import Stamps, is_anothers, void_stamp
 
 Result = TypeVar("Result")
 # How much earlier another node may have started. Older marks are those of a run that was killed.
@@ -26,12 +27,13 @@ class Made:
         self._times: dict[str, FolderTimes] = {}
         self._sockets: set[str] = set()
         self._started = time.time()
+        self._stamps = Stamps()
 
     def owns(self, path: str, status: os.stat_result) -> bool:
         """Whether this job made it, on this node or another."""
         if path in self._sockets and stat.S_ISSOCK(status.st_mode):
             return True
-        if (found := identity(path)) is None:
+        if (found := identity(path)) is None or is_anothers(path, mark_of(path, found)):
             return False
         return self.paths.get(path) == found or self._is_a_peers(path, found, status)
 
@@ -50,6 +52,15 @@ class Made:
                 raise
             self._note(path, identity(path), lineage)
         return result
+
+    def expect_closing(self, path: str) -> None:
+        """Whatever is written to this new file after the job has closed it is another job's."""
+        if (its_identity := self.paths[path]) and self._has_peers():
+            self._stamps.stamp_once_closed(path, mark_of(path, its_identity))
+
+    def expect_change(self, path: str) -> None:
+        if its_identity := identity(path):
+            void_stamp(mark_of(path, its_identity))
 
     def expect_socket(self, path: str, lineage: list[int]) -> None:
         self._journal.write(Entry(path, None, lineage))
@@ -87,7 +98,8 @@ class Made:
 
     def unmark_all(self) -> None:
         for path, its_identity in self.paths.items():
-            if its_identity and os.path.exists(mark_of(path, its_identity)):
+            mark = its_identity and mark_of(path, its_identity)
+            if mark and os.path.exists(mark) and not is_anothers(path, mark):
                 with suppress(OSError), self._changing(os.path.dirname(path)):
                     self._unmark(path, its_identity)
 

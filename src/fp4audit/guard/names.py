@@ -51,10 +51,19 @@ class Names:
             return True
         return self._made.owns(where, place.status)
 
+    def claim(self, place: Place) -> bool:
+        """The same, for a file that the job is about to change."""
+        if (is_own := self.is_own(place)) and isinstance(place.location, str):
+            self._made.expect_change(place.location)
+        return is_own
+
     def create(self, call: Call, place: Place, flags: int, mode: int) -> int:
         """Open a new file."""
         if self._may_be_real(call, place):
-            return self._make(call, place, partial(os.open, place.slot, flags | _NEW, mode))
+            descriptor = self._make(call, place, partial(os.open, place.slot, flags | _NEW, mode))
+            if not (self._stays_real(place.slot) or self.areas.is_lock(place.slot)):
+                self._made.expect_closing(place.slot)
+            return descriptor
         file = self._private_file(place.slot)
         descriptor = file.open(flags)
         os.fchmod(descriptor, mode & ~call.umask)
@@ -100,7 +109,7 @@ class Names:
         if source.is_a(stat.S_IFDIR):
             raise failure(errno.EPERM)
         where, is_real = source.location, self._may_be_real(call, target)
-        if isinstance(where, str) and self.is_own(source):
+        if isinstance(where, str) and self.claim(source):
             if is_real:
                 # linkat, unlike link, can follow /proc to a file that has no name yet.
                 follow = where.startswith("/proc/")

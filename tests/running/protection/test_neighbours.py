@@ -5,7 +5,16 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from guarded import PRECIOUS, check_to_its_end, old, python, started, state
+from guarded import (
+    PRECIOUS,
+    TRAINS_ALONE,
+    check_to_its_end,
+    eventually,
+    old,
+    python,
+    started,
+    state,
+)
 
 pytestmark = pytest.mark.usefixtures("work")
 
@@ -68,4 +77,32 @@ def test_each_turn_of_a_rehearsal_gets_the_launchers_lock():
     result = check_to_its_end("mkdir run.lock; echo locked", "--rehearse", "0,1/2")
 
     assert result.lines.count("locked") == 2
+    assert state() == {}
+
+
+@pytest.mark.parametrize(
+    "then",
+    ["true", "rm out/last.pt", "echo ours >out/last.pt", TRAINS_ALONE],
+    ids=["ends", "rotates", "saves", "trains"],
+)
+def test_a_file_of_ours_that_another_job_has_saved_over_stays(then):
+    script = "mkdir out; echo ours >out/last.pt; echo ours >out/ours.pt; echo training\n"
+
+    with started(script + wait_for("../saved") + then) as check:
+        check.until("training")
+        assert eventually(lambda: all(mark.read_bytes() for mark in Path("out").glob(".*/*")))
+        Path("out/last.pt").write_text(PRECIOUS)
+        Path("../saved").touch()
+        assert "DONE" in check.communicate(timeout=60)[1].split()
+
+    assert list(state()) == ["out", "out/last.pt"]
+    assert Path("out/last.pt").read_text() == PRECIOUS
+
+
+def test_the_jobs_own_later_changes_are_not_taken_for_another_jobs():
+    script = "for name in a b c d e; do echo ours >$name; done; exec 3>f; sleep 0.2\n"
+    script += "echo more >>a; ln b twin; echo more >>twin; mv c g; echo more >>g; echo late >&3\n"
+
+    check_to_its_end(script + python("import os; os.truncate('d', 1); os.utime('e', (1, 1))"))
+
     assert state() == {}
