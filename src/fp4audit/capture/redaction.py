@@ -12,11 +12,12 @@ Span = tuple[int, int]
 
 _FOLDERS = re.compile(r"(?<![\w.:/])/(?:[^\s/'\"]+/)+|(?<=file://)/(?:[^\s/'\"]+/)+")
 _NAME = re.compile(r"[A-Za-z_-][\w.-]*")
-# Dots lead to the value in Megatron's list of its arguments.
+# Dots lead to the value in Megatron's list of its arguments, a bar in a table, and > in XML.
 _VALUE_AFTER_NAME = re.compile(
     r"""(?x) (?:\x1b\[[0-9;]*m)*
-    (?: (?P<assigned> \\?["']?\]?[ \t]*(?:=>?|:(?!:)|%3D)[ \t]* | [ \t]+\.{3,}[ \t]+ )
-      | (?P<listed> ["'],[ \t]* ) | [ \t]+(?:is[ \t]+)? )
+    (?: (?P<assigned> \\?["']?\]?[ \t]*(?:=>?|:(?!:)|%3D)[ \t]* | [ \t]+\.{3,}[ \t]+
+        | >(?=[^\s<]{1,4000}</) )
+      | (?P<listed> ["'],[ \t]* ) | (?P<cell> [ \t]+[|│┃][ \t]+ ) | [ \t]+(?:is[ \t]+)? )
     (?:\x1b\[[0-9;]*m)*
     (?P<value> \\"[^"\n]{0,4000}" | "(?:\\.|[^"\\\n]){0,4000}" | '[^'\n]{0,4000}'
       | \[[^\]]{0,1000}\] | \{[^}]{0,1000}\} | (?:(?:Bearer|Basic|Token)\ +)?[^\s\0]{1,4000} )"""
@@ -54,6 +55,7 @@ _UNNAMED = [
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY(?:.{0,8000}?PRIVATE KEY[A-Z ]*-----|.{0,8000}))",
     )
 ]
+_PASSES = ("forward ", "Forward ", "backward ", "Backward ")
 # A shorter value, such as "1" or "true", is hidden only beside its name.
 _SHORTEST_KNOWN = 6
 
@@ -142,11 +144,15 @@ def _named_values(text: str) -> Iterator[tuple[str, Span]]:
     for named in _names_with_a_stem(text):
         if (secrecy := secrecy_of(name := named[0][-200:])) is Secrecy.NONE:
             continue
+        if name == "pass" and text.endswith(_PASSES, 0, named.start()):
+            continue
         if not (after := _VALUE_AFTER_NAME.match(text, named.end())):
             continue
         value = after["value"]
         if after["assigned"]:
             is_its_value = not (name in ("PWD", "OLDPWD") and value.lstrip("'\"").startswith("/"))
+        elif after["cell"]:  # a table's head, or a progress line, has other words there
+            is_its_value = secrecy is Secrecy.CERTAIN and _is_distinctive(value)
         elif name.startswith("-"):
             is_its_value = not value.startswith("--")
         else:  # prose: "bad token abc123", but not "the token is missing"
