@@ -143,6 +143,14 @@ class Handlers:
             call.repeat_with("path", os.fsdecode(_path(place)))
         return None
 
+    def getcwd(self, call: Call) -> Answer:
+        if (seen := self._view.working_folder(call.link_to(AT_FDCWD))) is None:
+            return None
+        if len(text := os.fsencode(seen) + b"\0") > call["length"]:
+            raise failure(errno.ERANGE)
+        call.write(call["buffer"], text)
+        return len(text)
+
     def execute(self, call: Call) -> Answer:
         if (program := os.path.basename(path := call.text("path"))) in self._remote["launchers"]:
             _existing(self._find(call))  # a search of PATH goes on

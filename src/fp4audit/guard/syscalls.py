@@ -76,6 +76,7 @@ SYSCALLS = {
     "llistxattr": Syscall(195, 12, "list_attributes", "path", _NOFOLLOW),
     "getdents64": Syscall(217, 61, "list_folder", "fd buffer size"),
     "chdir": Syscall(80, 49, "chdir", "path"),
+    "getcwd": Syscall(79, 17, "getcwd", "buffer length"),
     "execve": Syscall(59, 221, "execute", "path words"),
     "execveat": Syscall(322, 281, "execute", "dirfd path words _ flags", only_if=_HAS_PATH),
     # Names.

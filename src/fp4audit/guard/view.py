@@ -146,6 +146,11 @@ class View:
             os.path.join(self.path_of(self._slots[folder]), name) if folder in self._slots else slot
         )
 
+    def working_folder(self, link: str) -> str | None:
+        """What the job calls the folder behind a link under /proc, if that is a stand-in."""
+        slot = self._slots.get(os.readlink(link)) if self._slots else None
+        return slot and self.path_of(slot)
+
     def differences(self) -> Iterator[tuple[str, Location | None]]:
         for folder, entries in self._entries.items():
             yield from ((os.path.join(folder, name), to) for name, to in entries.items())

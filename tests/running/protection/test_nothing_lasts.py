@@ -57,6 +57,25 @@ def test_a_wrappers_changes_are_seen_and_do_not_last(phase, options):
     assert not list(Path("../tmp").glob("fp4audit*"))
 
 
+@in_each_phase
+def test_a_job_that_enters_its_new_folder_knows_where_it_is(phase):
+    old("config", "out")
+    before = state()
+    job = """
+        import os
+        top = os.getcwd()
+        os.remove("out")
+        os.makedirs("out/step-5")
+        os.chdir("out/step-5")
+        assert os.getcwd() == f"{top}/out/step-5"
+        assert open(os.path.abspath("../../config")).read() == "weeks of training"
+    """
+
+    check_to_its_end(phase + python(job))
+
+    assert state() == before
+
+
 def test_what_was_made_before_training_still_serves():
     script = f"""
         mkdir out run.lock; echo $$ >run.lock/owner; echo 1 >out/index; ln -s out/index link
