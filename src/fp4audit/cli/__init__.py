@@ -1,5 +1,6 @@
 """The command line. Commands import what they need as they run, so that `--help` is instant."""
 
+import errno
 import signal
 import sys
 from collections.abc import Iterator
@@ -43,8 +44,7 @@ class _Commands(click.Group):
         except InputError as error:
             _give_up(ctx, str(error), USAGE_ERROR)
         except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            _give_up(ctx, f"{place}{error.strerror or error}", USAGE_ERROR)
+            _give_up(ctx, _described(error), USAGE_ERROR)
         except MemoryError:
             _give_up(ctx, "the input is too large for the memory that is left", USAGE_ERROR)
         except click.UsageError as error:
@@ -76,6 +76,17 @@ def _ending_as_by_ctrl_c() -> Iterator[None]:
     finally:
         for each in fatal:
             signal.signal(each, signal.SIG_DFL)
+
+
+def _described(error: OSError) -> str:
+    import tempfile
+
+    if error.filename:
+        return f"{error.filename}: {error.strerror or error}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the writers of outputs name theirs
+        folder = tempfile.tempdir or "/tmp"
+        return f"{error.strerror}. If the temporary folder {folder} is full, set TMPDIR to another"
+    return str(error.strerror or error)
 
 
 def _require_output(context: click.Context) -> None:

@@ -25,6 +25,8 @@ def write(report: Report, out: TextIO) -> None:
     root = Element("testsuites", counts)
     suite = SubElement(root, "testsuite", counts, skipped=str(outcomes.count("skipped")))
     suite.extend([_properties(report), *cases])
+    if notes := [printable(note.message) for note in report.audit.notes]:
+        SubElement(suite, "system-out").text = "\n".join(notes)
     indent(root)
     write_markup(f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}', out)
 

@@ -55,13 +55,14 @@ def _rule(rule: str, page: str) -> dict[str, object]:
 
 
 def _invocation(report: Report) -> dict[str, object]:
+    notes = [f"{rule} was not judged: {why}" for rule, why in report.unjudged.items()]
+    notes += [note.message for note in report.audit.notes]
     return {
         # Otherwise a run that saw nothing would close the alerts of the run before it.
         "executionSuccessful": report.verdict != "inconclusive",
         "exitCode": report.exit_code,
         "toolExecutionNotifications": [
-            {"level": "note", "message": _message(f"{rule} was not judged: {why}")}
-            for rule, why in report.unjudged.items()
+            {"level": "note", "message": _message(note)} for note in notes
         ],
     }
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from guarded import TRAINS_ALONE, check_to_its_end, old, python, state
+from guarded import TRAINS_ALONE, check_to_its_end, old, python, started, state
 from scripts import notes
 from support import JOBS, fp4audit, needs_nsys
 
@@ -247,3 +247,25 @@ def test_random_changes_look_as_they_do_unprotected(tmp_path, seed, phase):
 
     assert (tmp_path / "log").read_text() == expected
     assert state() == before
+
+
+def test_every_format_tells_what_the_job_tried():
+    old("last.pt")
+    reports = [Path(f"../report.{end}") for end in ("txt", "json", "md", "html", "xml", "sarif")]
+
+    check_to_its_end("rm last.pt", *(f"--output={report}" for report in reports))
+
+    assert [path for path in reports if "The job tried to delete" not in path.read_text()] == []
+
+
+def test_a_full_temporary_folder_is_named():
+    mount = 'mount -t tmpfs -o size=200k tmpfs "$TMPDIR" && exec "$@"'
+    under = ("unshare", "-Urm", "sh", "-c", mount, "sh")
+    if not shutil.which("unshare") or subprocess.run([*under, "true"], check=False).returncode:
+        pytest.skip("needs a user namespace")
+
+    with started('echo new >last.pt; cat /dev/zero >"$TMPDIR/full"', under=under) as check:
+        stderr = check.communicate(timeout=60)[1]
+
+    assert f"temporary folder {os.environ['TMPDIR']} is full" in stderr
+    assert state() == {}
