@@ -46,8 +46,10 @@ def void_stamp(mark: str) -> None:
 
 def is_anothers(path: str, mark: str) -> bool:
     with suppress(OSError):
-        stamp = Path(mark).read_bytes()
-        return stamp.endswith(b"\n") and _VOID not in stamp and stamp != _stamp(os.lstat(path))
+        # A file that is quickly made anew may get a late stamp of its forerunner's before its own.
+        stamps = Path(mark).read_bytes()
+        is_valid = stamps.endswith(b"\n") and _VOID not in stamps
+        return is_valid and not stamps.endswith(_stamp(os.lstat(path)))
     return False
 
 

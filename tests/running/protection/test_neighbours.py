@@ -106,3 +106,18 @@ def test_the_jobs_own_later_changes_are_not_taken_for_another_jobs():
     check_to_its_end(script + python("import os; os.truncate('d', 1); os.utime('e', (1, 1))"))
 
     assert state() == {}
+
+
+def test_files_that_are_made_anew_in_quick_succession_do_not_last():
+    job = """
+        import os
+        for number in range(900):
+            if os.path.exists(name := f"state-{number // 3}"):
+                os.remove(name)
+            with open(name, "w") as file:
+                file.write("x" * number)
+    """
+
+    check_to_its_end(python(job))
+
+    assert state() == {}
