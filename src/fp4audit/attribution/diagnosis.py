@@ -53,8 +53,8 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
     plan, ending, gpu_problem = manifest.plan, manifest.ending, manifest.gpu_problem
     steps = min((record.step_count for record in trainers), default=0)
     causes = list(_early_end(folder, steps))
-    audit.notes += side_effects(folder)
     if plan.preview:
+        audit.notes += side_effects(folder)
         # A script need not step its optimizer: one backward pass is enough.
         has_run = audit.previews or any(record.of(Step) for record in folder.records)
         audit.gaps[:0] = [] if has_run and ending.has_exited_well else causes
@@ -73,6 +73,7 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
             f"The job ended by itself after {steps} steps; a full audit takes {plan.total_steps}."
         )
         audit.notes.append(Note(message))
+    audit.notes += side_effects(folder)
     audit.gaps[:0] = causes
 
 

@@ -55,6 +55,9 @@ Results = Iterator[Finding | Gap | Unjudged]
 def since(gemms: Iterable[Gemm]) -> str:
     """The words for the step in which these changed their precision, if they did."""
     began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
+    # No GEMM is seen in the steps just before an untraced window.
+    if began and all(gemm.untraced and gemm.window for gemm in gemms):
+        return f" from step {began} at the latest"
     return f" from step {began} on" if began else ""
 
 

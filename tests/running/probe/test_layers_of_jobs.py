@@ -58,12 +58,12 @@ def test_compiled_layers_get_no_names_by_guesswork(check):
     assert first == {"layers.0.64x64": True, **named}
 
 
-@pytest.mark.parametrize("steps", [(6,), (10,), (11, 12), (12,)])
-def test_a_change_in_any_step_is_seen_with_its_step(check, steps):
+@pytest.mark.parametrize(("steps", "seen"), [((6,), 6), ((10, 11, 12), 12), ((12,), 12)])
+def test_a_change_is_seen_in_the_first_step_with_hooks(check, steps, seen):
     _, audit = check("field.py", "changes", *steps)
 
     changed = {(g.module, g.pass_, g.since_step) for g in audit.gemms if g.dispatched == "bf16"}
-    assert changed == {(g.module, g.pass_, steps[0]) for g in audit.gemms if g.dispatched == "fp32"}
+    assert changed == {(g.module, g.pass_, seen) for g in audit.gemms if g.dispatched == "fp32"}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from ..core import Probe
 from ..events import Instructions
 from ..instruments.gemms import Call
 from ..layers.callers import callers
+from ..operands.aten import TorchGemm, is_plain
 from ..operands.tap import no_operands
 from ..patching import After
 from .formats import combine, format_of_dtype
@@ -98,4 +99,6 @@ def _open(probe: Probe, precision: str, arguments: tuple[Any, ...]) -> After | N
     call = Call("triton", m, k, n, precision, operands)
     if not probe.wants(call):
         return None
-    return probe.tap.around(place(probe, call, Operands(a, b), callers()), no_operands)
+    leave = place(probe, call, Operands(a, b), callers())
+    # Plain operands could be taken for matrices, but their layout is the kernel's own.
+    return probe.tap.around(leave, no_operands if is_plain(a) else TorchGemm, a, b, ())
