@@ -240,3 +240,14 @@ def test_audit_file_holds_everything(tmp_path):
     store.save(audit, tmp_path / "copy.fp4audit")
 
     assert store.load(tmp_path / "copy.fp4audit") == audit
+
+
+@pytest.mark.parametrize(("window", "words"), [(None, "step 12 on"), (3, "step 12 at the latest")])
+def test_a_change_found_after_the_timed_steps_may_have_begun_in_them(tmp_path, window, words):
+    audit = recording("outside_autocast")
+    for gemm in (gemm for gemm in audit.gemms if gemm.executed == "bf16"):
+        gemm.since_step, gemm.untraced, gemm.window = 12, True, window
+
+    (finding,) = report_on(audit, tmp_path).findings("precision-fallback")
+
+    assert words in finding["message"]
