@@ -107,8 +107,11 @@ class Protection:
         with tempfile.TemporaryFile() as log:
             command = ["/bin/sh", "-c", script, str(trial)]
             supervisor = self.start(command, Plan(str(records), "none"), {}, log)
-            with supervisor, suppress(subprocess.TimeoutExpired):
-                supervisor.wait(_TRIAL_S)
+            with supervisor:
+                try:
+                    supervisor.wait(_TRIAL_S)
+                except subprocess.TimeoutExpired:
+                    supervisor.kill()
             log.seek(0)
             said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
         if self.exit_code() != 0 or trial.read_text() != "old\n":

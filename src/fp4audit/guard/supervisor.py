@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -68,7 +69,9 @@ def _start(command: tuple[str, ...]) -> tuple[int, Listener]:
         for each in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(each, signal.SIG_DFL)
         step = "installing a seccomp filter"
-        socket.send_fds(theirs, [b"."], [install_filter()])
+        # Nobody answers a file call until this is sent, and `send_fds` may import a module.
+        listener = struct.pack("i", install_filter())
+        theirs.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)])
         step = f"starting {command[0]}"
         os.execv(command[0], command)
     except OSError as error:
