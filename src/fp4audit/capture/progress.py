@@ -29,9 +29,9 @@ class Progress:
         self.trainers = self._pid_of_rank.values()
         self.multiplying: set[int] = set()  # the processes that have run a GEMM
         self.rehearsing: set[int] = set()  # and those whose peers are stood in for
+        self.blind_to_steps: set[int] = set()  # and those that lack the function of --step-on
         self.changes: dict[str, str] = {}  # to old files, where nothing protects them
         self.uncaught: dict[int, str] = {}
-        self.blind_to_steps: set[int] = set()  # and those that lack the function of --step-on
         self.first_step_at: float | None = None
         self.is_rehearsal = plan.rank is not None
         self.stages: list[events.Stages] = []

@@ -64,7 +64,7 @@ class Patches:
         self.add(_Kernel(operator, key, kernel, with_keyset))
 
     def hold(self, register: Callable[[], Any]) -> None:
-        """Use a hook of torch's own. `register` returns its handle, or None."""
+        """Use a hook of torch's own. `register` returns its handle."""
         self.add(_Handle(register))
 
 

@@ -37,16 +37,18 @@ class Record:
 
     def _append(self, line: bytes) -> bool:
         # A training process keeps its record open: opening it would cost every timed step.
-        path = self.folder / f"{os.getpid()}{RECORD_SUFFIX}"
         try:
-            with nullcontext(self._file) if self._file else FileIO(path, "a") as file:
+            with nullcontext(self._file) if self._file else self._open() as file:
                 return file.write(line) == len(line) and os.fstat(file.fileno()).st_nlink > 0
         except OSError:
             return False
 
     def keep_open(self) -> None:
         with suppress(OSError):
-            self._file = self._file or FileIO(self.folder / f"{os.getpid()}{RECORD_SUFFIX}", "a")
+            self._file = self._file or self._open()
+
+    def _open(self) -> FileIO:
+        return FileIO(self.folder / f"{os.getpid()}{RECORD_SUFFIX}", "a")
 
     def _after_fork(self) -> None:
         self._declared.clear()
