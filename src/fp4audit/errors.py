@@ -1,5 +1,7 @@
 """The errors that are the user's to mend."""
 
+USAGE_ERROR, INTERRUPTED = 2, 3  # exit codes
+
 
 class InputError(Exception):
     """Wrong usage, or a file that cannot be read. The message names the cause and the next step."""

@@ -94,3 +94,25 @@ def test_a_signature_decides_a_gemm_whose_name_showed_no_type(tmp_path):
     (tmp_path / "fp4audit.toml").write_text(text)
 
     assert report_on(audit, tmp_path).code == 0
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_an_audit_is_saved_where_files_cannot_be_locked(tmp_path):
+    source = """
+        #include <errno.h>
+        #include <fcntl.h>
+        #include <sys/syscall.h>
+        long syscall(long, ...);
+        int refuse(int file, int command, void *argument) {
+            if (command == F_SETLK || command == F_GETLK) return errno = ENOSYS, -1;
+            return syscall(SYS_fcntl, file, command, argument);
+        }
+    """
+    aliases = ["-Wl,--defsym=fcntl=refuse,--defsym=fcntl64=refuse"]
+    compiler = ["cc", "-shared", "-fPIC", *aliases, "-o", tmp_path / "no_locks.so", "-xc", "-"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    path, environment = tmp_path / "a?b.fp4audit", {"LD_PRELOAD": str(tmp_path / "no_locks.so")}
+
+    result = fp4audit("report", "--save", path, real("clean_current"), env=environment)
+
+    assert (result.code, store.load(path).gemms) == (0, store.load(real("clean_current")).gemms)

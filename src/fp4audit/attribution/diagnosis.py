@@ -3,13 +3,15 @@
 import re
 import signal
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fp4audit.attribution.rehearsal import crash_advice, refusals
 from fp4audit.attribution.side_effects import side_effects
-from fp4audit.audit.model import Audit, Gap, Note
+from fp4audit.audit.model import EARLY_END, LOST_PEER, Audit, Gap, Note
 from fp4audit.capture.nsys import INSTALL_ADVICE
 from fp4audit.capture.run_folder import (
     ABANDONED,
+    CALLED_OFF,
     NO_NSYS,
     REFUSED,
     STALLED,
@@ -52,7 +54,8 @@ def diagnose(audit: Audit, folder: RunFolder, trainers: list[ProcessRecord]) -> 
     manifest = folder.manifest
     plan, ending, gpu_problem = manifest.plan, manifest.ending, manifest.gpu_problem
     steps = min((record.step_count for record in trainers), default=0)
-    causes = list(_early_end(folder, steps))
+    ends = _early_end(folder, steps)
+    causes = [replace(gap, topic=gap.topic or EARLY_END, time=ending.time) for gap in ends]
     if plan.preview:
         audit.notes += side_effects(folder)
         # A script need not step its optimizer: one backward pass is enough.
@@ -84,6 +87,8 @@ def _early_end(folder: RunFolder, steps: int) -> Iterator[Gap]:
         yield Gap(*_REFUSALS[ending.reason])
     elif ending.reason == "interrupted":
         yield Gap(f"Interrupted {when}.", "Run it again and let it finish.")
+    elif ending.reason == CALLED_OFF:
+        yield Gap(f"The job was stopped {when}: it had failed in another task.", topic=LOST_PEER)
     elif ending.unobserved and not steps and not (ending.reason == "exited" and ending.exit_code):
         was_stopped = ending.reason == UNOBSERVED
         yield Gap(
@@ -154,7 +159,8 @@ def _crash(folder: RunFolder, when: str) -> Gap:
     if error := ending.error or told:
         row = next(r for r in load_rules("crashes")["crash"] if re.search(r["match"], error, re.I))
         advice = crash_advice(folder.manifest, error) or row["advice"]
-        return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:300]}", advice)
+        topic = LOST_PEER if row.get("lost_peer") else None
+        return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:300]}", advice, topic)
     if ending.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
         advice = "That is how the system ends a process that runs out of memory; see dmesg."
         return Gap(f"The job was killed {when}.", advice)

@@ -31,7 +31,7 @@ def side_effects(folder: "RunFolder") -> Iterator[Note]:
         yield Note(f"Cut off unfinished as the job was ended: {some(ending.cut_off)}.{harm}")
     savers = [each.saver for record in folder.records for each in record.of(SkippedSave)]
     if manifest.plan.protected:
-        yield from _attempted(dict.fromkeys(savers, SAVED) | manifest.files)
+        yield from attempted(dict.fromkeys(savers, SAVED) | manifest.files)
     else:
         if savers:
             yield Note(f"A rehearsal has no peers to save with, so it skipped {some(savers)}.")
@@ -41,13 +41,8 @@ def side_effects(folder: "RunFolder") -> Iterator[Note]:
         yield Note(f"Still running, and ended with the job: {some(ending.left_running)}.")
 
 
-def with_attempts_joined(notes: list[Note]) -> list[Note]:
-    """The notes of several nodes or turns, with one line for all that they tried to change."""
-    attempts = {name: change for note in notes for name, change in note.attempts.items()}
-    return [*(note for note in notes if not note.attempts), *_attempted(attempts)]
-
-
-def _attempted(attempts: dict[str, str]) -> Iterator[Note]:
+def attempted(attempts: dict[str, str]) -> Iterator[Note]:
+    """One line for all that the job tried to change."""
     if attempts:
         tried = f"The job tried to {_listed(attempts)}."
         yield Note(f"{tried} None of it lasts without --keep-writes.", attempts)

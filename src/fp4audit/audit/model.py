@@ -18,6 +18,8 @@ OPERANDS = {
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
+# The topics of a job's early end: by a cause of its own, or because a peer had gone.
+EARLY_END, LOST_PEER = "early end", "lost peer"
 _V2, _V3, _V4 = {"since": 2}, {"since": 3}, {"since": 4}
 
 
@@ -247,6 +249,7 @@ class Gap:
     message: str
     fix: str | None = None
     topic: str | None = field(default=None, metadata=_V4)  # of one that may be worked out anew
+    time: float | None = field(default=None, metadata=_V4)  # of a job's early end, in Unix seconds
 
 
 @dataclass(slots=True)
@@ -458,6 +461,10 @@ class Audit:
     @property
     def previewed_recipe(self) -> str | None:
         return next((option.value for option in self.options if option.name == PREVIEW), None)
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.ranks) >= (self.run.world_size or 1)
 
     def has_measured(self, steps: int) -> bool:
         """Whether some rank was recorded, and each for at least so many steps."""

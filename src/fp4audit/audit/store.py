@@ -98,7 +98,11 @@ def save(audit: Audit, path: Path) -> None:
     from sqlite_utils import Database  # slow to import, and most reports save nothing
 
     try:
-        with written_whole(path) as draft, closing(sqlite3.connect(draft)) as connection:
+        with (
+            written_whole(path) as draft,
+            # Nobody else knows of the draft, and Lustre is often mounted without locks.
+            closing(sqlite3.connect(f"{draft.as_uri()}?nolock=1", uri=True)) as connection,
+        ):
             database = Database(connection, execute_plugins=False)
             database.executescript(
                 f"pragma page_size = 1024; pragma application_id = {APPLICATION_ID};"

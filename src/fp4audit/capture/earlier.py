@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fp4audit.errors import InputError
-from fp4audit.wording import say
+from fp4audit.wording import say, some
 
 # Hidden, so that neither `report FOLDER` nor a shell's * takes it up.
 EARLIER = ".fp4audit-earlier"
@@ -49,7 +49,7 @@ class Earlier:
     def tell(self) -> None:
         for folder in dict.fromkeys(place.parent for place in self.places.values()):
             names = (place.name for place in self.places.values() if place.parent == folder)
-            say(f"moved the earlier {', '.join(names)} to {folder}")
+            say(f"moved the earlier {some(names, 6)} to {folder}")
 
 
 def _remove_empty_folders(place: Path) -> None:

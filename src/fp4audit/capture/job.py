@@ -16,12 +16,15 @@ from fp4audit.capture import nsys
 from fp4audit.capture.dead_ends import DeadEnds
 from fp4audit.capture.file_names import shareable_changes
 from fp4audit.capture.last_words import hidden_failure, read_ending
-from fp4audit.capture.processes import OUTER_VARIABLE, JobProcesses, pid_is_alive, wait_until
+from fp4audit.capture.meeting import Meeting
+from fp4audit.capture.polling import wait_until
+from fp4audit.capture.processes import OUTER_VARIABLE, JobProcesses, pid_is_alive
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.protection import Protection
 from fp4audit.capture.redaction import shareable_command, without_paths
 from fp4audit.capture.run_folder import (
     ABANDONED,
+    CALLED_OFF,
     JOB_LOG,
     NSYS_EXPORT,
     NSYS_REPORT,
@@ -32,7 +35,7 @@ from fp4audit.capture.run_folder import (
 )
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
-from fp4audit.probe.events import DIVERTED, PLAN_VARIABLE, Plan
+from fp4audit.probe.events import ALONE_MARKER, DIVERTED, PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
 _POLL_S = 0.05
@@ -61,6 +64,7 @@ def run_job(
     has_gpu: bool,
     say: Say,
     protection: Protection | None,
+    meeting: Meeting | None,
 ) -> tuple[Ending, dict[str, str]]:
     """How the job ended, and what it tried to change. It runs under `profiler`, if there is one."""
     plan, folder = progress.plan, Path(progress.plan.folder)
@@ -100,6 +104,8 @@ def run_job(
             if has_exited:
                 is_left = any(map(pid_is_alive, progress.multiplying))
                 return ABANDONED if is_left and _number_in(folder / _EXIT_CODE) == 0 else "exited"
+            if meeting and meeting.is_called_off() and not (folder / ALONE_MARKER).exists():
+                return CALLED_OFF
             is_late = time.monotonic() > deadline
             return "interrupted" if interrupted else "timeout" if is_late else dead_ends.reason()
 
@@ -112,6 +118,10 @@ def run_job(
         try:
             while not (reason := look()):
                 time.sleep(_POLL_S)
+            ended_at = time.time()
+            has_failed = _number_in(folder / _EXIT_CODE) != 0 or hidden_failure(progress)
+            if meeting and reason != "finished" and (reason != "exited" or has_failed):
+                meeting.call_off()
             if reason == "finished":
                 with processes.holding_shell():
                     wind_down.unwind()
@@ -152,6 +162,7 @@ def run_job(
     ending = read_ending(folder, reason, exit_code, command)
     if reason == "exited" and (failure := hidden_failure(progress)):
         ending.hidden_failure = without_paths(failure, command)
+    ending.time = ended_at
     ending.profiler_failure = profiler_failure if profiler else None
     ending.unobserved = shareable_command(dead_ends.unobserved)[:100] or None
     ending.cut_off, ending.left_running = wind_down.cut_off, wind_down.left_running

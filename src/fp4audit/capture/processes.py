@@ -1,13 +1,13 @@
 """Finds and ends a job's processes, also those that left its process tree."""
 
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
 
 import psutil
 
+from fp4audit.capture.polling import wait_until
 from fp4audit.probe.events import PLAN_VARIABLE
 
 # Holds the plan for the profiler and the shell, which hands it to the job under its real name.
@@ -119,15 +119,6 @@ def has_torch(process: psutil.Process) -> bool:
     with suppress(OSError):
         return b"/libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
     return False
-
-
-def wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
 
 
 def pid_is_alive(pid: int) -> bool:

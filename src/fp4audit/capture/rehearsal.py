@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fp4audit.capture.meeting import Meeting, speaker
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.protection import Protection, protecting
 from fp4audit.capture.rehearsed_ranks import parse_rehearsal
@@ -24,14 +25,18 @@ def capture_all(
     timeout_s: float,
     rehearse: str | None,
     nsys_options: Sequence[str] = (),
+    meeting: Meeting | None = None,
 ) -> list[Path]:
     """The run folders: `plan.folder`, or one in it for each rank, until one does not end well."""
     turns = None if rehearse is None else parse_rehearsal(rehearse)
+    tell = speaker(meeting.task if meeting else None)
     with protecting(plan) as protection:
 
         def run_once(own: Plan) -> tuple[Ending, Progress]:
             named = turns[0] if turns else None
-            return capture(command, own, nsys_path, timeout_s, say, nsys_options, named, protection)
+            return capture(
+                command, own, nsys_path, timeout_s, tell, nsys_options, named, protection, meeting
+            )
 
         if turns:
             return _rehearse(plan, *turns, run_once, protection)
@@ -60,7 +65,7 @@ def _rehearse(
                 return Path(folder), ending, progress
             called.append(sender)
             say(f"rank {rank} needs a value from rank {sender}, which therefore runs first")
-            if not _has_ended_well((helper := run(sender))[1]) and not helper[2].refusal:
+            if not (helper := run(sender))[1].has_ended_well and not helper[2].refusal:
                 return helper
 
     waiting = list(named or [0])
@@ -71,12 +76,8 @@ def _rehearse(
             rank = waiting.pop(0)
             folder, ending, progress = run(rank)
             folders[rank] = folder.rename(Path(plan.folder, f"rank{progress.plan.rank}"))
-            if not _has_ended_well(ending):
+            if not ending.has_ended_well:
                 break
             if named is None:
                 waiting = sorted({*waiting, *stage_ranks(progress.stages)} - folders.keys())
     return list(folders.values())
-
-
-def _has_ended_well(ending: Ending) -> bool:
-    return ending.has_exited_well or ending.reason == "finished"

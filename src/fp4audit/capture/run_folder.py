@@ -22,6 +22,7 @@ UNOBSERVED, STEPLESS, UNRECORDED, ABANDONED = "unobserved", "stepless", "unrecor
 # Or, in a rehearsal: it needs real peers, or waits for something that will not come.
 REFUSED, STALLED = "refused", "stalled"
 UNGUARDED = "unguarded"  # or its supervisor was killed
+CALLED_OFF = "called-off"  # or the job of another task had failed
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Ending:
     unobserved: str | None = None  # the command of a process that has torch but no probe
     cut_off: list[str] = field(default_factory=list)  # what may have been saving when it was ended
     left_running: list[str] = field(default_factory=list)  # the other processes that were ended
+    time: float | None = None
 
     @property
     def has_started(self) -> bool:
@@ -44,6 +46,10 @@ class Ending:
     @property
     def has_exited_well(self) -> bool:
         return self.reason == "exited" and not (self.exit_code or self.hidden_failure)
+
+    @property
+    def has_ended_well(self) -> bool:
+        return self.has_exited_well or self.reason == "finished"
 
 
 @dataclass

@@ -11,6 +11,7 @@ from textwrap import shorten
 from fp4audit import __version__
 from fp4audit.capture import nsys
 from fp4audit.capture.job import run_job
+from fp4audit.capture.meeting import Meeting
 from fp4audit.capture.nvml import Sampler
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.protection import Protection
@@ -32,6 +33,7 @@ def capture(
     nsys_options: Sequence[str] = (),
     rehearsed: list[int] | None = None,
     protection: Protection | None = None,
+    meeting: Meeting | None = None,
 ) -> tuple[Ending, Progress]:
     """Run the job, and make `plan.folder` its run folder. `plan.profiler` may be "auto"."""
     if not timeout_s > 0:  # nan passes a check of its range, and would never expire
@@ -70,7 +72,7 @@ def capture(
                 progress.plan = replace(plan, further_steps=_FURTHER_STEPS)
             say(_announcement(manifest.command, plan))
             manifest.ending, manifest.files = run_job(
-                command, progress, wrapper, timeout_s, has_gpu, say, protection
+                command, progress, wrapper, timeout_s, has_gpu, say, protection, meeting
             )
         manifest.readings, manifest.gpu_problem = sampler.readings, sampler.problem
         manifest.versions |= {"driver": sampler.driver} if sampler.driver else {}

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from fp4audit.capture.file_names import shareable_name
+from fp4audit.capture.polling import wait_until
 from fp4audit.capture.processes import (
     JobProcesses,
     ancestors,
@@ -22,7 +23,6 @@ from fp4audit.capture.processes import (
     is_shell,
     pid_is_alive,
     send,
-    wait_until,
 )
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import shareable_command
@@ -81,7 +81,7 @@ class WindDown:
         self._wait(short_of("unwound", "the job's own clean-up"), _UNWIND_GRACE_S)
         if trainers <= announced("unwound"):
             self._wait(short_of("waiting", "the other nodes"), _OTHER_NODES_GRACE_S)
-        if announced("met-nodes"):
+        if launchers and announced("met-nodes"):
             # Every node halts its torchrun before any is killed, so that none misses the store.
             send(launchers, signal.SIGSTOP)
             time.sleep(_NODES_HALT_S)

@@ -20,10 +20,9 @@ from fp4audit.cli.init import init
 from fp4audit.cli.preview import preview
 from fp4audit.cli.report import report
 from fp4audit.cli.rules import rules
-from fp4audit.errors import InputError
+from fp4audit.errors import INTERRUPTED, USAGE_ERROR, InputError
 from fp4audit.render.escaping import printable
 
-USAGE_ERROR, INTERRUPTED = 2, 3
 _LONGEST_MESSAGE = 4000  # it may quote a value of any length
 
 
@@ -75,7 +74,8 @@ def _ending_as_by_ctrl_c() -> Iterator[None]:
         yield
     finally:
         for each in fatal:
-            signal.signal(each, signal.SIG_DFL)
+            if signal.getsignal(each) is interrupt:
+                signal.signal(each, signal.SIG_DFL)
 
 
 def _described(error: OSError) -> str:

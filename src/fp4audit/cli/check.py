@@ -9,7 +9,9 @@ import click
 from fp4audit import limits
 from fp4audit.capture.command import job_command, named_paths
 from fp4audit.capture.destinations import require_apart
+from fp4audit.capture.meeting import Task
 from fp4audit.capture.run_folder import LOG_SUFFIX
+from fp4audit.cli import together
 from fp4audit.cli.judging import Judging, judging_options
 from fp4audit.cli.keeping import Keeper
 from fp4audit.cli.options import (
@@ -39,9 +41,10 @@ class _Check(click.Command):
             given: dict[str, Any] = {f.name: lenient.params.get(f.name) for f in fields(Judging)}
             given["outputs"] = given["outputs"] or ()
             judging = Judging(**given)
-            keeper = Keeper(judging, command := list(lenient.params.get("command") or ()))
+            command = list(lenient.params.get("command") or ())
+            keeper = Keeper(judging, command, Task.of_this_process())
             with suppress(InputError, OSError):
-                _clear(judging, keeper, command)
+                _clear(judging, keeper, with_settings(named_paths(command), judging.config))
             keeper.tell_of_earlier()
             raise
 
@@ -99,38 +102,47 @@ def check(
     from fp4audit.kernels.classifier import Classifier
     from fp4audit.loading.inputs import load_job
 
-    judging = Judging(**options)
-    keeper = Keeper(judging, list(command), keep_trace)
+    judging, words = Judging(**options), list(command)
+    task = None if rehearse else Task.of_this_process()
+    keeper = Keeper(judging, words, task, keep_trace)
     click.get_current_context().call_on_close(keeper.tell_of_earlier)
-    inputs = _clear(judging, keeper, list(command))
-    settings = judging.prepare(inputs, keeper.stem)
-    if judging.save:
-        audit_path = judging.save_path(keeper.stem)
-        require_apart([audit_path, audit_path.with_suffix(LOG_SUFFIX)], inputs)
-    job = job_command(list(command))
-    require_function(step_on)
-    keeper.set_earlier_runs_aside()
-    with scratch_folder() as folder:
-        plan = Plan(
-            str(folder),
-            profiler,
-            warmup,
-            steps,
-            step_on=step_on,
-            references=reference,
-            numerics=numerics,
-            protected=not keep_writes,
-        )
-        runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options)
-        audit = load_job(runs, Classifier(settings.kernels))
-        if audit.run.profiler:
-            keeper.keep(audit, folder, runs, steps)
-    judging.conclude(audit, settings)
+    with together.meeting_of(task, judging, timeout) as meeting:
+        clears = meeting is None or meeting.is_opener
+        inputs = with_settings(named_paths(words), judging.config)
+        if clears:
+            _clear(judging, keeper, inputs)
+        settings = judging.prepare(inputs, keeper.stem)
+        if judging.save:
+            audit_path = judging.save_path(keeper.stem)
+            require_apart([audit_path, audit_path.with_suffix(LOG_SUFFIX)], inputs)
+        job = job_command(words)
+        require_function(step_on)
+        if clears:
+            keeper.set_earlier_runs_aside()
+        if meeting:
+            meeting.open()
+        with scratch_folder() as folder:
+            plan = Plan(
+                str(folder),
+                profiler,
+                warmup,
+                steps,
+                step_on=step_on,
+                references=reference,
+                numerics=numerics,
+                protected=not keep_writes,
+            )
+            runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options, meeting)
+            audit = load_job(runs, Classifier(settings.kernels))
+            has_company = bool(meeting and not together.is_alone(meeting, judging))
+            is_wanted = audit.run.profiler or has_company
+            saved = keeper.keep(audit, folder, runs, steps, has_company) if is_wanted else None
+        if meeting:
+            together.conclude(meeting, judging, settings, audit, saved)
+        judging.conclude(audit, settings)
 
 
-def _clear(judging: Judging, keeper: Keeper, command: list[str]) -> list[Path]:
-    """Take earlier results from under the outputs' names. Returns the inputs, which stay."""
-    inputs = with_settings(named_paths(command), judging.config)
+def _clear(judging: Judging, keeper: Keeper, inputs: list[Path]) -> None:
+    """Take earlier results from under the outputs' names. The inputs stay."""
     judging.reports.remove_earlier_verdicts(inputs)
     keeper.set_earlier_audits_aside(inputs)
-    return inputs

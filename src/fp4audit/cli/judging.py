@@ -1,5 +1,6 @@
 """What `check` and `report` share: their options, and the way from an audit to an exit code."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -39,12 +40,19 @@ judging_options = options.together(
     click.option(
         "--save",
         metavar="FILE",
-        help="Where to save the audit. In a folder, each node's gets a name of its own.",
+        help="Where to save the audit. In a folder, each task's gets a name of its own.",
     ),
     options.path_option(
         "--share", help="Pack the run as a .tar.xz for a bug report, without environment or paths."
     ),
 )
+
+
+def pause_garbage_collection() -> None:
+    """A large job has millions of rows and no cycles, which it would walk over and over."""
+    gc.disable()
+    for afterwards in (gc.enable, gc.freeze):
+        click.get_current_context().call_on_close(afterwards)
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,10 @@ class Judging:
     @property
     def saves_in_folder(self) -> bool:
         return self.save is not None and (self.save.endswith(os.sep) or Path(self.save).is_dir())
+
+    @property
+    def saves_one_file(self) -> bool:
+        return bool(self.save) and not self.saves_in_folder
 
     def prepare(self, inputs: Sequence[Path], stem: str) -> "Settings":
         """Refuse bad options now rather than after the job has run. `stem` is `save_path`'s."""

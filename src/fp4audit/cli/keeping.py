@@ -1,7 +1,7 @@
 """Saves what a check leaves: its audit, the job's log, and on request its run."""
 
-import glob
 import os
+import re
 import socket
 import tempfile
 import time
@@ -14,11 +14,13 @@ from fp4audit.capture import destinations
 from fp4audit.capture.earlier import Earlier
 from fp4audit.capture.kept_run import keep
 from fp4audit.capture.log_redaction import copy_redacted, secrets_of_job
+from fp4audit.capture.meeting import Task, speaker
 from fp4audit.capture.run_folder import JOB_LOG, KEPT_SUFFIX, LOG_SUFFIX, holds_runs
 from fp4audit.cli.judging import Judging
-from fp4audit.cli.output import RUNS_FOLDER
+from fp4audit.cli.output import MERGED, RUNS_FOLDER
 from fp4audit.errors import InputError
 from fp4audit.files import written_whole
+from fp4audit.probe.events import RANK_VARIABLES
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
@@ -26,8 +28,11 @@ if TYPE_CHECKING:
 
 
 class Keeper:
-    def __init__(self, judging: Judging, command: list[str], keep_trace: bool = False) -> None:
+    def __init__(
+        self, judging: Judging, command: list[str], task: Task | None, keep_trace: bool = False
+    ) -> None:
         self._judging, self._command, self._keep_trace = judging, command, keep_trace
+        self._task, self._say = task, speaker(task)
         self._earlier = Earlier()
         self._audits: list[Path] = []  # those that were set aside
         self.stem = f"{socket.gethostname()}-rank"
@@ -37,8 +42,12 @@ class Keeper:
         if not self._judging.save:
             return
         paths = [path := self._judging.save_path(self.stem)]
-        if self._judging.saves_in_folder:  # which other nodes share
-            paths = sorted(path.parent.glob(f"{glob.escape(self.stem)}[0-9]*{path.suffix}"))
+        if self._judging.saves_in_folder:
+            # Other nodes share it. Only tasks that meet know that none of them has saved yet.
+            host = ".+" if self._task else re.escape(socket.gethostname())
+            names = rf"{host}-(rank|task)\d+" + (f"|{MERGED}" if self._task else "")
+            audits = path.parent.glob(f"*{path.suffix}")
+            paths = sorted(each for each in audits if re.fullmatch(names, each.stem))
         in_use = destinations.files_in_use(inputs)
         for path in filter(destinations.is_audit, paths):
             if destinations.identity(path) not in in_use:
@@ -58,19 +67,24 @@ class Keeper:
     def tell_of_earlier(self) -> None:
         self._earlier.tell()
 
-    def keep(self, audit: "Audit", folder: Path, runs: list[Path], steps: int) -> None:
+    def keep(
+        self, audit: "Audit", folder: Path, runs: list[Path], steps: int, has_company: bool
+    ) -> Path | None:
         """Saves the audit, log and run. Earlier ones go only if all `steps` were measured."""
         from fp4audit.loading import scrub
 
-        if not (path := self._save(audit)):
-            return
-        say(f"saved the audit as {path}")
+        path = self._save(audit, has_company)
+        if not (path and audit.run.profiler):
+            return path
+        self._say(f"saved the audit as {path}")
         held = self._rejoin_rehearsals(audit, path)
         secrets = secrets_of_job(logs := [run / JOB_LOG for run in runs], self._command)
         saves = [partial(_save_log, logs, path, secrets)]
         if self._keep_trace or (audit.run.gpu and audit.ranks and not audit.kernels):
             saves.append(partial(self._save_run, folder, path, secrets))
         if share := self._judging.share:
+            if has_company and self._task and self._task.number:
+                share = share.with_name(f"task{self._task.number}-{share.name}")
             saves.append(partial(scrub.pack, runs, share, self._command))
         has_all = True
         for save in saves:
@@ -82,15 +96,17 @@ class Keeper:
         if has_all and audit.has_measured(steps):
             for replaced in self._earlier.places.keys() - held:
                 self._earlier.delete(replaced)
+        return path
 
-    def _save(self, audit: "Audit") -> Path | None:
+    def _save(self, audit: "Audit", has_company: bool) -> Path | None:
         """Saves the audit, anywhere if need be: a lost run would have to be paid for again."""
         from fp4audit.audit import store
 
-        meant = (each.number for each in audit.rehearsal if each.meant)
-        node = f"{self.stem}{audit.ranks[0].rank if audit.ranks else min(meant, default=0)}"
+        node = self._name_for(audit)
         dated = f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}{store.SUFFIX}"
-        wanted = self._judging.save_path(node) if self._judging.save else RUNS_FOLDER / dated
+        # A file that all tasks name is for the audit of the whole job.
+        is_named = self._judging.saves_in_folder or (self._judging.save and not has_company)
+        wanted = self._judging.save_path(node) if is_named else RUNS_FOLDER / dated
         for place in (wanted, None):
             try:
                 path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
@@ -100,6 +116,15 @@ class Keeper:
             except (InputError, OSError) as error:
                 say(str(error))
         return None
+
+    def _name_for(self, audit: "Audit") -> str:
+        """A name that no other task's audit has, even if the job died before it had a rank."""
+        if self._task and (audit.has_all_ranks or not audit.ranks):
+            return f"{socket.gethostname()}-task{self._task.number}"
+        meant = [each.number for each in audit.rehearsal if each.meant]
+        given = filter(str.isdecimal, (os.environ.get(name, "") for name, _ in RANK_VARIABLES))
+        ranks = [each.rank for each in audit.ranks] or meant or [int(next(given, 0))]
+        return f"{self.stem}{min(ranks)}"
 
     def _rejoin_rehearsals(self, audit: "Audit", saved: Path) -> set[Path]:
         """Bring back this job's rehearsals of other ranks. Returns the files to stay set aside."""

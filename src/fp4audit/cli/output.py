@@ -15,6 +15,7 @@ from fp4audit.files import written_whole
 from fp4audit.render import formats
 
 RUNS_FOLDER = Path("fp4audit-runs")
+MERGED = "merged"  # the name of the audit that `report` saves in a folder
 
 
 def with_settings(inputs: Iterable[Path], config: Path | None) -> list[Path]:

@@ -1,15 +1,12 @@
-import gc
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fp4audit.capture.destinations import files_read
-from fp4audit.cli.judging import Judging, judging_options
+from fp4audit.cli.judging import Judging, judging_options, pause_garbage_collection
 from fp4audit.cli.options import path_argument, path_option
-from fp4audit.cli.output import with_settings
-
-_MERGED = "merged"
+from fp4audit.cli.output import MERGED, with_settings
 
 
 @click.command()
@@ -28,16 +25,13 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     from fp4audit.kernels.classifier import Classifier
     from fp4audit.loading.inputs import load_job
 
-    # A large job has millions of rows and no cycles, which the collector would walk over and over.
-    gc.disable()
-    for afterwards in (gc.enable, gc.freeze):
-        click.get_current_context().call_on_close(afterwards)
+    pause_garbage_collection()
     judging = Judging(**options)
     # An earlier merge in a folder that is read becomes part of the new one.
-    merge = judging.save_path(_MERGED) if judging.saves_in_folder else None
+    merge = judging.save_path(MERGED) if judging.saves_in_folder else None
     inputs = with_settings((path for path in files_read(paths) if path != merge), judging.config)
     judging.reports.remove_earlier_verdicts(inputs)
-    settings = judging.prepare(inputs, _MERGED)
+    settings = judging.prepare(inputs, MERGED)
     with ProgressLine() as progress:
         audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
     if judging.share:  # first, since it may still refuse
@@ -45,5 +39,5 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
 
         scrub.pack(paths, judging.share)
     if judging.save:
-        store.save(audit, judging.save_path(_MERGED))
+        store.save(audit, judging.save_path(MERGED))
     judging.conclude(audit, settings)

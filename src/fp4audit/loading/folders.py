@@ -13,6 +13,7 @@ from fp4audit import limits
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit, Gap, Note
 from fp4audit.capture.earlier import EARLIER
+from fp4audit.capture.meeting import MEETING
 from fp4audit.capture.run_folder import KEPT_SUFFIX, LOG_SUFFIX, is_run_folder
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.files import PARTIAL_NAMES
@@ -134,7 +135,7 @@ class _Folder:
         self.left_out.by_reason[reason].append(self._name(path))
 
     def _is_wanted(self, path: Path) -> bool:
-        if _is_companion(path):
+        if _is_companion(path) or path.name.startswith(MEETING):
             return False
         if reason := _reason_to_skip(path):
             self._skip(path, reason)

@@ -1,6 +1,7 @@
 """From the paths that a user gives to the audit of one job."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import tee
 from pathlib import Path
 
 from fp4audit.attribution.from_text import CUBLASLT_LOG, TE_LOG
@@ -15,19 +16,21 @@ from fp4audit.readers.progress import Begin, ignore
 
 
 def load_job(
-    paths: Sequence[Path],
+    paths: Iterable[Path],
     classifier: Classifier,
     nsys_path: Path | None = None,
     begin: Begin = lambda activity: ignore,
 ) -> Audit:
     """Reads one job from either audits and runs or traces, and in both cases any logs."""
+    paths, again = tee(paths)
     try:
         return _load_job(paths, Loader(classifier, nsys_path, begin))
     except OSError as error:
-        raise InputError(f"{error.filename or paths[0]}: {error.strerror or error}") from error
+        raise InputError(f"{error.filename or next(again)}: {error.strerror or error}") from error
 
 
-def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
+def _load_job(paths: Iterable[Path], loader: Loader) -> Audit:
+    paths, again = tee(paths)
     traces: list[Part] = []
     logs: list[Part] = []
 
@@ -56,14 +59,14 @@ def _load_job(paths: Sequence[Path], loader: Loader) -> Audit:
         if has_audits and job.gemms and log.audit.gemms:
             job.add_remarks([second_witness(job, log)])
     job.add_remarks(left_out.remarks(job))
-    for path in paths:
-        if (report := newer_report(path)) and report not in paths:
+    for path in (given := list(again)):
+        if (report := newer_report(path)) and report not in given:
             message = f"{path.name} is older than {report.name} beside it."
             job.gaps.append(Gap(message, "Judge the report itself, or export it again."))
     return job
 
 
-def _parts(paths: Sequence[Path], loader: Loader, left_out: LeftOut) -> Iterator[Part]:
+def _parts(paths: Iterable[Path], loader: Loader, left_out: LeftOut) -> Iterator[Part]:
     """Reads the paths. A trace that is named twice, as by itself and by its folder, counts once."""
     first_named: dict[Path, tuple[int, Path]] = {}
     for number, path in enumerate(paths):

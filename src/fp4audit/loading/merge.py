@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fp4audit.attribution.side_effects import with_attempts_joined
-from fp4audit.audit.model import SHARED_TABLES, Audit, add_new
+from fp4audit.audit.model import SHARED_TABLES, Audit
 from fp4audit.audit.store import TABLES
 from fp4audit.errors import InputError
+from fp4audit.loading.remarks import REMARK_TABLES, Remarks
 from fp4audit.loading.same_job import Origin, other_jobs
 
 
@@ -14,13 +14,14 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
     """Joins audits, each paired with the name of its file, and refuses those of several jobs."""
     merged: Audit | None = None
     file_of_rank: dict[int, str] = {}
-    origins = []
+    origins, remarks = [], Remarks()
+    shared: dict[str, dict[str, object]] = {t: {} for t in SHARED_TABLES if t not in REMARK_TABLES}
     for name, part in parts:
         origins.append(Origin.of(name, part))
         if merged is None:
             merged = Audit(replace(part.run))
         merged.format = min(filter(None, (merged.format, part.format)), default=None)
-        if len(origins) > 1 and bool(part.rehearsal) != bool(merged.rehearsal):
+        if len(origins) > 1 and bool(part.rehearsal) != bool(shared["rehearsal"]):
             raise InputError(
                 f"of {name} and the files before it, only one is a rehearsal. A rehearsal cannot "
                 "stand in for a rank of a real run; set them side by side with `fp4audit compare`."
@@ -31,8 +32,10 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
                 f"{name} is of a job with {part.run.world_size} ranks, the files before it of one "
                 f"with {merged.run.world_size}. Give the files of one job at a time."
             )
-        merged.run.world_size = next(iter(sizes), None)
-        merged.run.constructed = merged.run.constructed or part.run.constructed
+        constructed = merged.run.constructed or part.run.constructed
+        # A job that died as it started knows neither its GPU nor its libraries.
+        run = merged.run if merged.ranks or not part.ranks else part.run
+        merged.run = replace(run, world_size=next(iter(sizes), None), constructed=constructed)
         for rank in part.ranks:
             if rank.rank in file_of_rank:
                 raise InputError(
@@ -41,12 +44,16 @@ def merge(parts: Iterable[tuple[str, Audit]]) -> Audit:
                     "`fp4audit compare`."
                 )
             file_of_rank[rank.rank] = name
-        add_new(merged, part)
+        remarks.add(name, part)
+        for table, rows in shared.items():
+            rows.update((repr(row), row) for row in getattr(part, table))
         for table in TABLES.keys() - SHARED_TABLES:
             getattr(merged, table).extend(getattr(part, table))
     if merged is None:
         raise InputError("no audit files were given")
-    merged.gaps += [gap for gap in other_jobs(origins) if gap not in merged.gaps]
-    merged.notes = with_attempts_joined(merged.notes)
+    for table, rows in shared.items():
+        setattr(merged, table, list(rows.values()))
     merged.ranks.sort(key=lambda rank: rank.rank)
+    remarks.put_into(merged)
+    merged.gaps += [gap for gap in other_jobs(origins) if gap not in merged.gaps]
     return merged

@@ -14,11 +14,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NoReturn
 
 from .adapter import Adapter
-from .events import LOADED_MARKER, Finished, Uncaught
+from .events import ALONE_MARKER, LOADED_MARKER, Finished, Uncaught
+from .other_ranks import World, world
 from .patching import lasting
 from .record import PEER_TIMEOUT_S, Record
 
@@ -29,7 +29,7 @@ _exit_now = os._exit
 _exit_code: object = None  # as last given to sys.exit
 _ended_pid: int | None = None
 _held: tuple[int, Callable[[], None]] | None = None  # a pid, and what it has yet to write
-_store_of_nodes: Any = None
+_world: World | None = None  # kept, since the job may destroy its process group as it unwinds
 _frameworks: Sequence[Adapter] = ()
 _leaving = threading.RLock()  # the thread that takes it keeps it
 
@@ -105,10 +105,8 @@ def _finish(record: Record) -> None:
 
 
 def _note_store() -> None:
-    global _store_of_nodes
-    with suppress(Exception):
-        if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
-            _store_of_nodes = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+    global _world
+    _world = world() or _world
 
 
 def _leave(record: Record, code: object) -> None:
@@ -153,11 +151,9 @@ def _outlast_launchers(record: Record) -> None:
 
 
 def _meet_other_nodes(record: Record) -> None:
-    """Wait for all nodes: one's torchrun holds the store, without which the others would fail."""
-    if (store := _store_of_nodes) is None:
+    """Wait for all nodes and tasks: one holds the store, without which the others would fail."""
+    if _world is None or record.is_rehearsal or (record.folder / ALONE_MARKER).exists():
         return
-    if store.add("fp4audit/unwound", 1) == int(os.environ["WORLD_SIZE"]):
-        store.set("fp4audit/all-unwound", "")
-    store.wait(["fp4audit/all-unwound"], timedelta(seconds=PEER_TIMEOUT_S))
-    time.sleep(0.2)  # until every rank has the store's answer
-    record.announce("met-nodes")
+    if _world.meet("unwound", PEER_TIMEOUT_S):
+        time.sleep(0.2 + _world.poll_s)  # until every rank has the store's answer
+        record.announce("met-nodes")

@@ -11,6 +11,12 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
+# Where launchers put the rank and the size of the world.
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 LOADED_MARKER = "loaded"
 # Every rank has taken a step, and all of them are here: no other node can need the job's files.
 ALONE_MARKER = "alone"

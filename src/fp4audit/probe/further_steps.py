@@ -7,13 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-import torch
-
 from . import ending
 from .events import UNTRACED, Plan
 from .instrument import Window
 from .instruments.clock import Clock
 from .instruments.process import rank_and_world_size
+from .other_ranks import world
 from .record import Record
 
 _FIRST_STEPS = 10
@@ -38,7 +37,7 @@ def windows(plan: Plan, record: Record, clock: Clock) -> Iterator[Window]:
         seconds_left = plan.further_s - (time.monotonic() - started)
         room = min(plan.further_steps - taken, int(seconds_left / statistics.median(times)))
         wanted = 0 if taken and _is_steady(times) else min(max(taken, _FIRST_STEPS), room)
-        if (steps := _agreed(f"fp4audit/after-{taken}", wanted)) <= 0:
+        if (steps := _agreed(f"after-{taken}", wanted)) <= 0:
             break
         taken += steps
         yield Window(UNTRACED, steps, [clock])
@@ -55,8 +54,8 @@ def _agreed(key: str, wanted: int) -> int:
     if rank_and_world_size()[1] == 1:
         return wanted
     with suppress(Exception):
-        store = torch.distributed.distributed_c10d._get_default_store()
-        return int(store.compare_set(key, "", str(wanted)))
+        if ranks := world():
+            return ranks.agreed(key, wanted)
     return 0
 
 

@@ -14,6 +14,7 @@ from . import ending, events
 from .boundaries import is_capturing
 from .hooks import Hooks
 from .instrument import Instrument, Step, Window
+from .other_ranks import pausing_together, world
 from .profilers import Profiler
 from .record import Record
 
@@ -134,10 +135,11 @@ class Schedule:
         _synchronize()
         self._tell(instruments, "flush")
         if is_traced:
-            # The first process to stop nsys stops it for all.
-            self._record.meet_peers("measured")
-            self._profiler.stop()
-            self._record.meet_peers("untraced")
+            with pausing_together(None if self._record.is_rehearsal else world()):
+                # The first process to stop nsys stops it for all.
+                self._record.meet_peers("measured")
+                self._profiler.stop()
+                self._record.meet_peers("untraced")
         self._tell(instruments, "detach")
 
     def _tell(self, instruments: Sequence[Instrument], moment: str, *arguments: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp4audit.audit.model import Gap
+from fp4audit.audit.model import EARLY_END, LOST_PEER, Gap
 from fp4audit.figures.costs import MATERIAL_SHARE, work_shares
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
@@ -66,8 +66,9 @@ def _missing_ranks(case: Case) -> Iterator[Gap]:
             else "Give `report` every rank's trace"
             + ("." if meant else ", or name the profiled ones with --ranks.")
         )
+        has_failed = any(gap.topic in (EARLY_END, LOST_PEER) for gap in audit.gaps)
         among = f"{count(len(missing), 'rank')} of {len(meant) if meant else audit.run.world_size}"
-        yield Gap(f"{among} did not report: {spans(missing)}.", advice)
+        yield Gap(f"{among} did not report: {spans(missing)}.", None if has_failed else advice)
 
 
 def _missing_turns(case: Case) -> Iterator[Gap]:

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from ..events import INSPECTED, Process
+from ..events import INSPECTED, RANK_VARIABLES, Process
 from ..instrument import Instrument, Step, Window
 from ..record import Record
 
@@ -17,11 +17,6 @@ PRECISION_SETTINGS = re.compile(
     r"|CUTEDSL_FUSED_GROUPED_MLP|DISABLE_CUTEDSL_WGRAD_FUSED_GROUPED_MLP"
     r"|ALLOW_NONDETERMINISTIC_ALGO|NORM_FWD_USE_CUDNN|USE_CUTLASS_GROUPED_GEMM|UnfusedDPA_\w+)"
     r"|ACCELERATE_(MIXED_PRECISION|FP8_(BACKEND|FORMAT))|NVIDIA_TF32_OVERRIDE"
-)
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
 
@@ -95,7 +90,7 @@ def _launch() -> dict[str, str]:
 def rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for rank, world_size in _RANK_VARIABLES:
+    for rank, world_size in RANK_VARIABLES:
         if os.environ.get(rank, "").isdigit() and os.environ.get(world_size, "").isdigit():
             return int(os.environ[rank]), int(os.environ[world_size])
     return 0, 1

@@ -1,0 +1,174 @@
+"""`srun fp4audit check`, with a task for each rank, under a real Slurm."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from scripts import CHECK, write
+from support import FP4AUDIT, JOBS, Result, fp4audit, free_port, needs_torch, real
+
+# The options with which NeMo-Run launches Megatron-Bridge.
+SRUN = ["srun", "--nodes=2", "--kill-on-bad-exit=1", "--wait=60"]
+REPLAYED = [sys.executable, str(JOBS / "replayed_check.py")]
+TRAINING = """\
+import datetime, os, time, torch, torch.distributed as dist
+rank, world = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+{before}
+patience = datetime.timedelta(seconds={timeout_s})
+store = dist.TCPStore("127.0.0.1", {port}, world, rank == 0, datetime.timedelta(hours=1))
+dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=patience)
+model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Linear(64, 32))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+store.set(str(rank), ""), store.wait([str(each) for each in range(world)])
+for step in range(100):
+    {each_step}
+    model(torch.randn(16, 32)).square().mean().backward()
+    for weight in model.parameters():
+        dist.all_reduce(weight.grad)
+    optimizer.step()
+"""
+
+
+def srun(folder, environment, *command):
+    (folder / ".git").mkdir(exist_ok=True)
+    pipes = {"capture_output": True, "text": True, "timeout": 280}
+    done = subprocess.run([*SRUN, *command], cwd=folder, env=environment, **pipes)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def train(folder, slurm, *options, before="", each_step="pass", timeout_s=3600):
+    parts = {"before": before, "each_step": each_step, "timeout_s": timeout_s}
+    write(folder, "train.py", TRAINING.format(port=free_port(), **parts))
+    return srun(folder, slurm, *FP4AUDIT, *CHECK, "--save", "audits/", *options, "train.py")
+
+
+def check_line(*options):
+    return [*REPLAYED, "check", "--format", "json", *options, "--", "true"]
+
+
+def recorded(slurm, *names):
+    return slurm | {"RECORDINGS": " ".join(n if n == "dies" else str(real(n)) for n in names)}
+
+
+def ranks(result):
+    return [each["rank"] for each in result.json["ranks"]]
+
+
+def saved(folder):
+    return fp4audit("report", "--format", "json", "audits/", cwd=folder)
+
+
+def names_in(folder):
+    return sorted(path.name.rpartition("-")[2] for path in folder.iterdir())
+
+
+@needs_torch
+def test_one_report_is_printed_and_written_though_one_task_is_slower(tmp_path, slurm):
+    slow = "for _ in range(300 * rank): model(torch.randn(16, 32)).sum().backward()"
+
+    result = train(tmp_path, slurm, "-o", "report.json", each_step=slow)
+
+    assert (result.code, ranks(result), ranks(saved(tmp_path))) == (3, [0, 1], [0, 1])
+    assert "did not report" not in result.gaps
+    assert (tmp_path / "report.json").read_text() == result.stdout
+    assert result.stderr.count("step 12 of 12") == 1
+    assert not list((tmp_path / "audits").glob(".*"))
+
+
+@needs_torch
+def test_a_slow_profiler_runs_no_peer_into_its_timeout(tmp_path, slurm):
+    pause = (
+        "if rank: torch.autograd.profiler.profile.export_chrome_trace = lambda *_: time.sleep(25)"
+    )
+
+    result = train(tmp_path, slurm, before=pause, timeout_s=8)
+
+    assert "crashed" not in result.gaps
+    assert "step 12 of 12" in result.stderr
+
+
+@needs_torch
+@pytest.mark.parametrize("when", ["before", "each_step"])
+def test_the_first_real_error_is_reported_and_no_peer_waits_for_an_hour(tmp_path, slurm, when):
+    condition = "rank" if when == "before" else "rank and step == 5"
+    fault = {when: f"if {condition}: raise FileNotFoundError('shard 7 is missing')"}
+
+    result = train(tmp_path, slurm, **fault)
+
+    assert result.code == 3
+    for report in (result, saved(tmp_path)):
+        first, *others = report.json["gaps"]
+        assert first["message"].endswith("FileNotFoundError: shard 7 is missing")
+        assert first["fix"].endswith("1.job.log.")
+        assert not [gap for gap in others if gap["message"].startswith("The job")]
+
+
+@pytest.mark.parametrize(("last", "code"), [("clean_current", 0), ("outside_autocast", 1)])
+def test_every_task_exits_with_the_verdict(tmp_path, slurm, last, code):
+    environment = recorded(slurm, *3 * ["clean_current"], last)
+    noting = f"{shlex.join(check_line('--save', 'audits/'))}; echo $? >code-$SLURM_PROCID"
+
+    result = srun(tmp_path, environment, "-n4", *check_line("--save", "audits/"))
+    srun(tmp_path, environment, "-n4", "sh", "-c", noting)
+
+    assert (result.code, ranks(result)) == (code, [0, 1, 2, 3])
+    assert [path.read_text() for path in tmp_path.glob("code-*")] == 4 * [f"{code}\n"]
+
+
+def test_a_second_attempt_never_mixes_with_the_first(tmp_path, slurm):
+    srun(tmp_path, recorded(slurm, "outside_autocast"), "-n4", *check_line("--save", "audits/"))
+    for path in list((tmp_path / "audits").iterdir()):
+        path.rename(path.with_name(f"other-node-{path.name}"))
+    shutil.copy(real("outside_autocast"), tmp_path / "audits" / "merged.fp4audit")
+
+    result = srun(tmp_path, recorded(slurm, "clean_current"), *check_line("--save", "audits/"))
+
+    assert (result.code, saved(tmp_path).code, ranks(saved(tmp_path))) == (0, 0, [0, 1])
+    assert len(names_in(tmp_path / "audits")) == 4
+
+
+def test_two_checks_in_one_step_have_a_verdict_each(tmp_path, slurm):
+    line = f"{shlex.join(check_line('--save', 'audits/'))} >/dev/null"
+    both = f"{line} && RECORDINGS={real('outside_autocast')} {line}"
+
+    environment = recorded(slurm, "clean_current")
+
+    assert srun(tmp_path, environment, "--kill-on-bad-exit=0", "sh", "-c", both).code == 1
+
+
+@pytest.mark.parametrize("dies", [True, False], ids=["dies", "never starts"])
+def test_a_lost_task_is_missing_evidence_after_the_wait(tmp_path, slurm, dies):
+    line = shlex.join(check_line("--save", "audits/", "--timeout", "8"))
+    script = f"{line} || [ $? = 137 ] || exit 3" if dies else f"[ $SLURM_PROCID = 1 ] || {line}"
+
+    result = srun(tmp_path, recorded(slurm, "clean_current", "dies"), "sh", "-c", script)
+
+    assert (result.code, ranks(result)) == (3, [0])
+    assert "these left no audit: 1. A task counts as lost after 8 s" in result.gaps
+    assert (saved(tmp_path).code, saved(tmp_path).json["notes"]) == (3, result.json["notes"])
+
+
+def test_a_task_without_a_rank_need_not_run_a_check(tmp_path, slurm):
+    script = f"[ $SLURM_PROCID -ge 2 ] || {shlex.join(check_line('--save', 'audits/'))}"
+    environment = recorded(slurm, "clean_current") | {"RANKS": "2"}
+
+    result = srun(tmp_path, environment, "-n4", "sh", "-c", script)
+
+    assert (result.code, ranks(result)) == (0, [0, 1])
+
+
+def test_a_file_that_all_tasks_name_holds_the_whole_job(tmp_path, slurm):
+    result = srun(tmp_path, recorded(slurm, "clean_current"), *check_line("--save", "job.fp4audit"))
+
+    whole = fp4audit("report", "--format", "json", tmp_path / "job.fp4audit")
+    assert (result.code, whole.code, ranks(whole)) == (0, 0, [0, 1])
+
+
+def test_wrong_usage_ends_every_task_at_once(tmp_path, slurm):
+    command = [*FP4AUDIT, "check", "--save", "audits/", "missing.py"]
+
+    result = srun(tmp_path, slurm, "--kill-on-bad-exit=0", *command)
+
+    assert (result.code, names_in(tmp_path / "audits")) == (2, [])
