@@ -93,7 +93,7 @@ def run_job(
             # nsys may end before the job does.
             has_exited = not pid_is_alive(shell) if shell else root_code() is not None
             _relay(output)
-            # Listing all processes is slow enough to disturb the measured steps.
+            # Listing all processes is slow enough to disturb the timed steps.
             if progress.update() and not progress.is_measuring:
                 processes.note_descendants()
                 wind_down.note_lasting_files()

@@ -45,7 +45,8 @@ class Progress:
 
     @property
     def is_measuring(self) -> bool:
-        return self.plan.warmup <= self.step < self.plan.last_traced_step
+        """Whether a step is being timed. After the trace, the job pauses."""
+        return self.step >= self.plan.warmup and self.step != self.plan.last_traced_step
 
     @property
     def is_finished(self) -> bool:

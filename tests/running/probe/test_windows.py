@@ -157,3 +157,20 @@ for weight in (model[0].weight, model[1].weight):
         ("0", 5),
         ("1", 5),
     }
+
+
+@pytest.mark.parametrize(("options", "is_missed"), [((), True), (("--warmup", 10), False)])
+def test_a_graph_that_is_captured_in_an_untraced_step_is_missing_evidence(
+    tmp_path, options, is_missed
+):
+    """Constructed: without a GPU the capture fails, but only after the probe has seen it begin."""
+    capture = """
+def capture():
+    try: torch.cuda.CUDAGraph.capture_begin(model)
+    except Exception: pass
+"""
+    script = training(tmp_path, before=capture, each_step="step == 9 and capture()")
+
+    result = fp4audit(*CHECK, "--no-numerics", *options, script, cwd=tmp_path)
+
+    assert ("captured in step 10" in result.gaps, "--warmup 10" in result.gaps) == 2 * (is_missed,)

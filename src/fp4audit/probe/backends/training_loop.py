@@ -8,7 +8,7 @@ import torch
 
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
-from ..events import label
+from ..events import UNTRACED, label
 from ..layers.weights import local
 from ..patching import FAILED, After
 from ..profilers import Kineto
@@ -104,6 +104,12 @@ def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:
     probe.schedule.begin()
     probe.schedule.rewind()
     probe.boundaries.capturing_graph = weakref.ref(graph)
+    step = probe.schedule.step.count
+    if probe.schedule.window.phase == UNTRACED and step < probe.plan.total_steps:
+        probe.record.problem(
+            f"a CUDA graph was captured in step {step}, where no GEMM is recorded; "
+            f"give --warmup {step}"
+        )
     if isinstance(probe.profiler, Kineto) and probe.schedule.window.is_traced:
         probe.profiler.has_seen_graphs = True
         ways = [each.without_graphs for each in probe.frameworks if each.is_loaded]
