@@ -35,6 +35,7 @@ from fp4audit.capture.run_folder import (
 )
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
+from fp4audit.guard.orders import inherited_sockets
 from fp4audit.probe.events import ALONE_MARKER, DIVERTED, PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
@@ -122,6 +123,8 @@ def run_job(
             has_failed = _number_in(folder / _EXIT_CODE) != 0 or hidden_failure(progress)
             if meeting and reason != "finished" and (reason != "exited" or has_failed):
                 meeting.call_off()
+                if reason == "interrupted":
+                    meeting.hurry()
             if reason == "finished":
                 with processes.holding_shell():
                     wind_down.unwind()
@@ -225,6 +228,7 @@ def _start(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
+            pass_fds=inherited_sockets(),
             start_new_session=True,
         )
     except OSError as error:

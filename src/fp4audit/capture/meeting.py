@@ -24,7 +24,7 @@ MEETING = ".fp4audit-meeting"
 # Its folders, which hold a file for each task, and the names in its news.
 _ALIVE, _ARRIVED, _LEFT, _NEWS = "alive", "arrived", "left", "news"
 _OPEN, _FAILED, _JUDGE, _EXIT, _CLOSED = "open", "failed", "judge", "exit-", "closed"
-_LONGEST_SILENCE_S = 120
+_LONGEST_SILENCE_S, _HURRIED_SILENCE_S = 120, 15
 _BEATS_IN_A_SILENCE = 24
 _LEAVING_S = 5
 _LAST_WORDS_S = 10  # in which a job may fail with an error of its own
@@ -105,6 +105,10 @@ class Meeting:
     def call_off(self) -> None:
         """Have the other tasks stop their jobs, which would wait for this one's ranks."""
         self._tell(_FAILED)
+
+    def hurry(self) -> None:
+        """Wait less for silent tasks: by default, Slurm's SIGKILL follows its SIGTERM in 30 s."""
+        self.silence_s = min(self.silence_s, _HURRIED_SILENCE_S)
 
     def is_called_off(self) -> bool:
         return time.monotonic() > self._failure_seen_at + _LAST_WORDS_S

@@ -26,6 +26,7 @@ from fp4audit.guard.orders import (
     CacheRules,
     Orders,
     RemoteRules,
+    inherited_sockets,
 )
 from fp4audit.guard.syscalls import MACHINE, MACHINES
 from fp4audit.probe.events import ALONE_MARKER, Plan, offline_variables
@@ -64,7 +65,7 @@ class Protection:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,
-            pass_fds=[self._janitors_pipe],
+            pass_fds=[self._janitors_pipe, *inherited_sockets()],
             start_new_session=True,
         )
 

@@ -1,5 +1,8 @@
 """What a supervisor is told as it starts, and the files in which it answers."""
 
+import os
+import stat
+from contextlib import suppress
 from typing import NamedTuple, TypedDict
 
 # In the protection's own folder.
@@ -35,3 +38,11 @@ class Orders(NamedTuple):
     alone_marker: str  # the job makes this file once it trains and has no other node
     caches: CacheRules
     remote: RemoteRules
+
+
+def inherited_sockets() -> list[int]:
+    """The descriptors that the job inherits: the socket on which MPI reaches `srun --mpi=pmi2`."""
+    with suppress(KeyError, ValueError, OSError):
+        if stat.S_ISSOCK(os.fstat(number := int(os.environ["PMI_FD"])).st_mode):
+            return [number]
+    return []

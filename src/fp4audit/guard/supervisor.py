@@ -22,7 +22,7 @@ from fp4audit.guard import libc
 from fp4audit.guard.call import Call
 from fp4audit.guard.contents import Descriptor
 from fp4audit.guard.handlers import Answer, Handlers
-from fp4audit.guard.orders import CHANGES, EXIT_CODE, Orders
+from fp4audit.guard.orders import CHANGES, EXIT_CODE, Orders, inherited_sockets
 from fp4audit.guard.seccomp import Listener, install_filter
 from fp4audit.guard.syscalls import SYSCALLS
 
@@ -64,8 +64,9 @@ def _start(command: tuple[str, ...]) -> tuple[int, Listener]:
     try:
         os.setsid()  # `kill 0` in the job must not reach us
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.closerange(3, theirs.fileno())
-        os.closerange(theirs.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        for number in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, *inherited_sockets()}:
+            with suppress(OSError):  # the listing's own
+                os.set_inheritable(number, False)
         for each in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(each, signal.SIG_DFL)
         step = "installing a seccomp filter"

@@ -1,13 +1,16 @@
 """`srun fp4audit check`, with a task for each rank, under a real Slurm."""
 
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 from scripts import CHECK, write
-from support import FP4AUDIT, JOBS, Result, fp4audit, free_port, needs_torch, real
+from support import FP4AUDIT, JOBS, Result, fp4audit, free_port, needs_nsys, needs_torch, real
 
 # The options with which NeMo-Run launches Megatron-Bridge.
 SRUN = ["srun", "--nodes=2", "--kill-on-bad-exit=1", "--wait=60"]
@@ -172,3 +175,43 @@ def test_wrong_usage_ends_every_task_at_once(tmp_path, slurm):
     result = srun(tmp_path, slurm, "--kill-on-bad-exit=0", *command)
 
     assert (result.code, names_in(tmp_path / "audits")) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--profiler=torch"],
+        ["--profiler=torch", "--keep-writes"],
+        pytest.param([], marks=needs_nsys),
+    ],
+    ids=["protected", "unprotected", "nsys"],
+)
+def test_the_job_reaches_slurms_process_manager(tmp_path, slurm, options):
+    greeting = "cmd=init pmi_version=2 pmi_subversion=0"
+    job = f'echo "{greeting}" >&$PMI_FD; read -r answer <&$PMI_FD; echo "$answer"'
+
+    result = srun(
+        tmp_path, slurm, "--mpi=pmi2", *FP4AUDIT, "check", *options, "--", "bash", "-c", job
+    )
+
+    assert result.stderr.count("cmd=response_to_init rc=0") == 2
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "scancel"])
+def test_nothing_lasts_when_slurm_ends_the_step(tmp_path, slurm, ending):
+    old = write(tmp_path, "out/last.pt", "weeks of training")
+    job = "echo new >out/last.pt; echo new >out/lock$SLURM_PROCID; echo $SLURM_TASK_PID; sleep 200"
+    command = [*SRUN, "-J", tmp_path.name, *FP4AUDIT, *CHECK, "--", "bash", "-c", job]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+    with subprocess.Popen(command, cwd=tmp_path, env=slurm, **pipes) as launch:
+        task, _ = islice((line for line in launch.stderr if line.strip().isdigit()), 2)
+        if ending == "scancel":
+            subprocess.run(["scancel", "--name", tmp_path.name], env=slurm, check=True)
+        else:
+            os.kill(int(task), signal.SIGKILL)
+        report = launch.communicate(timeout=100)[0]
+
+    assert launch.returncode != 0
+    assert "Interrupted" in report
+    assert (old.read_text(), list(old.parent.iterdir())) == ("weeks of training", [old])
