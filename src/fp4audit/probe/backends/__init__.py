@@ -11,6 +11,7 @@ BACKENDS = (
     ("transformer_engine.pytorch.ops.fused.grouped_mlp", "te_grouped_mlp", "attach"),
     ("transformer_engine.pytorch.ops.fused.forward_grouped_mlp", "te_grouped_mlp", "attach"),
     ("transformer_engine.pytorch.ops.fused.backward_grouped_mlp", "te_grouped_mlp", "attach"),
+    ("transformer_engine.pytorch.attention.fused_mla_q_uproj", "te_fused_mla", "attach"),
     ("fused_weight_gradient_mlp_cuda", "apex", "attach"),
     ("triton", "triton", "attach"),
     ("torch.distributed.pipelining.stage", "pipelining", "attach"),

@@ -18,6 +18,7 @@ from .placing import Operands, place
 _OPERATORS = dict.fromkeys(("mm", "bmm", "_int_mm", "_grouped_mm"), 0)
 _OPERATORS |= {f"_scaled{form}_mm{v2}": 0 for form in ("", "_grouped") for v2 in ("", "_v2")}
 _OPERATORS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "_addmm_activation"), 1)
+_OPERATORS |= dict.fromkeys(("_scaled_addmm", "_scaled_addmm_"), 1)
 
 
 def attach(probe: Probe, _torch: Any) -> None:
@@ -52,7 +53,7 @@ def _observe(
 
 def _describe(name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> Call:
     if "scaled" in name:
-        scale_of_b = rest[3] if name.endswith("v2") else rest[1]
+        scale_of_b = rest[3] if name.endswith("v2") or "addmm" in name else rest[1]
         formats = [scaled_mm_format(a, rest[0]), scaled_mm_format(b, scale_of_b)]
     else:
         formats = [format_of_dtype(a.dtype), format_of_dtype(b.dtype)]
