@@ -53,4 +53,4 @@ def test_torchtitan_is_told_how_to_turn_its_graphs_off(tmp_path):
 
     result = fp4audit("check", *options, "train.py", cwd=tmp_path, env={"PYTHONPATH": search_path})
 
-    assert (result.code, "--training.disable_cuda_graphs" in result.gaps) == (3, True)
+    assert (result.code, "training.disable_cuda_graphs" in result.gaps) == (3, True)

@@ -1,16 +1,14 @@
 """What a framework declares to the probe. The words of its advice are in rules/frameworks/."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from .events import Layer
 from .protection.skipping import Saver
 from .record import Record
-
-_ALIGNMENT = 16
 
 
 class Hook(NamedTuple):
@@ -31,7 +29,8 @@ class Adapter:
     # Finds the framework's own clean-up on the stack, where SystemExit would skip it.
     closer: Callable[[], Callable[[], None] | None] = lambda: None
     is_edited: bool = False  # people train from a clone of it, so its lines count as theirs
-    without_graphs: str | None = None  # how to turn its CUDA graphs off
+    # How to do without its "graphs", or without a transport in rehearsal/refusals.py.
+    ways_out: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_loaded(self) -> bool:
@@ -40,14 +39,20 @@ class Adapter:
     def blind_spots(self) -> Iterator[str]:
         """What cannot be read, since the installed release keeps it in none of the known places."""
         for hook in self.hooks if self.is_loaded else ():
-            if hook.reads and not any(map(_exists, hook.modules)):
+            if hook.reads and not any(map(exists, hook.modules)):
                 yield (
                     f"cannot read {hook.reads}: this release of {self.packages[0]} has no "
                     f"{hook.modules[0]}; upgrade fp4audit, or use an earlier release"
                 )
 
 
-def _exists(module: str) -> bool:
+def way_out(frameworks: Sequence[Adapter], topic: str) -> str | None:
+    """In a loaded framework's words. One that drives another is named after it, and so is last."""
+    ways = (each.ways_out.get(topic) for each in reversed(frameworks) if each.is_loaded)
+    return next(filter(None, ways), None)
+
+
+def exists(module: str) -> bool:
     """Whether a module of a loaded package could be imported, without importing anything."""
     package, *parts = module.split(".")
     path = getattr(sys.modules.get(package), "__path__", None)
@@ -58,10 +63,10 @@ def _exists(module: str) -> bool:
     return True
 
 
-def leave_out_misaligned(framework: str, layer: Layer, placement: Any) -> None:
+def leave_out_misaligned(framework: str, layer: Layer, placement: Any, multiple: int = 16) -> None:
     """Declare in BF16 what every framework that converts a model leaves out by itself."""
     module = placement.chain[-1]
     is_plain = isinstance(module, sys.modules["torch"].nn.Linear) and not layer.converted
-    if is_plain and (module.in_features % _ALIGNMENT or module.out_features % _ALIGNMENT):
+    if is_plain and (module.in_features % multiple or module.out_features % multiple):
         layer.declared = "bf16"
-        layer.declared_by = f"{framework}, as a size is no multiple of {_ALIGNMENT}"
+        layer.declared_by = f"{framework}, as a size is no multiple of {multiple}"

@@ -39,7 +39,7 @@ def install() -> None:
         launch.assume_rank(plan)
         launch.share_bytecode(plan)
         import_module(".rehearsal.saves", __package__).do_without_peers(plan, record, frameworks)
-        import_module(".rehearsal.refusals", __package__).refuse_real_peers(record)
+        import_module(".rehearsal.refusals", __package__).refuse_real_peers(record, frameworks)
 
     def attach(function: Callable[[Any, Any], None], module: Any) -> None:
         global probe

@@ -11,6 +11,8 @@ from torch import nn
 case, deferred = sys.argv[1], []
 settings = {
     "mtp_fp4": {"fp4": "e2m1"},
+    "mtp_new": {"fp4": "e2m1", "keep_mtp_in_bf16": False},
+    "mtp_kept": {"fp4": "e2m1", "keep_mtp_in_bf16": True},
     "custom": {"fp4": "e2m1", "fp4_recipe": "custom"},
     "file_only": {"quant_recipe": object()},
 }
@@ -62,6 +64,8 @@ model = Model()
 if case == "file_only":
     recipe = types.SimpleNamespace(fp4_quantization_recipe=None, fp8_quantization_recipe="mxfp8")
     model.fc1.te_quant_params = types.SimpleNamespace(training_recipe=recipe)
+if case == "mtp_kept":
+    model.mtp.config = TransformerConfig(keep_mtp_in_bf16=True)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 while True:
     model(torch.randint(320, (48,))).square().mean().backward()

@@ -169,6 +169,8 @@ def test_apex_wgrad_belongs_to_the_tied_head(check, case):
     [
         ("mtp_fp4", {"fc1": "nvfp4", "fc2": "nvfp4", "mtp.0": "bf16"}),
         ("mtp_fp8", {"fc1": "fp8", "fc2": "fp8", "mtp.0": "fp8"}),
+        ("mtp_new", {"fc1": "nvfp4", "fc2": "nvfp4", "mtp.0": "nvfp4"}),
+        ("mtp_kept", {"fc1": "nvfp4", "fc2": "nvfp4", "mtp.0": "bf16"}),
         ("custom", {"fc1": "fp8", "fc2": "fp8", "mtp.0": "bf16"}),
         ("file_only", {"fc1": "mxfp8", "fc2": "bf16", "mtp.0": "bf16"}),
     ],
@@ -178,6 +180,40 @@ def test_megatrons_intent(check, case, requested):
 
     inner = [gemm for gemm in result.json["gemms"] if gemm["module"] != "output_layer"]
     assert {gemm["module"]: gemm["requested"] for gemm in inner} == requested
+
+
+@pytest.mark.parametrize(
+    ("argument", "requested"),
+    [
+        ("train.train_iters=100", None),
+        ("model.fp8=null", None),
+        ("model.fp8=hybrid", "fp8"),
+        ("mixed_precision.fp4_recipe=nvfp4", "nvfp4"),
+    ],
+)
+def test_bridges_default_recipe_asks_for_nothing(check, argument, requested):
+    result, _ = check("stand_ins/as_bridge.py", argument, options=())
+
+    assert {gemm["requested"] for gemm in result.json["gemms"]} == {requested}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_bridge_is_silent_only_about_the_probes_own_ending(check, fails):
+    result, _ = check("stand_ins/as_bridge.py", "fail" if fails else "train", options=())
+
+    assert ("FAILED" in result.stderr, "ABORTED" in result.stderr) == (fails, fails)
+
+
+@pytest.mark.parametrize(("path", "wgrad"), [("mla", "fp32"), ("addmm", "mxfp8")])
+def test_fused_paths_belong_to_their_layers(check, path, wgrad):
+    _, audit = check("stand_ins/as_fused_paths.py", path)
+
+    rows = {(g.module, g.pass_, g.forward_shape, g.dispatched, g.calls) for g in audit.gemms}
+    assert rows == {
+        (f"{block}.linear_q_up_proj", pass_, (32, 64, 96), wgrad if pass_ == "wgrad" else "fp32", 5)
+        for block in "01"
+        for pass_ in PASSES
+    }
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,12 @@ TORCH = "import torch, torch.distributed as dist; "
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("import deep_ep; deep_ep.Buffer()", "DeepEP.*--moe-token-dispatcher-type alltoall"),
+        ("import deep_ep, megatron.core; deep_ep.Buffer()", "DeepEP.*--moe-token-dispatcher-type"),
+        (
+            "import deep_ep, megatron.core, megatron.bridge; deep_ep.ElasticBuffer()",
+            "DeepEP[^-]*model.moe_token_dispatcher_type=alltoall",
+        ),
+        ("import dist_moe, torchtitan; dist_moe.create_context()", "Dist-MoE.*DistMoeTransform"),
         ("import os, time\nwhile not os.path.exists('ready'): time.sleep(0.1)", "idle.*rank 0 too"),
         ("open('index.npy')", "No such file.*rehearse rank 0 too"),
         pytest.param(
@@ -223,10 +228,21 @@ TORCH = "import torch, torch.distributed as dist; "
             "import torch" + dedent(TRAINING), "without a process group", marks=needs_torch
         ),
     ],
-    ids=["transport", "polling", "file", "store", "own rank", "not distributed"],
+    ids=[
+        "transport",
+        "Bridge",
+        "Dist-MoE",
+        "polling",
+        "file",
+        "store",
+        "own rank",
+        "not distributed",
+    ],
 )
 def test_what_cannot_be_rehearsed_is_named_and_ends_the_rehearsal(folder, script, message):
-    write(folder, {"train.py": script, "deep_ep.py": "class Buffer:\n def __init__(self): ..."})
+    buffers = "".join(f"class {x}Buffer:\n def __init__(self): ...\n" for x in ("", "Elastic"))
+    write(folder, {"train.py": script, "deep_ep.py": buffers, "dist_moe.py": "create_context = id"})
+    write(folder, dict.fromkeys(("megatron/core.py", "megatron/bridge.py", "torchtitan.py"), ""))
     ranks = "1/8" if "process group" in message else "1,2/8"
 
     result = check(folder, "--timeout", "200", "--rehearse", ranks, "train.py")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..adapter import way_out
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
 from ..events import label
@@ -106,10 +107,10 @@ def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:
     probe.boundaries.capturing_graph = weakref.ref(graph)
     if isinstance(probe.profiler, Kineto) and probe.schedule.window.is_traced:
         probe.profiler.has_seen_graphs = True
-        ways = [each.without_graphs for each in probe.frameworks if each.is_loaded]
+        ways = ["use --profiler nsys", way_out(probe.frameworks, "graphs")]
         probe.record.problem(
             "torch.profiler cannot tell which layer a kernel replayed from a CUDA graph belongs "
-            f"to; {', or '.join(['use --profiler nsys', *filter(None, ways)])}"
+            f"to; {', or '.join(filter(None, ways))}"
         )
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator
 from importlib import import_module
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from ..adapter import Adapter, Hook
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from ..core import Probe
     from ..layers.naming import Placement
 
-_BRIDGE = "megatron.bridge.training"
-_BRIDGE_CONVERTERS = {"save_megatron_model", "save_megatron_mimo_model"}
 _CORE = "megatron.core.dist_checkpointing"
 _RESILIENCY = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+# These turn nothing on by themselves. Bridge writes its mixed_precision over the model's format.
+_SETTINGS = dict.fromkeys(("--fp8-recipe", "--fp4-recipe"), "Megatron") | dict.fromkeys(
+    ("mixed_precision.fp8_recipe", "mixed_precision.fp4_recipe", "model.fp8", "model.fp4"), "Bridge"
+)
 
 
 def _attach_config(probe: Probe, module: Any) -> None:
@@ -104,13 +106,14 @@ def _describe(probe: Probe, config_class: type, layer: Layer, placement: Placeme
     fp4_recipe = getattr(config, "fp4", None) and getattr(config, "fp4_recipe", "nvfp4")
     precision = _precision(fp4_recipe, config.fp8 and config.fp8_recipe)
     has_precision_file = getattr(config, "quant_recipe", None) is not None
-    layer.unconfigured = precision is None
+    kept_high_by = _keeps_high(config, placement, layer_number, bool(precision))
+    layer.unconfigured = not (precision or kept_high_by)
     if precision:
         probe.record.write(Request(precision, "framework", "Megatron's TransformerConfig"))
-    elif not has_precision_file and (request := _recipe_without_format(config)):
-        probe.record.write(request)
+    elif layer.unconfigured and not has_precision_file:
+        for asked, setting in _without_format(config):
+            probe.record.write(Request(asked, "framework", setting))
     per_module = getattr(vars(placement.chain[-1]).get("te_quant_params"), "training_recipe", None)
-    kept_high_by = _keeps_high(config, placement, layer_number) if precision else None
     if per_module is not None and _overrides(per_module, bool(precision and not kept_high_by)):
         declared = _precision(
             per_module.fp4_quantization_recipe, per_module.fp8_quantization_recipe
@@ -138,24 +141,28 @@ def _name(recipe: Any) -> str:
     return str(getattr(recipe, "value", recipe))
 
 
-def _recipe_without_format(config: Any) -> Request | None:
-    """The request of a chosen recipe. Recipes have a default, so only the command line tells."""
-    flags = {argument.partition("=")[0] for argument in sys.argv}
-    if "--fp4-recipe" in flags:
-        return Request("nvfp4", "framework", "Megatron's --fp4-recipe")
-    if "--fp8-recipe" in flags or _name(config.fp8_recipe) not in ("delayed", "None"):
-        precision = _precision(None, config.fp8_recipe) or "fp8"
-        return Request(precision, "framework", "Megatron's --fp8-recipe")
-    return None
+def _without_format(config: Any) -> Iterator[tuple[str, str]]:
+    """What was asked for in vain. Recipes have a default, so mostly only the command line tells."""
+    words = (argument.lstrip("+").partition("=") for argument in sys.argv)
+    given = {name for name, _, value in words if value not in ("null", "None")}
+    fp8 = _precision(None, config.fp8_recipe) or "fp8"
+    for setting in sorted(given & _SETTINGS.keys()):
+        yield "nvfp4" if "fp4" in setting else fp8, f"{_SETTINGS[setting]}'s {setting}"
+    # Bridge gives the second to every job, those in BF16 too.
+    defaults = ("delayed", "tensorwise") if "megatron.bridge" in sys.modules else ("delayed",)
+    if _name(config.fp8_recipe) not in ("None", *defaults):
+        yield fp8, "Megatron's fp8_recipe"
 
 
-def _keeps_high(config: Any, placement: Placement, layer_number: int | None) -> str | None:
-    if layer_number and _is_bf16_end(config, layer_number):
+def _keeps_high(config: Any, placement: Placement, number: int | None, is_low: bool) -> str | None:
+    if is_low and number and _is_bf16_end(config, number):
         return "Megatron's first_last_layers_bf16"
-    classes = {type(module).__name__ for module in placement.chain}
-    if not config.fp8 and "MultiTokenPredictionLayer" in classes:
-        return "Megatron's multi-token prediction under FP4"
-    return None
+    if all(type(module).__name__ != "MultiTokenPredictionLayer" for module in placement.chain):
+        return None
+    # This setting came in 0.20, with the FP4 autocast. It clears the formats in a copy of `config`.
+    if hasattr(config, "keep_mtp_in_bf16"):
+        return "Megatron's keep_mtp_in_bf16" if config.keep_mtp_in_bf16 else None
+    return "Megatron's multi-token prediction under FP4" if is_low and not config.fp8 else None
 
 
 def _overrides(recipe: Any, is_quantized: bool) -> bool:
@@ -193,16 +200,6 @@ def _savers() -> list[Saver]:
             needs_peers=True,
         ),
         Saver(
-            "Megatron-Bridge's checkpoint",
-            # The second also leads to a job's own checkpoint manager.
-            (
-                f"{_BRIDGE}.checkpointing:save_checkpoint",
-                f"{_BRIDGE}.train:save_checkpoint_and_time",
-            ),
-            may_write=_converts_locally,
-            needs_peers=True,
-        ),
-        Saver(
             "Megatron-Core's checkpoint",
             (f"{_CORE}.serialization:save",),
             result=_empty_request,
@@ -211,12 +208,6 @@ def _savers() -> list[Saver]:
             folder=lambda call: call["checkpoint_dir"],
         ),
     ]
-
-
-def _converts_locally(call: Call) -> bool:
-    """Whether the job imports its first weights from another format, to train from those."""
-    callers = {frame.f_code.co_name for frame, _ in walk_stack(sys._getframe())}
-    return bool(callers & _BRIDGE_CONVERTERS) and not is_remote(call["state"].cfg.checkpoint.save)
 
 
 def _empty_request(call: Call) -> Any:
@@ -250,4 +241,9 @@ ADAPTER = Adapter(
     ),
     savers=_savers(),
     do_without_peers=_skip_loading,
+    ways_out={
+        "userbuffers": "drop Megatron's --tp-comm-overlap",
+        "experts": "give Megatron --moe-token-dispatcher-type alltoall",
+        "registered buffers": "drop Megatron's --use-nccl-ub",
+    },
 )

@@ -33,7 +33,7 @@ def attach(probe: Probe, _torch: Any) -> None:
             recognised.append(_Groups(probe, c10d))
             recognised[0].begin()
             saves.do_without_peers(probe.plan, probe.record, probe.frameworks)
-            refusals.refuse_real_peers(probe.record)
+            refusals.refuse_real_peers(probe.record, probe.frameworks)
 
     recognised: list[_Groups] = []
     probe.step_hooks.observe(c10d, "init_process_group", initializing, everywhere=True)

@@ -4,45 +4,35 @@ import functools
 import os
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from ..adapter import Adapter, way_out
 from ..events import Refusal
 from ..patching import substitute
 from ..record import Record
 from . import launch
 
-_USERBUFFERS = (
-    "Transformer Engine's userbuffers",
-    "Rehearse without Megatron's --tp-comm-overlap, or TE's ub_* options.",
-)
-_EXPERT_TRANSPORT = (
-    "Rehearse with Megatron's --moe-token-dispatcher-type alltoall, or torchtitan's "
-    "--parallelism.expert_parallel_comm_backend standard."
-)
-_SYMMETRIC = (
-    "symmetric memory",
-    "Rehearse without it. torchtitan uses it for --parallelism.enable_async_tensor_parallel.",
-)
-# The call that sets up a transport outside torch.distributed's groups, its name, and the way out.
+_SYMMETRIC = ("symmetric memory", "symmetric memory")
+# The call that sets up a transport outside torch.distributed's groups, its name, and its topic
+# among an adapter's `ways_out`.
 _TRANSPORTS = {
-    "transformer_engine.pytorch.module.base:initialize_ub": _USERBUFFERS,
-    "transformer_engine.pytorch.ep:ep_bootstrap": ("TE's expert transport", _EXPERT_TRANSPORT),
-    "deep_ep:Buffer.__init__": ("DeepEP", _EXPERT_TRANSPORT),
-    "deep_ep:HybridEPBuffer.__init__": ("HybridEP", _EXPERT_TRANSPORT),
+    "transformer_engine.pytorch.module.base:initialize_ub": ("TE's userbuffers", "userbuffers"),
+    "transformer_engine.pytorch.ep:ep_bootstrap": ("TE's expert transport", "experts"),
+    "deep_ep:Buffer.__init__": ("DeepEP", "experts"),
+    "deep_ep:ElasticBuffer.__init__": ("DeepEP", "experts"),
+    # Megatron calls it first, and it reads NCCL's communicator.
+    "deep_ep:ElasticBuffer.get_buffer_size_hint": ("DeepEP", "experts"),
+    "deep_ep:HybridEPBuffer.__init__": ("HybridEP", "experts"),
+    "dist_moe:create_context": ("Dist-MoE", "dist-moe"),
     "torch.distributed._symmetric_memory:rendezvous": _SYMMETRIC,
     "torch.distributed._symmetric_memory:get_symm_mem_workspace": _SYMMETRIC,
-    "megatron.core.nccl_allocator:init": (
-        "NCCL's registered buffers",
-        "Rehearse without Megatron's --use-nccl-ub.",
-    ),
-    "torch.distributed.rpc:init_rpc": ("torch's RPC", "Rehearse without it."),
-    "torchcomms:new_comm": ("torchcomms", "Rehearse with torch.distributed's process groups."),
-    "torchft.manager:Manager.__init__": (
-        "torchft",
-        "Rehearse without torchtitan's --fault_tolerance.enable.",
-    ),
+    "megatron.core.nccl_allocator:init": ("NCCL's registered buffers", "registered buffers"),
+    "torch.distributed.rpc:init_rpc": ("torch's RPC", "rpc"),
+    "torchcomms:new_comm": ("torchcomms", "torchcomms"),
+    "torchft.manager:Manager.__init__": ("torchft", "torchft"),
 }
 # Another thread or a child of the job may yet set a key.
 _STORE_PATIENCE_S = 5
@@ -57,16 +47,17 @@ def refuse(record: Record, message: str, fix: str, needs_rank: int | None = None
     os._exit(1)
 
 
-def refuse_real_peers(record: Record) -> None:
-    for target, (name, fix) in _TRANSPORTS.items():
-        substitute(target, functools.partial(_transport, record, name, fix))
+def refuse_real_peers(record: Record, frameworks: Sequence[Adapter]) -> None:
+    def transport(name: str, topic: str, /, *_: Any, **__: Any) -> None:
+        way = way_out(frameworks, topic)
+        fix = f"Rehearse without it: {way}." if way else "Rehearse without it."
+        refuse(record, f"it uses {name}, which cannot work without real peers", fix)
+
+    for target, (name, topic) in _TRANSPORTS.items():
+        substitute(target, functools.partial(transport, name, topic))
     substitute("torch.distributed:TCPStore.__init__", _local_store)
     for name in ("get", "wait", "multi_get"):
         substitute(f"torch.distributed:Store.{name}", functools.partial(_awaiting, record))
-
-
-def _transport(record: Record, name: str, fix: str, /, *_: Any, **__: Any) -> None:
-    refuse(record, f"it uses {name}, which cannot work without real peers", fix)
 
 
 def _local_store(init: Any, store: Any, *args: Any, **kwargs: Any) -> None:
