@@ -51,7 +51,9 @@ def _words(case: Case, blame: str, dgrad: Gemm) -> dict[str, str]:
         return _OF_THE_KERNEL
     if case.stack.has_eager_casts:
         return case.stack.words("eager-casts")
-    has_choice = dgrad.backend == "te" and dgrad.recipe != "DelayedScaling"
+    # Only plain FP8 has a cheaper recipe: any other format would be given up.
+    is_te_fp8 = (dgrad.backend, dgrad.executed) == ("te", "fp8")
+    has_choice = is_te_fp8 and dgrad.recipe != "DelayedScaling"
     return case.stack.words("gradient-casts" if has_choice else "cheapest-casts")
 
 

@@ -139,7 +139,7 @@ def _offer(case: Case, row: Collective, gemm: Gemm) -> str | None:
     for offer in case.stack.table("collectives", "offers").values():
         is_possible = gemm.executed in offer["precisions"] and offer.get("recipe") in recipes
         fits_backend = offer.get("backend") in (None, gemm.backend)
-        if is_possible and fits_backend and offer["scheme"] == row.scheme:
+        if is_possible and fits_backend and row.scheme in offer["schemes"]:
             return str(offer["fix"])
     return None
 

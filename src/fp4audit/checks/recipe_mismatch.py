@@ -45,5 +45,6 @@ def _fix(case: Case, keys: list[str]) -> str:
     if not terms.recipe_flags.keys() >= set(keys):
         return "build the recipe with " + ", ".join(f"{key} {pinned[key]}" for key in keys)
     values = {key: terms.recipe_values.get(str(pinned[key]), str(pinned[key])) for key in keys}
-    flags = " ".join(f"{terms.recipe_flags[key]} {values[key].lower()}" for key in keys)
+    spelled = terms.recipe_setting.format
+    flags = " ".join(spelled(flag=terms.recipe_flags[k], value=values[k].lower()) for k in keys)
     return f"pass `{flags}`"

@@ -43,6 +43,7 @@ class Survey:
     gaps: list[Gap]
     warnings: list[str]
     notes: list[str]
+    frameworks: list[str] = field(default_factory=list)
 
     @cached_property
     def candidates(self) -> list[PreviewedLayer]:

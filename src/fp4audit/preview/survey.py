@@ -8,6 +8,7 @@ from fp4audit.policy.exemptions import SMALL
 from fp4audit.preview.results import PreviewedLayer, Survey
 from fp4audit.preview.rows import loss_unit, parts_of, rows_of
 from fp4audit.probe.events import DELAYED_SCALING_STEPS
+from fp4audit.verdict.stack import Stack
 from fp4audit.wording import count, fold, some, spans
 
 _FRESH = (
@@ -33,6 +34,7 @@ def survey_of(audit: Audit) -> Survey:
         gaps=list(audit.gaps),
         warnings=[],
         notes=[note.message for note in audit.notes],
+        frameworks=Stack(audit).frameworks,
     )
     survey.gaps += _gaps(survey, audit)
     survey.warnings += _warnings(survey, audit)

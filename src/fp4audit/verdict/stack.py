@@ -17,6 +17,7 @@ Table = dict[str, Any]
 
 class _Sign(msgspec.Struct, forbid_unknown_fields=True):
     package: str | None = None
+    before: list[int] = []
     layer_type: str | None = None
     command: str = ""
     options: dict[str, str] = {}
@@ -43,6 +44,7 @@ class Terms(msgspec.Struct, forbid_unknown_fields=True):
     has_selectors: bool = False
     formats: dict[str, str] = {}
     recipe_flags: dict[str, str] = {}
+    recipe_setting: str = "{flag} {value}"
     recipe_values: dict[str, str] = {}
     filter: Filter = msgspec.field(default_factory=Filter)
     causes: Table = {}
@@ -71,6 +73,7 @@ class Stack:
         origins = {request.origin for request in audit.requests}
         return (
             (sign.package is None or sign.package in audit.run.versions)
+            and (not sign.before or _release(audit.run.versions[sign.package or ""]) < sign.before)
             and re.search(sign.command, audit.run.command or "") is not None
             and sign.options.items() <= self.options.items()
             and (not sign.asked_without_recipe or origins == {"framework"})
@@ -106,6 +109,10 @@ class Stack:
         words = self.table(file, topic)
         parts = [words["fix"]] if isinstance(words["fix"], str) else words["fix"]
         return words | {"fix": "; ".join(parts), "brief_fix": parts[0]}
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def _merged(inner: Table, outer: Table) -> Table:
