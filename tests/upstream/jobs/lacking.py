@@ -1,0 +1,85 @@
+"""Constructed: hollow libraries, so that the real frameworks can be imported without a GPU."""
+
+import sys
+import types
+import typing
+import warnings
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+import typing_extensions
+
+if sys.version_info < (3, 12):  # all that Megatron needs of it
+    typing.override, _warn = typing_extensions.override, warnings.warn
+    warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: _warn(*args, **kwargs)
+
+
+class _Anything(type):
+    def __getattr__(cls, name):
+        return _anything(name)
+
+
+def _anything(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def decorate(_cls, *args, **_kwargs):
+        return args[0] if args and callable(args[0]) else _anything(name)
+
+    return _Anything(name, (), {"__new__": decorate})
+
+
+class _Hollow:
+    """Finds every module of these packages."""
+
+    def __init__(self, packages):
+        self.packages = packages
+
+    def find_spec(self, name, *_):
+        if any(f"{name}.".startswith(f"{package}.") for package in self.packages):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, _spec):
+        return None
+
+    def exec_module(self, module):
+        module.__getattr__ = _anything
+
+
+def hollow(*packages):
+    sys.meta_path.insert(0, _Hollow(packages))
+    for name in packages:  # unseen by the probe, which would attach to them
+        module = sys.modules[name] = types.ModuleType(name)
+        vars(module).update(__path__=[], __spec__=ModuleSpec(name, None), __getattr__=_anything)
+
+
+def complete(module, *names):
+    """Adds the names that only a later release of this module has."""
+    vars(module).update({name: _anything(name) for name in names if not hasattr(module, name)})
+
+
+def for_bridge():
+    import megatron.core  # it does without Transformer Engine, if it finds none
+    import megatron.training
+
+    # Bridge imports every family of models that it has, and their libraries.
+    models = Path(megatron.core.__file__).parents[1] / "bridge" / "models"
+    needed = {"common", "conversion", "decorators", "gpt", "hf_pretrained", "hybrid"}
+    families = {path.parent.name for path in models.glob("*/__init__.py")} - needed
+    hollow(*(f"megatron.bridge.models.{name}" for name in families), "megatron.bridge.diffusion")
+    hollow("transformer_engine", "transformer_engine.pytorch", "modelopt", "datasets", "PIL")
+
+
+def for_torchtitan():
+    """It is made for nightly builds of torch and torchao."""
+    hollow("datasets", "grain", "renderers", "PIL")
+    from torch.distributed import pipelining
+    from torchao.prototype.moe_training.nvfp4_training import nvfp4_linear
+    from torchao.prototype.mx_formats import kernels
+
+    complete(pipelining, "analyze_pipeline_activation_liveness", "PipelineStageInfo")
+    complete(nvfp4_linear, "_resolve_use_cutedsl", "_rht_amax", "_rht_quantize_row_col")
+    complete(nvfp4_linear, "_weight_quantize_2d")
+    hollow("torchao.prototype.moe_training.nvfp4_training.nvfp4_grouped_mm")
+    complete(kernels, "triton_to_mxfp8_32x32_swizzle_dim0_qdata_dim01_scale")
