@@ -102,13 +102,14 @@ def run_job(
                 return UNGUARDED
             if progress.is_over:
                 return "finished"
+            if interrupted:  # before any exit, since a scheduler signals the job too
+                return "interrupted"
             if has_exited:
                 is_left = any(map(pid_is_alive, progress.multiplying))
                 return ABANDONED if is_left and _number_in(folder / _EXIT_CODE) == 0 else "exited"
             if meeting and meeting.is_called_off() and not (folder / ALONE_MARKER).exists():
                 return CALLED_OFF
-            is_late = time.monotonic() > deadline
-            return "interrupted" if interrupted else "timeout" if is_late else dead_ends.reason()
+            return "timeout" if time.monotonic() > deadline else dead_ends.reason()
 
         def keep_waiting() -> bool:
             _relay(output)
