@@ -40,7 +40,7 @@ def under_slurm(tasks: int, folder: Path) -> tuple[float, str]:
 
 def simulated(replicas: list[Path], folder: Path) -> tuple[float, str]:
     def take_part(meeting: Meeting, audit: Path) -> int | None:
-        meeting.arrive(Arrival(str(audit), [meeting.task.number], SIMULATED), may_judge=False)
+        meeting.arrive(Arrival(str(audit), [meeting.task.number], SIMULATED))
         exit_code = meeting.verdict()
         meeting.wait_for_close()
         return exit_code

@@ -32,7 +32,8 @@ def replay(_command, plan, *options):
         os.kill(os.getpid(), signal.SIGKILL)
     while meeting and len(meeting.started()) < meeting.task.count and time.monotonic() < deadline:
         time.sleep(0.1)  # as real ranks wait for each other
-    audit = as_rank(store.load(Path(recording)), rank, int(os.environ.get("RANKS", size)))
+    size = int(os.environ.get("RANKS", size))
+    audit = as_rank(store.load(Path(recording)), rank % size, size)
     store.save(audit, Path(plan.folder, "run.fp4audit"))
     Path(plan.folder, "job.log").touch()
     return [Path(plan.folder)]

@@ -69,7 +69,7 @@ class Arrival:
 
 
 class Meeting:
-    """A task's place in the meeting. The first to start opens it; the first to arrive judges."""
+    """A task's place in the meeting. The first to start opens it, and task 0 judges if it can."""
 
     def __init__(self, folder: Path, name: str, task: Task, timeout_s: float) -> None:
         self.task, self.silence_s = task, min(_LONGEST_SILENCE_S, timeout_s)
@@ -113,19 +113,17 @@ class Meeting:
     def is_called_off(self) -> bool:
         return time.monotonic() > self._failure_seen_at + _LAST_WORDS_S
 
-    def arrive(self, arrival: Arrival, *, may_judge: bool) -> None:
+    def arrive(self, arrival: Arrival) -> None:
         self.has_arrived = True
         with written_whole(self._home / _ARRIVED / self._name) as draft:
             draft.write_bytes(msgspec.json.encode(arrival))
-        self.is_judge = may_judge and _elect(self._home / _NEWS / _JUDGE)
         self._waiting_since = _touched(self._home / _ARRIVED / self._name)
 
     def arrival_of(self, number: int) -> Arrival | None:
         """Wait for a task. None if it has been silent for too long, or has never started."""
         path = self._home / _ARRIVED / str(number)
         while not (_touched(path) or path.name in self._names(_ARRIVED)):
-            pulse = _touched(self._home / _ALIVE / path.name) or self._waiting_since
-            if not self._home.exists() or self._now() > pulse + self.silence_s:
+            if self._is_lost(path.name):
                 return None
             time.sleep(self._poll_s / 4)
         return msgspec.json.decode(path.read_bytes(), type=Arrival)
@@ -139,10 +137,13 @@ class Meeting:
         self._tell(_CLOSED)
 
     def verdict(self) -> int | None:
-        """Wait for the judge's exit code. None if the judge has been silent for too long."""
+        """Wait for the judge's exit code. None if this task is to judge, or the judge has died."""
         while not (codes := [name for name in self._names(_NEWS) if name.startswith(_EXIT)]):
-            pulse = _touched(self._home / _NEWS / _JUDGE)
-            if not pulse or self._now() > pulse + self.silence_s:
+            if pulse := _touched(self._home / _NEWS / _JUDGE):
+                if self._is_silent(pulse):
+                    return None
+            elif self._becomes_judge():
+                self.is_judge = True
                 return None
             time.sleep(self._poll_s)
         self.has_verdict = True
@@ -168,6 +169,18 @@ class Meeting:
         with suppress(OSError):
             (self._home / _LEFT / self._name).touch()
 
+    def _becomes_judge(self) -> bool:
+        if self.task.number and not (self._is_lost("0") or _touched(self._home / _LEFT / "0")):
+            return False
+        return not self._home.exists() or _elect(self._home / _NEWS / _JUDGE)
+
+    def _is_lost(self, name: str) -> bool:
+        return self._is_silent(_touched(self._home / _ALIVE / name) or self._waiting_since)
+
+    def _is_silent(self, pulse: float) -> bool:
+        now = self._now()
+        return not now or now > pulse + self.silence_s
+
     def _is_closed(self) -> bool:
         return _CLOSED in (self._names(_NEWS) or {_CLOSED})
 
@@ -181,7 +194,7 @@ class Meeting:
         return set()
 
     def _now(self) -> float:
-        """The time by the file system's clock, which stamps the others' files too."""
+        """The time by the file system's clock, which stamps all pulses. 0 if the folder is gone."""
         return _touched(self._home / _ALIVE / self._name)
 
     def _beat(self) -> None:

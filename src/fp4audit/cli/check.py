@@ -44,7 +44,9 @@ class _Check(click.Command):
             command = list(lenient.params.get("command") or ())
             keeper = Keeper(judging, command, Task.of_this_process())
             with suppress(InputError, OSError):
-                _clear(judging, keeper, with_settings(named_paths(command), judging.config))
+                inputs = with_settings(named_paths(command), judging.config)
+                judging.reports.remove_earlier_verdicts(inputs)
+                keeper.set_earlier_audits_aside(inputs)
             keeper.tell_of_earlier()
             raise
 
@@ -109,8 +111,9 @@ def check(
     with together.meeting_of(task, judging, timeout) as meeting:
         clears = meeting is None or meeting.is_opener
         inputs = with_settings(named_paths(words), judging.config)
+        judging.reports.remove_earlier_verdicts(inputs)
         if clears:
-            _clear(judging, keeper, inputs)
+            keeper.set_earlier_audits_aside(inputs)
         settings = judging.prepare(inputs, keeper.stem)
         if judging.save:
             audit_path = judging.save_path(keeper.stem)
@@ -140,9 +143,3 @@ def check(
         if meeting:
             together.conclude(meeting, judging, settings, audit, saved)
         judging.conclude(audit, settings)
-
-
-def _clear(judging: Judging, keeper: Keeper, inputs: list[Path]) -> None:
-    """Take earlier results from under the outputs' names. The inputs stay."""
-    judging.reports.remove_earlier_verdicts(inputs)
-    keeper.set_earlier_audits_aside(inputs)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from fp4audit.capture.meeting import Arrival, Meeting, Task
 from fp4audit.cli.judging import Judging, pause_garbage_collection
 from fp4audit.cli.output import RUNS_FOLDER
-from fp4audit.errors import INTERRUPTED, USAGE_ERROR
+from fp4audit.errors import INTERRUPTED, USAGE_ERROR, InputError
 from fp4audit.wording import count, say, spans
 
 if TYPE_CHECKING:
@@ -27,7 +27,12 @@ def meeting_of(task: Task | None, judging: Judging, timeout_s: float) -> Iterato
         return
     place = Path(judging.save or RUNS_FOLDER)
     folder, name = (place.parent, place.name) if judging.saves_one_file else (place, "")
-    meeting, exit_code = Meeting(folder, name, task, timeout_s), USAGE_ERROR
+    try:
+        meeting, exit_code = Meeting(folder, name, task, timeout_s), USAGE_ERROR
+    except OSError as error:
+        raise InputError(
+            f"{folder}: the tasks cannot meet there: {error.strerror}; give --save a shared folder"
+        ) from error
     try:
         yield meeting
     except (SystemExit, KeyboardInterrupt) as ending:
@@ -37,11 +42,12 @@ def meeting_of(task: Task | None, judging: Judging, timeout_s: float) -> Iterato
         # Slurm may answer the first exit with SIGTERM, whose code `srun` would then end with.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with suppress(OSError):
+            sys.stdout.flush()
+        with suppress(OSError):
             if not meeting.has_arrived:
                 meeting.call_off()
-                meeting.arrive(Arrival(), may_judge=False)
+                meeting.arrive(Arrival())
         if meeting.is_judge:
-            sys.stdout.flush()
             meeting.give_verdict(exit_code)
         elif meeting.has_verdict:
             meeting.wait_for_close()
@@ -60,13 +66,15 @@ def conclude(
     """Exit with the verdict on the whole job. A task that ran a whole job gives its own."""
     ranks, is_apart = [rank.rank for rank in audit.ranks], audit.has_all_ranks
     arrival = Arrival(str(saved) if saved else None, ranks, audit.run.world_size, is_apart)
-    is_apart = is_apart or is_alone(meeting, judging)
-    meeting.arrive(arrival, may_judge=not is_apart)
-    if not (is_apart or meeting.is_judge):
-        if (exit_code := meeting.verdict()) is None:
-            say("the task that was to judge the job has died; give the audits to `fp4audit report`")
-        sys.exit(INTERRUPTED if exit_code is None else exit_code)
-    judging.conclude(audit if is_apart else _whole_job(meeting, judging, settings, audit), settings)
+    meeting.arrive(arrival)
+    if is_apart or is_alone(meeting, judging):
+        judging.conclude(audit, settings)
+    if (exit_code := meeting.verdict()) is not None:
+        sys.exit(exit_code)
+    if meeting.is_judge:
+        judging.conclude(_whole_job(meeting, judging, settings, audit), settings)
+    say("the task that was judging the job has died; give the audits to `fp4audit report`")
+    sys.exit(INTERRUPTED)
 
 
 def _whole_job(meeting: Meeting, judging: Judging, settings: "Settings", own: "Audit") -> "Audit":

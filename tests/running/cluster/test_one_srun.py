@@ -141,15 +141,18 @@ def test_two_checks_in_one_step_have_a_verdict_each(tmp_path, slurm):
     assert srun(tmp_path, environment, "--kill-on-bad-exit=0", "sh", "-c", both).code == 1
 
 
-@pytest.mark.parametrize("dies", [True, False], ids=["dies", "never starts"])
-def test_a_lost_task_is_missing_evidence_after_the_wait(tmp_path, slurm, dies):
+@pytest.mark.parametrize(("lost", "dies"), [(0, True), (1, True), (0, False), (1, False)])
+def test_a_lost_task_is_missing_evidence_after_the_wait(tmp_path, slurm, lost, dies):
     line = shlex.join(check_line("--save", "audits/", "--timeout", "8"))
-    script = f"{line} || [ $? = 137 ] || exit 3" if dies else f"[ $SLURM_PROCID = 1 ] || {line}"
+    script = (
+        f"{line} || [ $? = 137 ] || exit 3" if dies else f"[ $SLURM_PROCID = {lost} ] || {line}"
+    )
+    recordings = ["dies" if task == lost else "clean_current" for task in range(2)]
 
-    result = srun(tmp_path, recorded(slurm, "clean_current", "dies"), "sh", "-c", script)
+    result = srun(tmp_path, recorded(slurm, *recordings), "sh", "-c", script)
 
-    assert (result.code, ranks(result)) == (3, [0])
-    assert "these left no audit: 1. A task counts as lost after 8 s" in result.gaps
+    assert (result.code, ranks(result)) == (3, [1 - lost])
+    assert f"these left no audit: {lost}. A task counts as lost after 8 s" in result.gaps
     assert (saved(tmp_path).code, saved(tmp_path).json["notes"]) == (3, result.json["notes"])
 
 
@@ -167,6 +170,16 @@ def test_a_file_that_all_tasks_name_holds_the_whole_job(tmp_path, slurm):
 
     whole = fp4audit("report", "--format", "json", tmp_path / "job.fp4audit")
     assert (result.code, whole.code, ranks(whole)) == (0, 0, [0, 1])
+
+
+def test_tasks_that_each_run_a_whole_job_give_their_own_verdicts(tmp_path, slurm):
+    environment = recorded(slurm, "clean_current", "outside_autocast") | {"RANKS": "1"}
+    line = shlex.join(check_line("--save", "audits/"))
+
+    srun(tmp_path, environment, "sh", "-c", f"{line}; echo $? >code-$SLURM_PROCID")
+
+    assert [(tmp_path / f"code-{task}").read_text() for task in range(2)] == ["0\n", "1\n"]
+    assert len(names_in(tmp_path / "audits")) == 4
 
 
 def test_wrong_usage_ends_every_task_at_once(tmp_path, slurm):
