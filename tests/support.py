@@ -35,7 +35,7 @@ class Result:
 
     @property
     def json(self):
-        return json.loads(self.stdout)
+        return json.loads(self.stdout, parse_constant=lambda name: pytest.fail(f"{name} in JSON"))
 
     @property
     def text(self):

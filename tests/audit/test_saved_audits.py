@@ -1,5 +1,6 @@
 """An audit file grows, and takes kernel signatures after it was saved."""
 
+import math
 import shutil
 import sqlite3
 import subprocess
@@ -8,9 +9,10 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, fp4audit, real, recording, report_on
+from support import ROOT, fp4audit, real, recording, report_on, saved
 
 from fp4audit.audit import store
+from fp4audit.audit.model import Update
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.judge import judge
 
@@ -46,6 +48,16 @@ def test_a_rule_is_unjudged_in_a_file_that_is_older_than_its_evidence(tmp_path, 
 
     for path in (older, tmp_path / "again"):
         assert ("new" in judge(store.load(path), Settings(), [rule]).unjudged) == (version == 1)
+
+
+def test_figures_that_are_not_finite_survive(tmp_path):
+    audit = recording("clean_current")
+    audit.steps[0].loss, audit.steps[1].loss, audit.steps[2].loss = math.nan, -math.inf, None
+    audit.updates = [Update(0, "NaN", math.nan, "optimizer", math.inf, math.nan)]
+
+    again = store.load(saved(audit, tmp_path))
+
+    assert repr((again.steps, again.updates)) == repr((audit.steps, audit.updates))
 
 
 @pytest.mark.parametrize("loss", ["drop table gaps", "alter table layers drop column declared"])

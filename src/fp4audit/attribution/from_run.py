@@ -175,10 +175,12 @@ def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attrib
 
 def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
     states = _gradient_states(record.of(events.Gradients))
+    broken = _non_finite_steps(record)
     layers = {}
     for facts in map(asdict, record.of(events.Layer)):
         number = facts.pop("id")
         layers[number] = model.Layer(record.rank, **facts, gradient=states.get(number))
+        layers[number].non_finite_step = broken.get(number)
     return layers
 
 
@@ -195,6 +197,19 @@ def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
         for layer, states in histories.items()
         if states != ["zero"]
     }
+
+
+def _non_finite_steps(record: ProcessRecord) -> dict[int, int | None]:
+    """Since when each layer's gradient has not been finite. A zero one may just be cleared."""
+    numbers = {step.count: record.as_counted(step.number) for step in record.steps}
+    steps: dict[int, int | None] = {}
+    for look in record.of(events.Gradients):
+        for layer, state in look.states.items():
+            if state == "non-finite":
+                steps.setdefault(layer, numbers.get(look.step or 0, look.step))
+            elif state == "alive":
+                steps.pop(layer, None)
+    return steps
 
 
 def _gradient_norms(record: ProcessRecord) -> dict[int, float]:

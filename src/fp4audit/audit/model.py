@@ -18,7 +18,7 @@ OPERANDS = {
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
-_V2, _V3, _V4 = {"since": 2}, {"since": 3}, {"since": 4}
+_V2, _V3, _V4, _V5 = ({"since": version} for version in (2, 3, 4, 5))
 
 
 @dataclass(slots=True)
@@ -74,6 +74,7 @@ class Step:
     loss: float | None = None  # the sum of the scalars that backward was called on
     gradient_norm: float | None = field(default=None, metadata=_V3)  # of its linear layers
     window: int | None = field(default=None, metadata=_V4)
+    backward_passes: int | None = field(default=None, metadata=_V5)  # where GEMMs were counted
 
 
 @dataclass(slots=True)
@@ -99,6 +100,8 @@ class Layer:
     unconfigured: bool = field(default=False, metadata=_V2)  # its framework was given no format
     frozen: bool = field(default=False, metadata=_V2)
     stage: int | None = field(default=None, metadata=_V2)  # of a pipeline that may reuse names
+    # The step of the first look from which its gradient stayed non-finite.
+    non_finite_step: int | None = field(default=None, metadata=_V5)
 
 
 @dataclass(slots=True)
@@ -142,6 +145,8 @@ class Gemm:
     # The parts of the NVFP4 recipe that its quantizers left out, separated by spaces.
     lacks: str | None = field(default=None, metadata=_V3)
     window: int | None = field(default=None, metadata=_V4)
+    # It is `forward_only`, but a kernel that the probe cannot see may run its Dgrad.
+    may_train: bool = field(default=False, metadata=_V5)
 
     @property
     def lost_its_layer(self) -> bool:

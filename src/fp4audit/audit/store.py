@@ -1,6 +1,7 @@
 """The audit file: one SQLite table for each class of the model."""
 
 import json
+import math
 import re
 import sqlite3
 import sys
@@ -36,6 +37,7 @@ SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
 _ROWS_OF_A_PIECE = 2560
 _LARGEST = 1 << 53
+_NAN = "NaN"  # as text, since SQLite would store the number as NULL
 # As formats 1 to 3 have it, whatever is written today.
 _OLD_REMARK = re.compile(r"Kernels of unknown purpose take .*?(?: used the weights of (.*)\.)?")
 # What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
@@ -109,11 +111,16 @@ def save(audit: Audit, path: Path) -> None:
                 kinds = {each.name: str if each.kind is dict else each.kind for each in columns}
                 rows = [audit.run] if name == "run" else getattr(audit, name)
                 database.create_table(name, kinds).insert_all(
-                    {each.name: getattr(row, each.field.name) for each in columns} for row in rows
+                    {each.name: _stored(getattr(row, each.field.name)) for each in columns}
+                    for row in rows
                 )
             connection.commit()
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"{path}: cannot write the audit: {error}") from error
+
+
+def _stored(value: object) -> object:
+    return _NAN if isinstance(value, float) and math.isnan(value) else value
 
 
 def load(path: Path) -> Audit:
@@ -197,7 +204,7 @@ def _is_odd(table: str, column: _Column) -> str:
     elif column.name in ("seconds", "watts"):
         is_sound = f"{name} between -{_LARGEST} and {_LARGEST}"
     else:  # a loss may have overflowed
-        is_sound = f"{name} <= 9e999"
+        is_sound = f"{name} <= 9e999 or {name} = '{_NAN}'"
     return f"not ({is_sound})" if column.is_optional else f"({is_sound}) is not 1"
 
 
@@ -206,7 +213,9 @@ def _rows(db: sqlite3.Connection, piece: _Piece, descriptions: list[str]) -> Ite
     values = map(_decoder(table, piece.width), descriptions)
     if figures := [column for column in columns if column.is_figure]:
         names = ", ".join(f"[{column.name}]" for column in figures)
+        db.text_factory = float  # the only text among sound figures is _NAN
         rows = db.execute(f"select {names} {piece.rows}").fetchall()
+        db.text_factory = str
         as_read = sorted(columns, key=lambda column: column.is_figure)
         values = map(itemgetter(*map(as_read.index, columns)), map(add, values, rows))
     return starmap(_CLASSES[table], values)

@@ -6,28 +6,52 @@ of the trace, and of the last two steps. Each optimizer's are read as it steps. 
 decides, but a single step may have no signal, so gradients count as zero only if the look before it
 agrees.
 
+Gradients that are not finite are dated by the first look that found them so, or by the loss, which
+is known for every step. The finding tells where they began if that was seen: in the backward pass
+of a step with a finite loss, or in one layer's GEMM. The rule also fires where a run ends with two
+or more losses of NaN and no finite gradients, as when it crashes or skips every step.
+
 Frozen layers and steps that a loss scaler skips are left out. So is a zero gradient in a layer
 that does not run in every step, such as one expert. Convergence is not judged.
 """
 
+import math
 from collections import defaultdict
+from dataclasses import replace
 
-from fp4audit.audit.model import Gemm
+from fp4audit.audit.model import Audit, Gemm, Step
 from fp4audit.precision import is_low
+from fp4audit.verdict import numbers
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
-from fp4audit.wording import count
+from fp4audit.wording import count, fold, some
 
 RULE = "dead-gradients"
 NEEDS = ("gradients",)
 _WORDS = {"zero": "all zero", "non-finite": "not finite"}
+_FIX = (
+    "run the same step in BF16: if it is sound, suspect the recipe's scaling "
+    "or this GPU's kernels; if not, the loss or the data"
+)
 
 
 def check(case: Case) -> Results:
     audit = case.audit
-    if not any(layer.gradient for layer in audit.layers):
+    dead, losses = _dead(audit), _last_non_finite_losses(audit)
+    for state, gemms in dead.items():
+        where = replace(Where.of(gemms), passes=("wgrad",))
+        layers = count(len(where.modules), "quantized layer")
+        finding = Finding(RULE, f"the gradients of {layers} are {_WORDS[state]}", where, fix=_FIX)
+        yield _dated(finding, audit, losses) if state == "non-finite" else finding
+    ranks = tuple(rank for rank, steps in losses.items() if _is_lost(steps))
+    if ranks and "non-finite" not in dead:
+        finding = Finding(RULE, "the loss is not finite", Where(ranks=ranks), fix=_FIX)
+        yield _dated(finding, audit, losses)
+    elif not any(layer.gradient for layer in audit.layers):
         yield Unjudged("needs the gradients that `check` looks at in its last step")
-        return
+
+
+def _dead(audit: Audit) -> dict[str, list[Gemm]]:
     states = {
         (layer.rank, layer.module): layer.gradient
         for layer in audit.layers
@@ -38,14 +62,47 @@ def check(case: Case) -> Results:
     for gemm in audit.gemms if states else []:
         state = states.get((gemm.rank, gemm.module or ""))
         sits_steps_out = state == "zero" and gemm.calls < steps.get(gemm.rank, 0)
-        if state and is_low(gemm.executed) and not sits_steps_out:
+        if state and (is_low(gemm.executed) or is_low(gemm.dispatched)) and not sits_steps_out:
             dead[state].append(gemm)
-    for state, gemms in dead.items():
-        where = Where.of(gemms)
-        yield Finding(
-            RULE,
-            f"the gradients of {count(len(where.modules), 'quantized layer')} are {_WORDS[state]}",
-            Where(where.modules, ("wgrad",), where.ranks, where.source),
-            fix="run the same step in BF16: if it is sound, suspect the recipe's scaling "
-            "or this GPU's kernels; if not, the loss or the data",
-        )
+    return dead
+
+
+def _last_non_finite_losses(audit: Audit) -> dict[int, list[Step]]:
+    """Each rank's steps since its last finite loss."""
+    broken: dict[int, list[Step]] = defaultdict(list)
+    for step in audit.steps:
+        if step.loss is not None and not math.isfinite(step.loss):
+            broken[step.rank].append(step)
+        elif step.loss is not None:
+            broken.pop(step.rank, None)
+    return broken
+
+
+def _is_lost(steps: list[Step]) -> bool:
+    """One batch may have no labels, and a scaled loss may overflow to infinity on purpose."""
+    has_gradients = any(step.gradient_norm is not None for step in steps)
+    return sum(math.isnan(step.loss or 0) for step in steps) > 1 and not has_gradients
+
+
+def _dated(finding: Finding, audit: Audit, losses: dict[int, list[Step]]) -> Finding:
+    """Adds when, and if it is known where, the first value that is not finite was seen."""
+    of_loss = min((steps[0].step for steps in losses.values()), default=None)
+    looks = {layer.non_finite_step for layer in audit.layers}
+    step = min(filter(None, (of_loss, *looks)), default=None)
+    if step is None:
+        return finding
+    evidence = [f"the loss is not finite from step {of_loss} on"] if of_loss else []
+    if step in looks:
+        first = some(fold(x.module for x in audit.layers if x.non_finite_step == step), 2)
+        evidence.append(f"in step {step}, gradients were not finite in {first}")
+    sources = [row for row in audit.numerics if row.error == math.inf]
+    evidence += map(numbers.describe, sources[:2])
+    own = [each.loss for each in audit.steps if each.step == step and each.loss is not None]
+    in_backward = own and all(map(math.isfinite, own))
+    return replace(
+        finding,
+        message=f"{finding.message}, first seen in step {step}",
+        cause="it began in a backward pass, as that step's loss is finite" if in_backward else None,
+        evidence=tuple(evidence),
+        step=step,
+    )

@@ -41,7 +41,7 @@ from fp4audit.policy.settings import Waiver
 from fp4audit.readers.cublaslt_log import quote_kind
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.causes import cause_of, filter_without
-from fp4audit.verdict.finding import Finding, Results, Where, quoted_lines, since
+from fp4audit.verdict.finding import Finding, Results, Where, first_step, quoted_lines, since
 from fp4audit.wording import count, fold, short_kernel, some, spans
 
 RULE = "precision-fallback"
@@ -78,6 +78,7 @@ def _by_cause(case: Case) -> Results:
             cost=fallback_cost(audit, gemms, requested, case.timed_steps),
             fix=f"{words['fix'].format(**facts)}; {case.waiver_advice.sentence(RULE, where)}",
             brief_fix=words["brief_fix"].format(**facts),
+            step=first_step(gemms),
         )
 
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 from fp4audit.audit.model import Gemm, Layer
 from fp4audit.policy.settings import Waiver
 from fp4audit.verdict.case import Case
-from fp4audit.verdict.finding import Finding, Results, Where, since
+from fp4audit.verdict.finding import Finding, Results, Where, first_step, since
 from fp4audit.wording import count, short_kernel, some, split_index
 
 RULE = "unexpected-quantization"
@@ -51,6 +51,7 @@ def check(case: Case) -> Results:
                 f"executed as {some((short_kernel(gemm.kernel) for gemm in gemms), 1)}",
             ),
             fix=f"{fix}; {advice.sentence(RULE, where)}" if is_named else fix,
+            step=first_step(gemms),
         )
 
 

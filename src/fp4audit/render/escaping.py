@@ -23,8 +23,10 @@ def printable(text: str) -> str:
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """JSON that reads back exactly. Its lines cannot start with a colon."""
+    """JSON whose names read back exactly. Its lines cannot start with a colon."""
     text = json.dumps(value, indent=indent)
+    if "NaN" in text or "Infinity" in text:  # JSON has no such numbers, so they become null
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent)
     return _INLINE_COMMAND.sub(r"\1\\u005b", text) if "##" in text else text
 
 

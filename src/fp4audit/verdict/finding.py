@@ -39,6 +39,7 @@ class Finding:
     fix: str | None = None
     severity: str = "warning"  # replaced by the rule's setting
     brief_fix: str | None = None  # `fix` without its caveats and its waiver, where room is short
+    step: int | None = None  # the first in which it was seen, if it began during the run
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,14 @@ TOO_OLD = Unjudged("needs evidence that this older audit lacks; run `check` agai
 Results = Iterator[Finding | Gap | Unjudged]
 
 
+def first_step(gemms: Iterable[Gemm]) -> int | None:
+    """The step in which these changed their precision, if they did."""
+    return min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
+
+
 def since(gemms: Iterable[Gemm]) -> str:
-    """The words for the step in which these changed their precision, if they did."""
-    began = min((gemm.since_step for gemm in gemms if gemm.since_step), default=None)
+    """The words for that step."""
+    began = first_step(gemms)
     # No GEMM is seen in the steps just before an untraced window.
     if began and all(gemm.untraced and gemm.window for gemm in gemms):
         return f" from step {began} at the latest"

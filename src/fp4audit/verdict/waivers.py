@@ -88,6 +88,7 @@ class Waivers:
                 replace(finding.where, modules=modules),
                 evidence=(finding.message, f"waived by {waiver.origin}"),
                 severity="note",
+                step=finding.step,
             )
         )
 

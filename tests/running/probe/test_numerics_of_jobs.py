@@ -123,3 +123,33 @@ for _ in range(12):
 
     assert {gemm["module"] for gemm in result.json["gemms"]} == {"plain", "biased"}
     assert result.json["numbers_judged"] == 1
+
+
+IN_BACKWARD = "it began in a backward pass, as that step's loss is finite"
+
+
+@pytest.mark.parametrize(
+    ("job", "step", "cause", "evidence"),
+    [
+        ("loss 6 12", 6, None, "the loss is not finite from step 6 on"),
+        ("loss 5 6 stops", 5, None, "the loss is not finite from step 5 on"),
+        ("1 5 5", 6, None, "the loss is not finite from step 6 on"),
+        ("1 8 8", 8, IN_BACKWARD, "in step 8, gradients were not finite in 1"),
+        ("1 12 12", 12, IN_BACKWARD, "1, Wgrad: not finite, though its operands are"),
+    ],
+)
+def test_a_run_that_turns_non_finite_is_dated(tmp_path, job, step, cause, evidence):
+    result = check(tmp_path, "--save", "run.fp4audit", JOBS / "overflows.py", *job.split())
+    again = fp4audit("report", "--format", "json", tmp_path / "run.fp4audit")
+
+    (finding,) = result.findings("dead-gradients")
+    assert (result.code, finding["step"], finding["cause"]) == (1, step, cause)
+    assert evidence in finding["evidence"]
+    assert again.findings("dead-gradients") == [finding]
+
+
+@pytest.mark.parametrize("job", ["loss 2 3 skips", "loss 5 5 stops"])
+def test_a_passing_overflow_is_no_finding(tmp_path, job):
+    result = check(tmp_path, JOBS / "overflows.py", *job.split())
+
+    assert not result.findings("dead-gradients")
