@@ -4,8 +4,10 @@ import json
 import math
 import re
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
+from output_support import in_every_format
 from support import ROOT, fp4audit, real, recording, report_on, saved
 
 from fp4audit import report
@@ -149,6 +151,64 @@ def test_compare_minds_only_losses_that_part(tmp_path, scale, first, said):
 
     spoken = json.dumps(result.json["findings"] + result.json["notes"])
     assert (said in spoken) if said else spoken == "[]"
+
+
+@pytest.mark.parametrize("candidate", ["nanochat_fp8", "nanochat_no_abs"])
+def test_compare_finds_a_run_that_does_not_learn(candidate):
+    found = compare(path_of("nanochat_bf16"), path_of(candidate)).findings("diverged")
+
+    assert [each["step"] for each in found] == ([8] if candidate == "nanochat_no_abs" else [])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("bf16_nothing_requested", "clean_block", "clean_delayed", "cuda_graphs"),
+        ("aligned", "misaligned"),
+    ],
+)
+def test_healthy_runs_have_not_diverged_whatever_their_seeds(names):
+    for base, candidate in permutations(names, 2):
+        result = compare(real(base), real(candidate))
+        assert not result.findings("diverged")
+        assert "divergence is not judged" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("base", "candidate", "step"),
+    [
+        (lambda n: 10 - 0.7 * n, lambda n: 10 - 0.7 * max(n - 2, 0), None),  # as delayed scaling
+        (lambda n: 10 - 0.02 * n, lambda n: 10.4 - 0.02 * n, None),
+        (lambda n: 10 + 0.2 * (n % 3), lambda n: 10 + 0.7 * (n % 2), None),
+        (lambda n: 10 - 0.05 * n, lambda n: 10, 6),
+        (lambda n: 10, lambda n: 10 + 90 * (n % 2), 2),
+        (lambda n: 10, lambda n: 10 if n < 11 else 1e6, 12),
+        (lambda n: 10, lambda n: 10 if n < 4 else math.nan, 5),
+        (lambda n: 10, lambda n: math.inf if n == 10 else 10, None),
+    ],
+)
+def test_constructed_curves(tmp_path, base, candidate, step):
+    paths = []
+    for role, curve in {"base": base, "candidate": candidate}.items():
+        run = recording("clean_current")
+        for each in run.steps:
+            each.loss = float(curve(each.step - 1))
+        (tmp_path / role).mkdir()
+        paths.append(saved(run, tmp_path / role))
+
+    assert [each["step"] for each in compare(*paths).findings("diverged")] == [step] * bool(step)
+
+
+def test_a_real_run_that_turned_nan_keeps_that_when_saved(tmp_path):
+    fp4audit("report", "--save", tmp_path / "saved", DATA / "nanochat_wrong_scale.tar.xz")
+
+    result, texts = in_every_format(tmp_path / "saved", tmp_path, "--format", "json")
+    compared = compare(path_of("nanochat_bf16"), tmp_path / "saved")
+
+    assert [each["step"] for each in result.findings("dead-gradients")] == [3]
+    assert all("first seen in step 3" in " ".join(text.split()) for text in texts.values())
+    assert [each["step"] for each in compared.findings("diverged")] == [3]
+    assert compared.json["candidate"]["losses"]["3"] is None
 
 
 def test_compare_says_what_it_lacks_and_warns_of_a_slower_run():
