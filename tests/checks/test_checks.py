@@ -8,9 +8,11 @@ from support import fp4audit, recording, report_on
 
 from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit import store
-from fp4audit.audit.model import Gap, Gemm, Layer, Note, Request, UnusedWeight
+from fp4audit.audit.model import Audit, Gap, Gemm, Layer, Note, Request, Run, UnusedWeight
 from fp4audit.checks import RULES
 from fp4audit.policy.exemptions import HEAD, ROUTER, SMALL, exemption
+from fp4audit.policy.intent import Intent
+from fp4audit.policy.settings import Settings
 
 
 def test_healthy_nvfp4_passes(tmp_path):
@@ -212,6 +214,41 @@ def test_pipeline_stages_are_no_mismatch(tmp_path):
 )
 def test_exemptions(module, features, facts, is_last, reason):
     assert exemption(Layer(0, module, "linear", "nn.Linear", *features, **facts), is_last) == reason
+
+
+@pytest.mark.parametrize(
+    ("order", "head"),
+    [
+        ("layers.0.up layers.1.up proj", "proj"),
+        ("layers.0.up layers.1.up", None),  # a pipeline's first stage
+        ("proj layers.0.up layers.0.down", None),
+        ("layers.0.experts.0 proj layers.0.experts.1", "proj"),  # an expert that first ran late
+        ("layers.0.up proj layers.1.up", "proj"),
+        ("layers.0.head layers.1.head", None),
+        ("1.up 2.up 3.proj", "3.proj"),
+        ("1.up 2.up 3.dense 3.lm_head", "3.lm_head"),
+    ],
+)
+def test_no_layer_in_a_block_is_the_head_though_as_wide_as_the_vocabulary(order, head):
+    audit = Audit(Run("probe"))
+    for module in order.split():
+        audit.layers.append(Layer(0, module, "linear", None, 1024, 4096, maps_to_vocabulary=True))
+        audit.gemms.append(Gemm(0, module, "fprop", "bf16", 1, 2048, 1024, 4096))
+
+    intent = Intent(audit, Settings(expect="fp8"))
+
+    fallbacks = {gemm.module for gemm in intent.departures.fallbacks}
+    assert fallbacks == set(order.split()) - {head}
+    assert {gemm.module for gemm in audit.gemms if intent.is_head(gemm)} == {head} - {None}
+
+
+def test_a_recorded_mlp_as_wide_as_the_vocabulary_is_no_head():
+    audit = recording("torchao_filtered")
+
+    intent = Intent(audit, Settings())
+
+    assert sum(layer.maps_to_vocabulary for layer in audit.layers) == 5
+    assert {gemm.module for gemm in audit.gemms if intent.is_head(gemm)} == {"lm_head"}
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ class Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, name):
         ctx.save_for_backward(x, weight)
-        ctx.name = name
+        ctx.place = name
         return product(x, weight)
 
     @staticmethod
     def backward(ctx, dy):
         x, weight = ctx.saved_tensors
-        return product(dy, weight.T), product(dy.T, x.T, fault(ctx.name)), None
+        return product(dy, weight.T), product(dy.T, x.T, fault(ctx.place)), None
 
 
 class Linear(nn.Linear):

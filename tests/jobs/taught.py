@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def model():
@@ -18,9 +19,15 @@ class Distiller(nn.Module):
     def difference(self, output, x):
         return output - self.teacher(x)
 
-    def forward(self, x):
+    def learn(self, x):
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
-            return self.difference(self.student(x), x)
+            return self.student(x)
+
+    def forward(self, x):
+        is_recomputed = "recomputed" in sys.argv
+        output = checkpoint(self.learn, x, use_reentrant=False) if is_recomputed else self.learn(x)
+        with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
+            return self.difference(output, x)
 
 
 distiller = Distiller()

@@ -158,10 +158,13 @@ def _steps(record: ProcessRecord) -> Iterator[model.Step]:
     timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
     windows = {each.number: record.window_of(each) for each in record.of(events.Step)}
     norms = _gradient_norms(record)
+    passes = {each.step: each.backward_passes for each in record.of(events.Calls)}
     for step in record.steps:
         number = step.number
         figures = (*timings.get(number, (None, None)), norms.get(number), windows[number])
-        yield model.Step(record.rank, record.as_counted(number), step.phase, *figures)
+        yield model.Step(
+            record.rank, record.as_counted(number), step.phase, *figures, passes.get(number)
+        )
 
 
 def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attribution) -> None:

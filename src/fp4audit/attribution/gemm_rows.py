@@ -56,6 +56,7 @@ def gemm_rows(
         gemm = _summarize(record, layers.get(site.layer), attributor, row)
         gemm.window = record.window_of(site)
         gemm.forward_only = sites.is_forward_only(site)
+        gemm.may_train = any(map(sites.may_train, row.sites))
         gemm.overlapped = site.overlapped or communication.overlaps(row.calls)
         if step := sites.changed_in(site):
             gemm.since_step = record.as_counted(step)

@@ -12,7 +12,9 @@ class Sites:
         sites, self._layers = record.of(Site), layers
         self._has_gradients = any(layer.gradient for layer in layers.values())
         seen = {_occasion(site) for site in sites if site.pass_ not in ("fprop", "recompute")}
-        nodes = [{(*each, False) for each in node.layers} for node in record.of(Reached)]
+        reached = record.of(Reached)
+        nodes = [{(*each, False) for each in node.layers} for node in reached if node.is_sure]
+        self._doubtful = {each for node in reached for each in node.layers}
         # Where some of a node's backward GEMMs were seen, its other layers have none.
         self._followed = seen.union(*filter(seen.isdisjoint, nodes))
         training = [site for site in sites if not self.is_forward_only(site)]
@@ -36,6 +38,11 @@ class Sites:
         )
         has_sign = site.no_grad or site.evaluating or is_idle
         return has_sign and bool(self._followed) and _occasion(site) not in self._followed
+
+    def may_train(self, site: Site) -> bool:
+        """Whether such a site may have a Dgrad after all, in a kernel that was not seen."""
+        is_reached = not site.no_grad and (site.layer, site.evaluating) in self._doubtful
+        return is_reached and self.is_forward_only(site)
 
     def key(self, site: Site) -> tuple[object, ...]:
         """What the sites of one row share. An expert's token count changes from call to call."""

@@ -95,7 +95,8 @@ def _of_weights(case: Case, rows: list[Collective], every: list[Gemm], low: list
             inside = {module: g for module, g in inside.items() if g.groups == 1} or inside
         users = [g for g in low if g.module in inside and not _is(case, g, "quantized_weight")]
         # An embedding runs no GEMM, but travels with the head, and is as large.
-        heads = (g for g in inside.values() if None in held and _is(case, g, "maps_to_vocabulary"))
+        wide = (g for g in inside.values() if None in held and _is(case, g, "maps_to_vocabulary"))
+        heads = filter(case.intent.is_head, wide)
         times = gathered // max(sum(map(_weights, [*inside.values(), *heads])), 1) or 1
         part = min(times * sum(map(_weights, users)) / max(gathered, 1), 1)
         yield from ((at, part, users) for at in pool)

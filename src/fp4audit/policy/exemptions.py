@@ -1,9 +1,11 @@
 """Tells the layers that stay in high precision by design."""
 
 import re
+from collections.abc import Iterable
 
 from fp4audit.audit.model import Gemm, Layer
 from fp4audit.data import load_rules
+from fp4audit.wording import split_index
 
 HEAD, ROUTER, SMALL = "output head", "router", "too small to quantize"
 PRODUCT, OPTIMIZER = "product of activations, as in attention", "optimizer matmul"
@@ -13,7 +15,7 @@ _IN_BLOCK = re.compile(r"(?<!heads)(^|\.)\d+\.(.*\.)?\w+$")
 
 
 def exemption(layer: Layer, is_last: bool) -> str | None:
-    """Why this layer may run high. `is_last` means that no linear layer runs after it."""
+    """Why this layer may run high. `is_last` means that it is its rank's `last_layer`."""
     if layer.kind != "linear":
         return OPTIMIZER if layer.kind == "optimizer" else PRODUCT
     module, inputs, outputs = layer.module, layer.in_features, layer.out_features
@@ -41,6 +43,31 @@ def exemption(layer: Layer, is_last: bool) -> str | None:
     is_narrow = rank <= adapter["highest_rank"] and rank * adapter["narrowing"] <= width
     is_named = rank < width and re.fullmatch(adapter["names"], module)
     return ADAPTER if is_narrow or is_named else None
+
+
+def last_layer(backwards: Iterable[Layer], every: list[Layer]) -> Layer | None:
+    """The layer that ends a rank's model, of those that ran forward, given from last to first.
+
+    None does on a pipeline stage that ends in a block. But a block's layer that first ran late, as
+    an expert may, does not displace a head that came after other layers of its stack.
+    """
+    late: set[str] = set()
+    for layer in backwards:
+        if not _is_in_block(layer.module, every):
+            earlier = every[: every.index(layer)] if late else []
+            return layer if late <= {split_index(each.module)[0] for each in earlier} else None
+        late.add(split_index(layer.module)[0])
+    return None
+
+
+def _is_in_block(module: str, every: list[Layer]) -> bool:
+    """A model that is one numbered sequence may end in a head, which no other member is like."""
+    if not _IN_BLOCK.search(module):
+        return False
+    stack, index, rest = split_index(module)
+    others = (split_index(x.module) for x in every if x.module != module)
+    is_named = re.fullmatch(load_rules("layers")["head"]["names"], module)
+    return any(s == stack and (r == rest or (i == index and not is_named)) for s, i, r in others)
 
 
 def has_few_rows(gemm: Gemm, most_tokens: int) -> bool:

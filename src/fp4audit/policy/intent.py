@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Layer, Request
 from fp4audit.figures.costs import by_rank
 from fp4audit.policy.blocks import layers_at_the_ends
-from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, ROUTER, exemption, has_few_rows
+from fp4audit.policy.exemptions import (
+    FEW_ROWS,
+    FORWARD_ONLY,
+    HEAD,
+    ROUTER,
+    exemption,
+    has_few_rows,
+    last_layer,
+)
 from fp4audit.policy.settings import Expectation, Settings
 from fp4audit.precision import BITS, MIXED, falls_short, is_low, lowest
 
@@ -30,6 +39,7 @@ class Departures(NamedTuple):
     exempt: list[Gemm]
 
 
+_RANK = attrgetter("rank")
 _ALL_BUT_THE_RANK = attrgetter(*(each.name for each in fields(Layer) if each.name != "rank"))
 
 
@@ -79,7 +89,7 @@ class Intent:
 
     def is_head(self, gemm: Gemm) -> bool:
         layer = self.layer_of(gemm)
-        return bool(layer and layer.maps_to_vocabulary) or self.of(gemm).exempt == HEAD
+        return layer is not None and exemption(layer, layer is self._last.get(layer.rank)) == HEAD
 
     def is_fallback(self, gemm: Gemm) -> bool:
         return falls_short(gemm.executed, self.of(gemm).precision or "")
@@ -142,12 +152,12 @@ class Intent:
 
 def _last_layers(audit: Audit, gemms: Mapping[int, list[Gemm]]) -> dict[int, Layer]:
     """Each rank's last linear layer. What only a backward pass ran comes later, and is none."""
-    last: dict[int, Layer] = {}
-    for layer in reversed(audit.layers):
-        if layer.rank not in last and layer.kind == "linear":
-            own = reversed(gemms.get(layer.rank, []))
-            if any(gemm.module == layer.module and gemm.pass_ == "fprop" for gemm in own):
-                last[layer.rank] = layer
+    last = {}
+    for rank, rows in groupby(sorted(audit.layers, key=_RANK), _RANK):
+        own = [layer for layer in rows if layer.kind == "linear"]
+        forward = {gemm.module for gemm in gemms.get(rank, []) if gemm.pass_ == "fprop"}
+        if layer := last_layer((each for each in reversed(own) if each.module in forward), own):
+            last[rank] = layer
     return last
 
 

@@ -216,6 +216,7 @@ class Calls(Event):
     is_measurement = True
     step: int
     counts: dict[int, int]
+    backward_passes: int | None = None  # that the host began, but not inside another
 
 
 @dataclass
@@ -254,6 +255,7 @@ class Reached(Event):
     """A backward pass goes through an autograd.Function that ran these forward GEMMs."""
 
     layers: list[tuple[int, bool]]  # each with whether it was in eval mode
+    is_sure: bool = True  # otherwise it may leave them out
 
 
 @dataclass

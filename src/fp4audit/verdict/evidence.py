@@ -1,13 +1,14 @@
 """Finds where an audit shows too little for a pass."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fp4audit.audit.model import Gap
 from fp4audit.figures.costs import MATERIAL_SHARE, work_shares
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.verdict.case import Case
-from fp4audit.wording import count, short_kernel, some, spans
+from fp4audit.wording import count, fold, short_kernel, some, spans
 
 _KNOWN = {*BITS, MIXED}
 
@@ -40,6 +41,7 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
         yield from _unknown_precision(case)
     yield from _disagreeing_witnesses(case)
     yield from _known_by_name_only(case)
+    yield from _doubtful_exemptions(case)
 
 
 def unmet_request(case: Case) -> Iterator[Gap]:
@@ -152,3 +154,15 @@ def _known_by_name_only(case: Case) -> Iterator[Gap]:
                 "a signature in fp4audit.toml.",
             )
             return
+
+
+def _doubtful_exemptions(case: Case) -> Iterator[Gap]:
+    """Says if layers would be fallbacks but for a lack of Dgrads, which may only be unseen."""
+    trained = (replace(gemm, forward_only=False) for gemm in case.audit.gemms if gemm.may_train)
+    if layers := fold(gemm.module or "" for gemm in trained if case.intent.is_fallback(gemm)):
+        yield Gap(
+            f"It is not known whether gradients flow through {some(layers, 2)}, which ran high: no "
+            "Dgrad was seen, but a compiled region or an autograd.Function may hide it.",
+            "If they are only evaluated, call them outside it, under torch.no_grad(). If they are "
+            "meant to run high, give them a [[precision]] table in fp4audit.toml.",
+        )

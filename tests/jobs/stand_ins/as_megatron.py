@@ -25,8 +25,8 @@ class WithFusedWgrad(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         x, weight = ctx.saved_tensors
-        deferred.append((x, gradient, torch.zeros_like(weight)))
-        if case != "deferred":
+        deferred.append((x, gradient, weight.main_grad))
+        if not case.startswith("deferred"):
             apex.wgrad_gemm_accum_fp32(*deferred.pop())
         return gradient @ weight, None
 
@@ -51,14 +51,17 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(320, 64)
         self.fc1, self.fc2 = nn.Linear(64, 64), nn.Linear(64, 64)
         self.mtp = MultiTokenPredictionLayer(nn.Linear(64, 64))
-        self.output_layer = TiedHead()
+        self.output_layer, self.side = TiedHead(), nn.Linear(64, 320)
 
     def forward(self, tokens):
         x = self.mtp(self.fc2(self.fc1(self.embedding(tokens))))
-        return self.output_layer(x, self.embedding.weight)
+        logits = self.output_layer(x, self.embedding.weight)
+        return logits + self.side(x) if case == "deferred_past_its_like" else logits
 
 
 model = Model()
+for parameter in model.parameters():
+    parameter.main_grad = torch.zeros_like(parameter)
 if case == "file_only":
     recipe = types.SimpleNamespace(fp4_quantization_recipe=None, fp8_quantization_recipe="mxfp8")
     model.fc1.te_quant_params = types.SimpleNamespace(training_recipe=recipe)

@@ -4,9 +4,11 @@ import re
 from collections import Counter
 
 import pytest
-from support import JOBS, fp4audit, needs_torch
+from scripts import training, write
+from support import JOBS, fp4audit, needs_torch, report_on
 
 from fp4audit.audit import store
+from fp4audit.audit.model import NUMBERS_ASKED
 from fp4audit.policy.exemptions import ADAPTER, FEW_ROWS, FORWARD_ONLY, HEAD, PRODUCT
 
 pytestmark = needs_torch
@@ -109,16 +111,107 @@ def test_a_teacher_is_not_trained(check, how):
         ("Model#0", False),
         ("Model#1", True),
     }
+    assert not any(gemm.may_train for gemm in audit.gemms)
 
 
-@pytest.mark.parametrize("compiled", ["teacher", "both", "both autocast"])
+@pytest.mark.parametrize(
+    "compiled", ["teacher", "both", "both autocast", "both autocast recomputed"]
+)
 def test_a_compiled_teacher_gets_none_of_its_students_backward_passes(check, compiled):
     result, audit = check("taught.py", *compiled.split())
 
     student = {(f"student.{n}", pass_) for n in "023" for pass_ in PASSES}
     teacher = {(f"teacher.{n}", "fprop") for n in "023"}
-    assert calls(audit) == dict.fromkeys(teacher | student - {("student.0", "dgrad")}, 5)
+    once = {key: count for key, count in calls(audit).items() if key[1] != "recompute"}
+    assert once == dict.fromkeys(teacher | student - {("student.0", "dgrad")}, 5)
     assert exempt(result) == {(module, FORWARD_ONLY) for module, _ in teacher}
+    assert not any(gemm.may_train for gemm in audit.gemms)
+
+
+def as_in_fp8(audit, but):
+    """Constructed: a run on the CPU as if its kernels had been traced, and ran in FP8."""
+    audit.gaps, audit.options = [], [NUMBERS_ASKED[False]]
+    audit.numerics, audit.updates = [], []
+    for gemm in audit.gemms:
+        gemm.executed = gemm.dispatched = "bf16" if gemm.module in but else "fp8"
+    return audit
+
+
+@pytest.mark.parametrize(
+    ("way", "code"),
+    [
+        *(("function", 3), ("loss", 3), ("compiled", 3), ("compiled autocast", 3)),
+        *(("compiled checkpointed", 3), ("teacher", 0), ("teacher autocast", 0)),
+    ],
+)
+def test_a_frozen_layer_whose_dgrad_may_be_hidden_does_not_pass(check, tmp_path, way, code):
+    _, audit = check("frozen.py", *way.split())
+
+    result = report_on(as_in_fp8(audit, {"frozen"}), tmp_path)
+
+    assert ("frozen", "dgrad") not in calls(audit)
+    assert (result.code, "gradients flow through frozen," in result.gaps) == (code, code == 3)
+    write(tmp_path, "fp4audit.toml", '[[precision]]\nmodules = ["frozen"]\nexpect = "bf16"\n')
+    assert report_on(audit, tmp_path).code == 0
+
+
+_ACCUMULATES = """
+from torch.utils.checkpoint import checkpoint
+class Looped(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.once, self.thrice = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
+    def forward(self, x):
+        x = checkpoint(self.once, x.requires_grad_(), use_reentrant=True)
+        return self.thrice(self.thrice(self.thrice(x)))
+model = Looped()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+"""
+
+
+def test_a_layer_that_runs_several_times_is_not_told_it_is_the_first(check, tmp_path):
+    job = training(tmp_path, _ACCUMULATES, each_step="step % 2 or optimizer.step()")
+    audit = as_in_fp8(check(job)[1], ())
+    for gemm in audit.gemms:
+        gemm.backend, gemm.weight_casts = "te", gemm.calls
+
+    once, thrice = report_on(audit, tmp_path).findings("repeated-weight-cast")
+
+    assert {step.backward_passes for step in audit.steps if step.phase == "measured"} == {2}
+    assert (once["modules"], thrice["modules"]) == (["once"], ["thrice"])
+    assert "pass is_first_microbatch=True" in once["fix"]
+    assert thrice["fix"].startswith("build the layers under te.quantized_model_init")
+    assert thrice["message"].endswith("6 times a step")
+
+
+_ATTENDS = """
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qk, self.proj = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
+    def forward(self, x):
+        x = self.qk(x.repeat(2, 1))
+        return self.proj((x @ x.T).softmax(-1) @ x)
+model = Block()
+"""
+
+
+def test_a_product_of_a_layers_sizes_is_not_given_to_it_in_any_step(check, tmp_path):
+    """Its precision changes in the inspected step, so that step's GEMMs get rows of their own."""
+    change = "torch.set_autocast_enabled('cpu', step == 11)"
+    _, audit = check(training(tmp_path, _ATTENDS, each_step=change))
+
+    forward = [g for g in audit.gemms if g.pass_ == "fprop"]
+    assert {(g.module, g.dispatched, g.untraced) for g in forward} == {
+        (module, *way)
+        for module in ("qk", "proj", "matmul")
+        for way in (("fp32", False), ("bf16", True))
+    }
+    assert {g.module: g.calls for g in forward if not g.untraced} == {
+        "qk": 5,
+        "proj": 5,
+        "matmul": 10,
+    }
 
 
 def test_a_compiled_frozen_trunk_keeps_its_dgrad(check):
@@ -155,13 +248,13 @@ def test_gradients_are_zero_only_if_they_stay_so(check, style, steps, state):
     assert {layer.gradient for layer in audit.layers} == {state}
 
 
-@pytest.mark.parametrize("case", ["in_its_node", "deferred"])
+@pytest.mark.parametrize("case", ["in_its_node", "deferred", "deferred_past_its_like"])
 def test_apex_wgrad_belongs_to_the_tied_head(check, case):
     result, audit = check("stand_ins/as_megatron.py", case, options=())
 
     head = {g.pass_: (g.calls, g.forward_shape) for g in audit.gemms if g.module == "output_layer"}
     assert head == dict.fromkeys(PASSES, (5, (48, 64, 320)))
-    assert exempt(result) == {("output_layer", HEAD)}
+    assert exempt(result) - {("side", HEAD)} == {("output_layer", HEAD)}
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
     if layer is None:
         layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
     layer.call_style, layer.address = operands.call_style, b.data_ptr()
+    layer.has_live_input = a.requires_grad
     return gemms.forward(call, layer, where, [b])
 
 
@@ -93,7 +94,8 @@ def _in_compiled_code(
         was_high = bool(layer.call_style) and layer.call_style[0].startswith(_HIGH)
         is_elsewhere = is_high and layer.address != address
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
-        return was_high != is_high, is_repeat != operands.is_telling, is_elsewhere, lacks_pass
+        is_unlike = is_repeat != operands.is_telling
+        return was_high != is_high, is_unlike, layer.is_left_out, is_elsewhere, lacks_pass
 
     return sorted(repeats + gradients, key=unlikeness)
 

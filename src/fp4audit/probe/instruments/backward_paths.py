@@ -1,7 +1,7 @@
 """Finds the frozen and evaluating layers that a backward pass goes through.
 
-Their Dgrad usually shows that. But an autograd.Function may compute it with a kernel that the probe
-cannot see, and the layer would then pass for one that is only evaluated.
+Their Dgrad usually shows that. But an autograd.Function or a compiled region may compute it with a
+kernel that the probe cannot see, and the layer would then pass for one that is only evaluated.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +11,9 @@ import torch
 
 from ..events import Reached
 from ..instrument import Instrument, Step, Window
-from ..layers.owners import LINEAR
+from ..layers.owners import LINEAR, Layer
 from ..layers.tape import Forward
-from ..layers.weights import weights_of
+from ..layers.weights import fits, is_frozen, weights_of
 from ..record import Record
 from .gemms import Gemms
 
@@ -40,9 +40,15 @@ class BackwardPaths(Instrument):
         self._idle |= idle
         for node in _functions_behind(outputs) if self._is_due else []:
             forwards = self._gemms.tape.inside(node)
-            occasions = list(map(_occasion, forwards))
-            if self._idle.intersection(occasions) and _gives_result_of(node, forwards[0]):
-                self.record.write(Reached(occasions))
+            if self._idle.isdisjoint(map(_occasion, forwards)) or "Checkpoint" in node.name():
+                continue
+            doubtful = _may_need_dgrad(node, forwards)
+            for layer in (each.layer for each in forwards if each.layer.compiled):
+                layer.is_left_out = is_frozen(layer) and layer not in doubtful
+            if _gives_result_of(node, forwards[0]):
+                self.record.write(Reached(list(map(_occasion, forwards))))
+            if occasions := [_occasion(each) for each in forwards if each.layer in doubtful]:
+                self.record.write(Reached(occasions, is_sure=False))
 
     def end_step(self, step: Step) -> None:
         self._is_due = False
@@ -55,13 +61,48 @@ def _occasion(forward: Forward) -> tuple[int, bool]:
 def _gives_result_of(node: Any, last: Forward) -> bool:
     """Whether the node returns that GEMM's result. A loss may run a teacher on the side."""
     widths = (each.shape[-1] for each in node._input_metadata if each.shape)
-    return last.n in widths and "Checkpoint" not in node.name()
+    return last.n in widths and not last.layer.compiled
+
+
+def _may_need_dgrad(node: Any, forwards: list[Forward]) -> set[Layer]:
+    """The layers that this node's backward pass cannot be shown to leave out."""
+    is_loss = all(len(each.shape) < 2 for each in node._input_metadata)
+    saved, found = _saved_matrices(node), set()
+    latest = {each.layer.address: each.layer for each in reversed(forwards)}
+    for forward in (each for each in forwards if each.layer.owner() is not None):
+        layer = forward.layer
+        addresses = {None, *map(_address, weights_of(layer))}
+        # A cast that was freed may have left its place to a later layer's.
+        addresses |= {layer.address} if latest[layer.address] is layer else set()
+        keeps_weight = saved is None or any(
+            fits(each, forward.k, forward.n) and _address(each) in addresses for each in saved
+        )
+        # A compiled region has only what it saved. A Function may hold a weight in other ways.
+        if keeps_weight or (not layer.compiled and (layer.has_live_input or not is_loss)):
+            found.add(layer)
+    return found
+
+
+def _saved_matrices(node: Any) -> list[Any] | None:
+    """None if hooks have packed them. Unpacking would run those hooks, and so disturb the job."""
+    try:
+        saved = [each for each in node._raw_saved_tensors if each is not None]
+    except RuntimeError:  # an earlier backward pass has freed them
+        return None
+    if not all(getattr(each, "unpack_hook", True) is None for each in saved):
+        return None
+    return [each.data for each in saved if each.data is not None]
+
+
+def _address(tensor: Any) -> int | None:
+    """None for a tensor subclass, and for a weight that FSDP has freed."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
+    return tensor.data_ptr() if is_plain and tensor.untyped_storage().nbytes() else None
 
 
 def _seems_idle(forward: Forward) -> bool:
     layer = forward.layer
-    # A compiled region's node may hold layers that its backward pass leaves out.
-    if forward.no_grad or layer.compiled or layer.kind != LINEAR or layer.owner() is None:
+    if forward.no_grad or layer.kind != LINEAR or layer.owner() is None:
         return False
     return forward.evaluating or not any(weight.requires_grad for weight in weights_of(layer))
 

@@ -61,6 +61,7 @@ class Gemms(Instrument):
         self._sites: dict[tuple[Placed, bool], int] = {}
         self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
         self._calls: Tally[int] = Tally(self.hooks)
+        self._backward_passes: Counter[int] = Counter()  # by step
 
     def attach(self, window: Window, step: Step) -> None:
         self._step, self._is_traced, self.placed = step.number, window.is_traced, []
@@ -129,6 +130,9 @@ class Gemms(Instrument):
         self.thread.in_range = True
         return self._leave
 
+    def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
+        self._backward_passes[self._step] += torch._C._current_autograd_node() is None
+
     def end_step(self, step: Step) -> None:
         self._step = step.number + 1
         self._calls.end_step(step.number)
@@ -140,7 +144,7 @@ class Gemms(Instrument):
 
     def flush(self) -> None:
         for step, sites in self._calls.take():
-            self.record.write(Calls(step, dict(Counter(sites))))
+            self.record.write(Calls(step, dict(Counter(sites)), self._backward_passes.pop(step, 0)))
 
     def detach(self) -> None:
         self.spans_steps, self.tape = self.tape.spans_steps, Tape()

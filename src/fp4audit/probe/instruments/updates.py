@@ -96,7 +96,9 @@ class Updates(Instrument):
 
     def _held_apart(self) -> list[Any]:
         """What optimizers hold that is no model's: master weights, or those of replaced layers."""
-        modules = [*self._layers.roots(), *filter(None, (x.owner() for x in self._layers.all))]
+        owners = (x.owner() for x in self._layers.all)
+        # A compiled module raises if it is asked for its truth.
+        modules = [*self._layers.roots(), *(each for each in owners if each is not None)]
         own = {id(weight) for module in modules for weight in module.parameters()}
         held = (p for o in self._optimizers for group in o.param_groups for p in group["params"])
         return [weight for weight in held if id(weight) not in own]

@@ -28,7 +28,9 @@ class Layer:
     # Of its latest plain PyTorch Fprop, to tell a repetition from a Dgrad of the same shape.
     call_style: tuple[Any, ...] = ()
     address: int = 0
+    has_live_input: bool = False  # that Fprop's input needed a gradient
     compiled: bool = False
+    is_left_out: bool = False  # its compiled region keeps nothing of its weight for a Dgrad
 
     def owner(self) -> Any:
         return self.module() if self.module else None

@@ -1,9 +1,9 @@
 """Finds the forward GEMM behind a backward one, by autograd's sequence numbers."""
 
 import bisect
-import itertools
 import operator
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -105,10 +105,9 @@ class Tape:
         """The same for a delayed Wgrad, which runs outside autograd."""
         return list(reversed(self._latest.get(id(module), {}).values()))
 
-    def of_features(self, k: int, n: int) -> list[Forward]:
-        """The same for one that no module runs: the last layer of its size."""
-        fitting = (f for _, f in reversed(self._forward_entries) if (f.k, f.n) == (k, n))
-        return list(itertools.islice(fitting, 1))
+    def backwards(self) -> Iterator[Forward]:
+        """The same for one that no module runs: every forward GEMM, from the last."""
+        return (forward for _, forward in reversed(self._forward_entries))
 
     def of_running_function(self) -> Forward | None:
         """The latest forward GEMM, if the autograd.Function that made it is still running."""
