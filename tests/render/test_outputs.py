@@ -20,6 +20,7 @@ from output_support import (
 from support import EXAMPLES, ROOT, fp4audit, real, recording, saved
 from traces import export_of
 
+from fp4audit.audit.model import Gap
 from fp4audit.render.formats import REPORT
 
 SCHEMA = json.loads((files("fp4audit.render") / "report.schema.json").read_text())
@@ -213,13 +214,24 @@ def test_a_waived_fallback_is_shown_as_such(tmp_path):
     result, texts = in_every_format(real("outside_autocast"), tmp_path, env=ON_GITHUB)
 
     (waived,) = [each for each in json.loads(texts["json"])["findings"] if each["waived"]]
-    (suppressed,) = [each for each in sarif_run(texts)["results"] if each["suppressions"]]
+    run = sarif_run(texts)
     assert (result.code, len(waived["modules"])) == (0, 4)
-    assert "a BF16 tail" in suppressed["suppressions"][0]["justification"]
+    assert "precision-fallback" not in [each["ruleId"] for each in run["results"]]
+    assert "a BF16 tail" in json.dumps(run["invocations"][0]["toolExecutionNotifications"])
     assert "1 finding waived" in texts["txt"].splitlines()[-1]
     assert "*BF16" in texts["txt"]
     assert "!BF16" not in texts["txt"]
     assert 'class="dotted"' in texts["html"]
+
+
+def test_the_first_annotations_show_missing_evidence_and_each_rule(tmp_path):
+    audit = recording("outside_autocast")
+    audit.gaps = [Gap(f"Rank {rank} was lost.") for rank in range(20)]
+
+    result, _ = in_every_format(saved(audit, tmp_path), tmp_path, env=ON_GITHUB)
+
+    errors = re.findall(r"^::error title=fp4audit ([\w-]+)", result.stderr, re.M)
+    assert errors == ["missing-evidence", "precision-fallback", *["missing-evidence"] * 19]
 
 
 def test_no_name_or_log_line_starts_a_workflow_command(run):

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from collections import defaultdict
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from fp4audit.render import formats
 from fp4audit.render.escaping import printable
 from fp4audit.render.location import location_of
-from fp4audit.render.summary import findings_and_gaps, paragraph
+from fp4audit.render.summary import MISSING_EVIDENCE, findings_and_gaps, paragraph
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report
 
@@ -20,9 +22,14 @@ def publish(report: Report) -> None:
         return
     # The runner reads both streams, and standard output may be a document.
     sys.stdout.flush()
+    by_rule: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings_and_gaps(report):
         if finding.severity != "note":
-            print(_annotation(finding, report), file=sys.stderr)
+            by_rule[finding.rule].append(finding)
+    # A step shows ten of each severity, so missing evidence comes first and the rules take turns.
+    missing = by_rule.pop(MISSING_EVIDENCE, [])
+    for finding in filter(None, chain.from_iterable(zip_longest(missing, *by_rule.values()))):
+        print(_annotation(finding, report), file=sys.stderr)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8") as file:

@@ -22,6 +22,8 @@ _MOST_LOGICAL_LOCATIONS = 100
 def write(report: Report, out: TextIO) -> None:
     audit, pages = report.audit, manual_pages(report)
     whole_run = location_of_run(audit)
+    # GitHub ignores `suppressions`, and would keep a waived finding as an open alert.
+    standing = [each for each in findings_and_gaps(report) if each not in report.waived]
     run = {
         "tool": {
             "driver": {
@@ -31,7 +33,7 @@ def write(report: Report, out: TextIO) -> None:
             }
         },
         "invocations": [_invocation(report)],
-        "results": [_result(finding, report, whole_run) for finding in findings_and_gaps(report)],
+        "results": [_result(finding, report, whole_run) for finding in standing],
         "properties": {
             "verdict": report.verdict,
             "summary": reason(report),
@@ -57,6 +59,7 @@ def _rule(rule: str, page: str) -> dict[str, object]:
 def _invocation(report: Report) -> dict[str, object]:
     notes = [f"{rule} was not judged: {why}" for rule, why in report.unjudged.items()]
     notes += [note.message for note in report.audit.notes]
+    notes += [f"{each.rule}: {paragraph(each, report.audit)}" for each in report.waived]
     return {
         # Otherwise a run that saw nothing would close the alerts of the run before it.
         "executionSuccessful": report.verdict != "inconclusive",
@@ -80,14 +83,12 @@ def _result(finding: Finding, report: Report, whole_run: Location) -> dict[str, 
             for module in where.modules[:_MOST_LOGICAL_LOCATIONS]
         ],
     }
-    waiver = {"kind": "external", "justification": finding.message}
     return {
         "ruleId": finding.rule,
         "level": finding.severity,
         "message": _message(paragraph(finding, report.audit)),
         "locations": [location],
         "partialFingerprints": {"layersAndPasses/v1": _fingerprint(finding)},
-        "suppressions": [waiver] if finding in report.waived else [],
     }
 
 
