@@ -181,6 +181,19 @@ def test_a_log_tells_formats_by_their_scales(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("type_", "scales", "read"),
+    [
+        ("R_4F_E2M1", "VEC16_UE5M3", ("nvfp4", None)),
+        ("R_8F_E4M3", "VEC128_MN_K4_UE8M0", ("fp8", "block")),
+        ("R_4F_E2M1", "VEC128_MN_K4_UE8M0", ("unknown", "block")),
+    ],
+)
+def test_a_log_of_a_newer_cublaslt(tmp_path, type_, scales, read):
+    result = report(write(tmp_path / "constructed.log", matmul(type_, scales)))
+    assert set(calls(result, "executed", "scaling")) == {read}
+
+
 def test_a_garbled_log_line_rules_out_a_pass(tmp_path):
     text = matmul("R_16BF")[:90] + matmul("R_8F_E4M3")
     result = report(write(tmp_path / "constructed.log", text))
