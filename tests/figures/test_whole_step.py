@@ -5,6 +5,7 @@ import statistics
 from dataclasses import replace
 
 import pytest
+from constructed import on_blackwell
 from output_support import MARKUP, in_every_format
 from support import ROOT, fp4audit, real, recording, report_on, saved
 from traffic import replicas
@@ -13,9 +14,11 @@ import fp4audit as api
 from fp4audit.audit.model import ON_HOST, Collective, Kernel
 from fp4audit.bench.job_shapes import workload_of_audit
 from fp4audit.compare.comparison import compare
+from fp4audit.figures.costs import layer_costs
 from fp4audit.figures.pace import Pace, Range
 from fp4audit.figures.ranks import step_times
 from fp4audit.policy.settings import Settings
+from fp4audit.verdict.case import Case
 
 DATA = ROOT / "tests" / "data" / "step"
 WIDE_BF16, WIDE_FP8 = DATA / "wide_bf16.fp4audit.xz", DATA / "wide_fp8.fp4audit.xz"
@@ -364,3 +367,21 @@ def test_the_step_and_its_gain_are_of_the_same_rank(tmp_path):
 
     assert "untraced on rank 1" in text
     assert "for the whole step of rank 1" in text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "speedup", "basis"),
+    [("NVIDIA B300 SXM6", 5, "measured"), ("NVIDIA B200", 4, "estimated"), (None, 4, "estimated")],
+)
+def test_a_speedup_is_limited_by_the_cards_own_peaks(gpu, speedup, basis):
+    audit = on_blackwell("nvfp4")
+    audit.run.gpu = gpu
+    for gemm in audit.gemms:
+        gemm.bf16_us, gemm.quantize_us = 5 * gemm.gemm_us, 0.0
+
+    case = Case(audit, Settings())
+
+    costs = layer_costs(case.by_layer, case.timed_steps, gpu)
+    assert {(round(cost.speedup, 6), cost.basis) for cost in costs} == {(speedup, basis)}
+    step = case.whole_step
+    assert step.saved_us.expected == pytest.approx((speedup - 1) * step.low_gemm_us)

@@ -7,9 +7,10 @@ from fp4audit.bench.figures import Timings
 from fp4audit.bench.recipes import AUTOCAST, BF16, MODES, PRE_QUANTIZED, RECIPES
 from fp4audit.bench.record import Job, JobGemm, Timing, Workload
 from fp4audit.bench.results import Campaign, Projection
+from fp4audit.figures.costs import peak_speed
 from fp4audit.figures.pace import Pace, Range
 from fp4audit.policy.settings import Settings
-from fp4audit.precision import BITS, is_low, nominal_speed
+from fp4audit.precision import BITS, is_low
 
 _US_PER_HOUR = 3600e6
 
@@ -95,7 +96,7 @@ def _change(job: Job, recipe: str, timings: Timings) -> _Change | None:
             timed.append(_TimedGemm(gemm, *found))
     if not timed:
         return None
-    change, speed = _Change(), nominal_speed(RECIPES[recipe].precision)
+    change, speed = _Change(), peak_speed(RECIPES[recipe].precision, job.gpu)
     clock_gain = _clock_gain(job, timed, speed)
     for each in timed:
         least_us = min(each.scaled_us, each.gemm.gemm_us / speed)

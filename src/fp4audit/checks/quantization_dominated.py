@@ -71,7 +71,7 @@ def _in_layers(case: Case) -> Results:
     limits, steps = case.settings.of(RULE), case.timed_steps
     busy = {rank.rank: rank.step_busy_us for rank in case.audit.ranks if rank.rank in steps}
     by_rank: dict[int, list[LayerCost]] = defaultdict(list)
-    for cost in layer_costs(case.by_layer, steps):
+    for cost in layer_costs(case.by_layer, steps, case.audit.run.gpu):
         is_dominated = cost.quantize_us >= limits["max_quantize_to_gemm"] * cost.gemm_us
         if is_dominated or (cost.speedup < limits["min_speedup"] and not cost.is_overlapped):
             by_rank[cost.rank].append(cost)

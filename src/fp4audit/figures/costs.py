@@ -3,17 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Gemm
 from fp4audit.data import load_rules
-from fp4audit.precision import LOW, nominal_speed
+from fp4audit.precision import BITS, LOW, nominal_speed
 
 # A pass leaves no more than this of a process's GEMM work unexplained.
 MATERIAL_SHARE = 0.02
-_SPEEDS = {precision: nominal_speed(precision) for precision in LOW}
 LayerGemms = tuple[int, str, list[Gemm]]  # of one rank and module
 
 
@@ -56,14 +56,17 @@ def by_layer(gemms: Iterable[Gemm]) -> Iterator[LayerGemms]:
         yield from [(rank, module, own) for module, own in modules.items() if module is not None]
 
 
-def layer_costs(layers: Iterable[LayerGemms], steps: Mapping[int, int]) -> Iterator[LayerCost]:
+def layer_costs(
+    layers: Iterable[LayerGemms], steps: Mapping[int, int], gpu: str | None
+) -> Iterator[LayerCost]:
     """Sums each layer of the ranks in `steps`, in a plain loop: a job may have a million GEMMs."""
+    speeds = {precision: peak_speed(precision, gpu) for precision in LOW}
     for rank, module, gemms in layers:
         low, gemm_us, quantize_us, bf16_us, peak_us, measured = [], 0.0, 0.0, 0.0, 0.0, True
         for gemm in gemms:
-            if (time := gemm.gemm_us) and gemm.executed in _SPEEDS:
+            if (time := gemm.gemm_us) and gemm.executed in speeds:
                 low.append(gemm)
-                calls, nominal_us = gemm.calls, time * _SPEEDS[gemm.executed]
+                calls, nominal_us = gemm.calls, time * speeds[gemm.executed]
                 gemm_us += calls * time
                 quantize_us += calls * (gemm.quantize_us or 0.0)
                 peak_us += calls * nominal_us
@@ -99,3 +102,10 @@ def peak_tflops(gpu: str | None, bits: int) -> float | None:
     rows = (row for row in load_rules("gpus")["gpu"] if re.search(row["name"], gpu or ""))
     peaks: dict[str, float] = next((row["tflops"] for row in rows), {})
     return peaks.get(str(bits))
+
+
+@cache
+def peak_speed(precision: str, gpu: str | None) -> float:
+    """Tensor-core throughput relative to BF16 on this card. A B300's FP4 is six times as fast."""
+    own, bf16 = peak_tflops(gpu, BITS.get(precision, 16)), peak_tflops(gpu, 16)
+    return round(own / bf16, 1) if own and bf16 else nominal_speed(precision)

@@ -1,8 +1,9 @@
 """How much of a step is lost to GEMMs that ran above their requested precision."""
 
 from fp4audit.audit.model import Audit, Gemm
+from fp4audit.figures.costs import peak_speed
 from fp4audit.figures.ranks import step_times
-from fp4audit.precision import falls_short, lowest, nominal_speed
+from fp4audit.precision import falls_short, lowest
 from fp4audit.wording import duration
 
 # Of a nominal speedup, about this much is left after quantization.
@@ -43,7 +44,10 @@ def lost_time(audit: Audit, gemms: list[Gemm], requested: str, steps: int) -> tu
         reference = gemm.quantized_us if is_timed_as_requested else None
         low = peers.get((gemm.base_pass, gemm.m, gemm.k, gemm.n), reference)
         if low is None:
-            speedup = nominal_speed(requested) / nominal_speed(gemm.executed) * _REALISED_SPEEDUP
+            gpu = audit.run.gpu
+            speedup = (
+                peak_speed(requested, gpu) / peak_speed(gemm.executed, gpu) * _REALISED_SPEEDUP
+            )
             low, basis = now / max(speedup, 1), "estimated"
         lost += gemm.calls * (now - low) / steps
     return lost, basis

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fp4audit.audit.model import Audit, Collective, Gemm, Rank
 from fp4audit.figures.budget import KernelTime, kernel_times
 from fp4audit.figures.communication import exposed_us, transfers
-from fp4audit.figures.costs import MATERIAL_SHARE, peak_tflops
+from fp4audit.figures.costs import MATERIAL_SHARE, peak_speed, peak_tflops
 from fp4audit.figures.pace import NOTHING, Pace, Range
-from fp4audit.precision import BITS, is_low, nominal_speed
+from fp4audit.precision import BITS, is_low
 
 # A reference is a short burst, for which a power-capped card holds a higher clock than for a job.
 _OF_A_REFERENCE = Range(0.97, 1.0, 1.12)
@@ -94,7 +94,7 @@ def whole_step(
 def _saved(gemm: Gemm, audit: Audit) -> Range:
     """What one call would take longer in BF16. The tensor cores' own speedup is the limit."""
     own_us = gemm.gemm_us or 0.0
-    most_us = own_us * nominal_speed(gemm.executed)
+    most_us = own_us * peak_speed(gemm.executed, audit.run.gpu)
     if gemm.bf16_us:
         bf16 = _OF_A_REFERENCE * min(gemm.bf16_us, most_us)
         # Communication slowed it, and not its reference.

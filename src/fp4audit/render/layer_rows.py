@@ -122,7 +122,8 @@ def layer_groups(
             alike = replicas[looks] = ranks[module, way]
         alike.append(rank)
     shown = ((gemms[0].rank, gemms[0].module or "", gemms) for gemms in examples.values())
-    costs = {(cost.rank, cost.module): cost for cost in layer_costs(shown, report.timed_steps)}
+    timed = layer_costs(shown, report.timed_steps, report.audit.run.gpu)
+    costs = {(cost.rank, cost.module): cost for cost in timed}
     ways = Counter(gemms[0].module for gemms in examples.values())
     rows = []
     for keys in groups.values():
