@@ -4,6 +4,8 @@ import json
 import lzma
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,7 @@ from support import ROOT, RUNS, fp4audit, real
 
 from fp4audit.audit import store
 from fp4audit.audit.model import NUMBERS_ASKED
+from fp4audit.capture.run_folder import MANIFEST, NSYS_EXPORT
 
 ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(RUNS.glob("*.tar.xz"))}
 
@@ -92,3 +95,33 @@ def test_a_cut_archive_is_refused(tmp_path):
     result = report(tmp_path / "cut.tar")
 
     assert (result.code, "cut short" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("is_own", "moved_kernel", "is_shared"),
+    [(True, None, False), (True, "min", False), (True, "max", True), (False, None, True)],
+)
+def test_the_jobs_own_idle_process_does_not_share_its_gpu(
+    tmp_path, is_own, moved_kernel, is_shared
+):
+    """Constructed: a second process, which may have run the trace's first or last kernel."""
+    shutil.unpack_archive(ROOT / "tests" / "data" / "step" / "clean_bf16.tar.xz", tmp_path)
+    (path,) = tmp_path.rglob(MANIFEST)
+    (pid,) = (int(record.stem) for record in path.parent.glob("*.jsonl"))
+    manifest = json.loads(path.read_text()) | {"constructed": "a second process was added"}
+    for reading in manifest["readings"]:
+        reading["bytes_by_pid"] = {pid: 1 << 30, pid + 1: 1 << 20}
+        reading["own_pids"] = [pid, pid + 1] if is_own else [pid]
+    path.write_text(json.dumps(manifest))
+    if moved_kernel:
+        table = "CUPTI_ACTIVITY_KIND_KERNEL"
+        with closing(sqlite3.connect(path.with_name(NSYS_EXPORT))) as trace, trace:
+            trace.execute(
+                f"update {table} set globalPid = globalPid + (1 << 24) "
+                f"where start = (select {moved_kernel}(start) from {table})"
+            )
+
+    result = report(path.parent, "--expect", "bf16")
+
+    assert result.json["ranks"][0]["shares_gpu"] == is_shared
+    assert ("host-bound" in result.json["unjudged"]) == is_shared

@@ -63,7 +63,7 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
             )
         )
     audit.add_remarks(unrecognised_kernels(audit))
-    add_samples(audit, trainers, manifest)
+    add_samples(audit, trainers, manifest, attributors)
     quotes = te_log.pick_lines(folder.job_output()) + cublaslt_log.pick_lines(
         folder.cublaslt_logs()
     )

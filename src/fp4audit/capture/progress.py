@@ -28,6 +28,7 @@ class Progress:
         self._pid_of_rank: dict[int, int] = {}  # the last to have begun stepping
         self.trainers = self._pid_of_rank.values()
         self.multiplying: set[int] = set()  # the processes that have run a GEMM
+        self.gpus: set[str] = set()  # their GPUs' UUIDs
         self.rehearsing: set[int] = set()  # and those whose peers are stood in for
         self.blind_to_steps: set[int] = set()  # and those that lack the function of --step-on
         self.changes: dict[str, str] = {}  # to old files, where nothing protects them
@@ -80,8 +81,9 @@ class Progress:
         for line in lines:
             with suppress(ValueError):  # the audit tells of a damaged line
                 match decode_event(line):
-                    case Process(rank=rank):
+                    case Process(rank=rank, gpu_uuid=uuid):
                         process.rank = rank
+                        self.gpus.update([uuid] if uuid else [])
                         self.multiplying.add(pid)
                     case Step(count=count, time=time, phase=phase):
                         self._phases[count] = phase

@@ -57,6 +57,7 @@ class Reading:
     sm_mhz: int | None
     watts: float | None
     throttled: str
+    own_pids: list[int] = field(default_factory=list)  # the job's, where it has several processes
 
 
 @dataclass

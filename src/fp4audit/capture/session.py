@@ -60,7 +60,7 @@ def capture(
     if plan.preview or (not nsys.is_under_nsys() and asked in ("auto", profiler)):
         if asked == "auto" and nsys_path is None:
             say("nsys was not found, so torch.profiler records instead")
-        with Sampler() as sampler:
+        with Sampler(progress.gpus) as sampler:
             needs_gpu = not plan.preview
             if sampler.problem and needs_gpu:
                 say(f"no NVIDIA GPU was found ({sampler.problem}); this run cannot pass")
