@@ -288,3 +288,10 @@ def test_a_change_found_after_the_timed_steps_may_have_begun_in_them(tmp_path, w
     (finding,) = report_on(audit, tmp_path).findings("precision-fallback")
 
     assert words in finding["message"]
+
+
+@pytest.mark.parametrize(("name", "step"), [("backs_off", 10), ("outside_autocast", None)])
+def test_a_fallback_that_began_late_has_its_step(tmp_path, name, step):
+    (finding,) = report_on(name, tmp_path).findings("precision-fallback")
+
+    assert finding["step"] == step

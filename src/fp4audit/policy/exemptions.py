@@ -51,12 +51,14 @@ def last_layer(backwards: Iterable[Layer], every: list[Layer]) -> Layer | None:
     None does on a pipeline stage that ends in a block. But a block's layer that first ran late, as
     an expert may, does not displace a head that came after other layers of its stack.
     """
-    late: set[str] = set()
+    late: set[tuple[str, int | None]] = set()  # blocks, by their stack and number
     for layer in backwards:
-        if not _is_in_block(layer.module, every):
+        block = split_index(layer.module)[:2]
+        if block not in late and not _is_in_block(layer.module, every):
             earlier = every[: every.index(layer)] if late else []
-            return layer if late <= {split_index(each.module)[0] for each in earlier} else None
-        late.add(split_index(layer.module)[0])
+            begun = {split_index(each.module)[0] for each in earlier}
+            return layer if all(stack in begun for stack, _ in late) else None
+        late.add(block)
     return None
 
 

@@ -94,8 +94,8 @@ def _in_compiled_code(
         was_high = bool(layer.call_style) and layer.call_style[0].startswith(_HIGH)
         is_elsewhere = is_high and layer.address != address
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
-        is_unlike = is_repeat != operands.is_telling
-        return was_high != is_high, is_unlike, layer.is_left_out, is_elsewhere, lacks_pass
+        is_unlike, is_left_out = is_repeat != operands.is_telling, is_high and layer.is_left_out
+        return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass
 
     return sorted(repeats + gradients, key=unlikeness)
 

@@ -69,13 +69,13 @@ def _may_need_dgrad(node: Any, forwards: list[Forward]) -> set[Layer]:
     is_loss = all(len(each.shape) < 2 for each in node._input_metadata)
     saved, found = _saved_matrices(node), set()
     latest = {each.layer.address: each.layer for each in reversed(forwards)}
-    for forward in (each for each in forwards if each.layer.owner() is not None):
+    for forward in filter(_seems_idle, forwards):
         layer = forward.layer
         addresses = {None, *map(_address, weights_of(layer))}
         # A cast that was freed may have left its place to a later layer's.
         addresses |= {layer.address} if latest[layer.address] is layer else set()
         keeps_weight = saved is None or any(
-            fits(each, forward.k, forward.n) and _address(each) in addresses for each in saved
+            fits(each, forward.k, forward.n) for at in addresses for each in saved.get(at, ())
         )
         # A compiled region has only what it saved. A Function may hold a weight in other ways.
         if keeps_weight or (not layer.compiled and (layer.has_live_input or not is_loss)):
@@ -83,20 +83,23 @@ def _may_need_dgrad(node: Any, forwards: list[Forward]) -> set[Layer]:
     return found
 
 
-def _saved_matrices(node: Any) -> list[Any] | None:
-    """None if hooks have packed them. Unpacking would run those hooks, and so disturb the job."""
+def _saved_matrices(node: Any) -> dict[int | None, list[Any]] | None:
+    """By address. None if hooks have packed them, as running those would disturb the job."""
     try:
-        saved = [each for each in node._raw_saved_tensors if each is not None]
+        saved = node._raw_saved_tensors
     except RuntimeError:  # an earlier backward pass has freed them
         return None
     if not all(getattr(each, "unpack_hook", True) is None for each in saved):
         return None
-    return [each.data for each in saved if each.data is not None]
+    found: dict[int | None, list[Any]] = {}
+    for tensor in (each.data for each in saved if each.data is not None):
+        found.setdefault(_address(tensor), []).append(tensor)
+    return found
 
 
 def _address(tensor: Any) -> int | None:
     """None for a tensor subclass, and for a weight that FSDP has freed."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return tensor.data_ptr() if is_plain and tensor.untyped_storage().nbytes() else None
 
 
