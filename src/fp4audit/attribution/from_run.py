@@ -63,7 +63,7 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
             )
         )
     audit.add_remarks(unrecognised_kernels(audit))
-    add_samples(audit, trainers, manifest)
+    add_samples(audit, trainers, manifest, attributors)
     quotes = te_log.pick_lines(folder.job_output()) + cublaslt_log.pick_lines(
         folder.cublaslt_logs()
     )
@@ -158,10 +158,13 @@ def _steps(record: ProcessRecord) -> Iterator[model.Step]:
     timings = {each.step: (each.duration_us, each.loss) for each in record.of(events.Timing)}
     windows = {each.number: record.window_of(each) for each in record.of(events.Step)}
     norms = _gradient_norms(record)
+    passes = {each.step: each.backward_passes for each in record.of(events.Calls)}
     for step in record.steps:
         number = step.number
         figures = (*timings.get(number, (None, None)), norms.get(number), windows[number])
-        yield model.Step(record.rank, record.as_counted(number), step.phase, *figures)
+        yield model.Step(
+            record.rank, record.as_counted(number), step.phase, *figures, passes.get(number)
+        )
 
 
 def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attribution) -> None:
@@ -175,10 +178,12 @@ def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attrib
 
 def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
     states = _gradient_states(record.of(events.Gradients))
+    broken = _non_finite_steps(record)
     layers = {}
     for facts in map(asdict, record.of(events.Layer)):
         number = facts.pop("id")
         layers[number] = model.Layer(record.rank, **facts, gradient=states.get(number))
+        layers[number].non_finite_step = broken.get(number)
     return layers
 
 
@@ -195,6 +200,19 @@ def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
         for layer, states in histories.items()
         if states != ["zero"]
     }
+
+
+def _non_finite_steps(record: ProcessRecord) -> dict[int, int | None]:
+    """Since when each layer's gradient has not been finite. A zero one may just be cleared."""
+    numbers = {step.count: record.as_counted(step.number) for step in record.steps}
+    steps: dict[int, int | None] = {}
+    for look in record.of(events.Gradients):
+        for layer, state in look.states.items():
+            if state == "non-finite":
+                steps.setdefault(layer, numbers.get(look.step or 0, look.step))
+            elif state == "alive":
+                steps.pop(layer, None)
+    return steps
 
 
 def _gradient_norms(record: ProcessRecord) -> dict[int, float]:

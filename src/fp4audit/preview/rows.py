@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Gemm, Layer, Previewed
-from fp4audit.policy.exemptions import FEW_ROWS, FORWARD_ONLY, HEAD, exemption, has_few_rows
+from fp4audit.policy.exemptions import (
+    FEW_ROWS,
+    FORWARD_ONLY,
+    HEAD,
+    exemption,
+    has_few_rows,
+    last_layer,
+)
 from fp4audit.preview.results import PASSES, PreviewedLayer
 from fp4audit.wording import split_index
 
@@ -25,12 +32,14 @@ def parts_of(audit: Audit) -> Iterator[LayerOnRank]:
     for rank in audit.ranks:
         own = [x for x in audit.previews if x.rank == rank.rank and (x.rank, x.module) in layers]
         most_rows = max((seen.most_rows for seen in own), default=0)
+        ran = [layers[seen.rank, seen.module] for seen in own]
+        last = last_layer(reversed(ran), ran)
         for seen in own:
             layer = layers[seen.rank, seen.module]
             gemm = Gemm(
                 layer.rank, layer.module, "fprop", "", 1, seen.most_rows, groups=seen.groups
             )
-            reason = FORWARD_ONLY if seen.forward_only else exemption(layer, seen is own[-1])
+            reason = FORWARD_ONLY if seen.forward_only else exemption(layer, layer is last)
             if not reason and has_few_rows(gemm, most_rows):
                 reason = FEW_ROWS
             yield LayerOnRank(layer, seen, reason, seen.groups > 1 and layer.type != "nn.Linear")
