@@ -200,16 +200,69 @@ def test_weights_that_peers_would_update_keep_their_size(folder):
     assert max(map(float, re.findall("LARGEST (.*)", result.stderr))) < 0.2
 
 
+FLEX = {"num_experts": 8, "moe_token_dispatcher_type": "flex", "fp4": "e2m1"}
+PLAIN = {"moe_token_dispatcher_type": "alltoall"}
+LAYERS = FLEX | {"cuda_graph_impl": "transformer_engine"}
+ROUTERS = LAYERS | {"cuda_graph_modules": "full", "cuda_graph_scope": ["attn", "moe_preprocess"]}
+NO_GRAPHS = PLAIN | {"cuda_graph_impl": "none"}
+# A job's settings, and those that a rehearsal changes.
+TRANSPORTS = [
+    ({"tp_comm_overlap": True, "gtp_remat_nccl_ub": None}, {"tp_comm_overlap": False}),
+    (FLEX | {"cuda_graph_impl": "none", "cuda_graph_modules": "full"}, PLAIN),
+    (FLEX | {"moe_combine_bwd_dtype": "nvfp4"}, PLAIN | {"moe_combine_bwd_dtype": "bf16"}),
+    (FLEX | {"enable_cuda_graph": True}, PLAIN | {"enable_cuda_graph": False}),
+    (LAYERS, NO_GRAPHS),
+    (LAYERS | {"cuda_graph_scope": "attn,full_iteration"}, NO_GRAPHS | {"cuda_graph_scope": []}),
+    (LAYERS | {"moe_pad_expert_input_to_capacity": True}, PLAIN),
+    (ROUTERS, PLAIN),
+    (
+        ROUTERS | {"moe_expert_capacity_factor": 1.0},
+        NO_GRAPHS | {"cuda_graph_modules": [], "cuda_graph_scope": []},
+    ),
+    (LAYERS | {"num_experts": None}, {}),
+    (LAYERS | PLAIN, {}),
+    (LAYERS | {"moe_megakernel_backend": "mok"}, {}),
+    (LAYERS | {"moe_virtual_expert_load_balance": True}, {}),
+]
+
+
+@pytest.mark.parametrize("rehearsal", [("--rehearse", "0/8"), ()], ids=["rehearsal", "real"])
+def test_only_a_rehearsal_replaces_transports_and_it_names_each_change(folder, rehearsal):
+    """Megatron's module is constructed. tests/upstream has the real one."""
+    script = f"""
+        import argparse, json
+        from megatron.training.arguments import validate_args
+        for settings in {[settings for settings, _ in TRANSPORTS]}:
+            print("VALIDATED", json.dumps(validate_args(argparse.Namespace(**settings), {{}})))
+    """
+    arguments = "def validate_args(args, defaults): return vars(args)"
+    write(folder, {"train.py": script, "megatron/training/arguments.py": arguments})
+
+    result = check(folder, *rehearsal, "train.py")
+
+    seen = list(map(json.loads, re.findall("^VALIDATED (.*)", result.stderr, re.M)))
+    assert seen == [own | changes if rehearsal else own for own, changes in TRANSPORTS]
+    named = re.findall(r"Rehearsed without .*? \((.*?)\)\. Unproved", str(result.json["notes"]))
+    made = {frozenset(f"{k}={v}" for k, v in changes.items()) for _, changes in TRANSPORTS}
+    assert {frozenset(each.split(", ")) for each in named} == (
+        made - {frozenset()} if rehearsal else set()
+    )
+
+
 TORCH = "import torch, torch.distributed as dist; "
 
 
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("import deep_ep, megatron.core; deep_ep.Buffer()", "DeepEP.*--moe-token-dispatcher-type"),
+        ("import deep_ep, megatron.core; deep_ep.Buffer()", "DeepEP.*dispatcher_type to alltoall"),
         (
             "import deep_ep, megatron.core, megatron.bridge; deep_ep.ElasticBuffer()",
-            "DeepEP[^-]*model.moe_token_dispatcher_type=alltoall",
+            "DeepEP[^-]*moe_token_dispatcher_type to alltoall",
+        ),
+        (
+            "from megatron.core.transformer.moe.megakernel import *; build_megakernel_backend()",
+            "megakernel for experts.*unset Megatron's moe_megakernel_backend",
         ),
         ("import dist_moe, torchtitan; dist_moe.create_context()", "Dist-MoE.*DistMoeTransform"),
         ("import os, time\nwhile not os.path.exists('ready'): time.sleep(0.1)", "idle.*rank 0 too"),
@@ -231,6 +284,7 @@ TORCH = "import torch, torch.distributed as dist; "
     ids=[
         "transport",
         "Bridge",
+        "megakernel",
         "Dist-MoE",
         "polling",
         "file",
@@ -242,7 +296,8 @@ TORCH = "import torch, torch.distributed as dist; "
 def test_what_cannot_be_rehearsed_is_named_and_ends_the_rehearsal(folder, script, message):
     buffers = "".join(f"class {x}Buffer:\n def __init__(self): ...\n" for x in ("", "Elastic"))
     write(folder, {"train.py": script, "deep_ep.py": buffers, "dist_moe.py": "create_context = id"})
-    write(folder, dict.fromkeys(("megatron/core.py", "megatron/bridge.py", "torchtitan.py"), ""))
+    write(folder, dict.fromkeys(("megatron/bridge.py", "torchtitan.py"), ""))
+    write(folder, {"megatron/core/transformer/moe/megakernel.py": "build_megakernel_backend = id"})
     ranks = "1/8" if "process group" in message else "1,2/8"
 
     result = check(folder, "--timeout", "200", "--rehearse", ranks, "train.py")

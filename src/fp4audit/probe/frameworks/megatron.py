@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -14,6 +15,7 @@ from ..patching import After, Call, substitute
 from ..protection.remote_files import is_remote
 from ..protection.skipping import Saver
 from ..record import Record
+from ..rehearsal.transports import Replacement, replace
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -25,6 +27,19 @@ _RESILIENCY = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 _SETTINGS = dict.fromkeys(("--fp8-recipe", "--fp4-recipe"), "Megatron") | dict.fromkeys(
     ("mixed_precision.fp8_recipe", "mixed_precision.fp4_recipe", "model.fp8", "model.fp4"), "Bridge"
 )
+_ALL_TO_ALL = {
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_flex_dispatcher_backend": None,
+    "moe_enable_deepep": False,
+    "moe_ncclep_zero_copy": False,
+    "moe_expert_rank_capacity_factor": None,
+    "moe_paged_stash": False,
+    # All-to-all would pad each sender's share. Without these, the experts pad what they receive.
+    "moe_router_padding_for_quantization": False,
+    "moe_router_padding_for_fp8": False,
+}
+_GRAPH_SCOPES = ("cuda_graph_modules", "cuda_graph_scope", "cuda_graph_scope_deprecated")
+_EARLY_GRAPHS = ("enable_cuda_graph", "external_cuda_graph")
 
 
 def _attach_config(probe: Probe, module: Any) -> None:
@@ -218,12 +233,63 @@ def _empty_request(call: Call) -> Any:
     return (own or import_module(_RESILIENCY).AsyncRequest)(tuple, (), [])
 
 
-def _skip_loading(record: Record) -> None:
+def skip_loading(record: Record, target: str, what: str) -> None:
     def start_afresh(*_: Any, **__: Any) -> tuple[int, int]:
-        record.note("Megatron's --load was skipped: it checks a checkpoint among all ranks.")
+        record.note(f"{what} was skipped: it checks a checkpoint among all ranks.")
         return 0, 0  # the iteration, and the operations so far
 
-    substitute("megatron.training.checkpointing:load_checkpoint", start_afresh)
+    substitute(target, start_afresh)
+
+
+def replacements(model: Any) -> Iterator[Replacement]:
+    """For Megatron-LM's arguments or a model's config, which name their settings alike."""
+    yield Replacement("userbuffers", "overlapped GEMMs and their casts", {"tp_comm_overlap": False})
+    pools = dict.fromkeys(("nccl_ub", "gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"), False)
+    pools["fsdp_manual_registration"] = False
+    yield Replacement("NCCL's registered buffers", "NCCL's memory", pools)
+
+    def has(*names: str) -> bool:
+        return any(getattr(model, name, None) for name in names)
+
+    is_flex = getattr(model, "moe_token_dispatcher_type", None) == "flex"
+    # These are refused: without them, the experts would run other GEMMs.
+    is_bound = has("moe_megakernel_backend", "moe_virtual_expert_load_balance")
+    if not (is_flex and has("num_experts", "num_moe_experts")) or is_bound:
+        return
+    backend = str(getattr(model, "moe_flex_dispatcher_backend", "deepep"))
+    yield Replacement(
+        {"hybridep": "HybridEP", "ncclep": "NCCL EP"}.get(backend, "DeepEP"),
+        "the bytes of expert traffic, and the experts' padding and memory",
+        _ALL_TO_ALL,
+    )
+    wire = dict.fromkeys(("moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype"), "bf16")
+    yield Replacement("quantized dispatch", "the error of quantizing tokens to send them", wire)
+    # All-to-all waits for the host to learn its sizes, unless they are padded to a capacity.
+    if _graphs_experts(model) and not has("moe_pad_expert_input_to_capacity"):
+        graphs: dict[str, Any] = {"cuda_graph_impl": "none"}
+        graphs |= {name: [] for name in _GRAPH_SCOPES} | dict.fromkeys(_EARLY_GRAPHS, False)
+        yield Replacement("CUDA graphs", "what the graphs capture", graphs)
+
+
+def _graphs_experts(model: Any) -> bool:
+    """Scopes are strings or enums, alone or in lists. With none, a graph has the whole layer."""
+    scopes = str([getattr(model, name, None) for name in _GRAPH_SCOPES])
+    parts = set(re.findall(r"\b[a-z]\w*", scopes)) - {"full"}
+    is_on = getattr(model, "cuda_graph_impl", None) not in (None, "none")
+    is_on |= any(getattr(model, name, False) for name in _EARLY_GRAPHS)
+    waiting = {"moe"}
+    if getattr(model, "moe_expert_capacity_factor", None) is not None:
+        waiting.add("moe_preprocess")
+    return "full_iteration" in parts or (is_on and (not parts or bool(parts & waiting)))
+
+
+def _do_without_peers(record: Record) -> None:
+    def validating(validate: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        replace(record, [args], replacements(args))
+        return validate(args, *rest, **kwargs)
+
+    substitute("megatron.training.arguments:validate_args", validating)
+    skip_loading(record, "megatron.training.checkpointing:load_checkpoint", "Megatron's --load")
 
 
 ADAPTER = Adapter(
@@ -240,10 +306,12 @@ ADAPTER = Adapter(
         Hook(["megatron.training.initialize"], _attach_launcher),
     ),
     savers=_savers(),
-    do_without_peers=_skip_loading,
+    do_without_peers=_do_without_peers,
+    # For what is not replaced: a loop of the job's own, YAML, or a job that is on the fake backend.
     ways_out={
-        "userbuffers": "drop Megatron's --tp-comm-overlap",
-        "experts": "give Megatron --moe-token-dispatcher-type alltoall",
-        "registered buffers": "drop Megatron's --use-nccl-ub",
+        "userbuffers": "turn off Megatron's tp_comm_overlap",
+        "experts": "set Megatron's moe_token_dispatcher_type to alltoall, without virtual experts",
+        "megakernel": "unset Megatron's moe_megakernel_backend and its options",
+        "registered buffers": "turn off Megatron's nccl_ub",
     },
 )

@@ -1,4 +1,4 @@
-"""Megatron-Bridge: its saves and its ending. Its precision is read from Megatron-Core's config."""
+"""Megatron-Bridge: its saves, transports and ending. Its precision is read in Megatron-Core."""
 
 import logging
 import sys
@@ -10,6 +10,9 @@ from ..ending import has_ended
 from ..patching import Call, substitute
 from ..protection.remote_files import is_remote
 from ..protection.skipping import Saver
+from ..record import Record
+from ..rehearsal.transports import replace
+from .megatron import replacements, skip_loading
 
 _TRAINING = "megatron.bridge.training"
 _CONVERTERS = {"save_megatron_model", "save_megatron_mimo_model"}
@@ -31,6 +34,18 @@ def _converts_locally(call: Call) -> bool:
     return bool(callers & _CONVERTERS) and not is_remote(call["state"].cfg.checkpoint.save)
 
 
+def _do_without_peers(record: Record) -> None:
+    # By now Bridge has written comm_overlap into the model, as far as it applies.
+    def validating(validate: Any, config: Any) -> Any:
+        replace(record, [config.model, config.ddp, config.dist], replacements(config.model))
+        return validate(config)
+
+    substitute(f"{_TRAINING}.config:ConfigContainer.validate", validating)
+    # Both resuming and PEFT's loading of its base come here.
+    load = f"{_TRAINING}.checkpointing:_load_checkpoint_from_path"
+    skip_loading(record, load, "Megatron-Bridge's checkpoint load")
+
+
 _CHECKPOINT = Saver(
     "Megatron-Bridge's checkpoint",
     # The second also leads to a job's own checkpoint manager.
@@ -42,10 +57,5 @@ ADAPTER = Adapter(
     ("megatron.bridge",),
     hooks=(Hook([f"{_TRAINING}.pretrain"], _attach_ending),),
     savers=[_CHECKPOINT],
-    ways_out={
-        "userbuffers": "set Bridge's comm_overlap.tp_comm_overlap=false",
-        "experts": "set Bridge's model.moe_token_dispatcher_type=alltoall and "
-        "model.moe_flex_dispatcher_backend=null",
-        "registered buffers": "set Bridge's ddp.nccl_ub=false",
-    },
+    do_without_peers=_do_without_peers,
 )

@@ -16,6 +16,7 @@ from ..record import Record
 from . import launch
 
 _SYMMETRIC = ("symmetric memory", "symmetric memory")
+_MEGAKERNEL = ("a megakernel for experts", "megakernel")
 # The call that sets up a transport outside torch.distributed's groups, its name, and its topic
 # among an adapter's `ways_out`.
 _TRANSPORTS = {
@@ -26,6 +27,7 @@ _TRANSPORTS = {
     # Megatron calls it first, and it reads NCCL's communicator.
     "deep_ep:ElasticBuffer.get_buffer_size_hint": ("DeepEP", "experts"),
     "deep_ep:HybridEPBuffer.__init__": ("HybridEP", "experts"),
+    "megatron.core.transformer.moe.megakernel:build_megakernel_backend": _MEGAKERNEL,
     "dist_moe:create_context": ("Dist-MoE", "dist-moe"),
     "torch.distributed._symmetric_memory:rendezvous": _SYMMETRIC,
     "torch.distributed._symmetric_memory:get_symm_mem_workspace": _SYMMETRIC,
