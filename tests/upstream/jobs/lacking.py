@@ -59,13 +59,21 @@ def complete(module, *names):
     vars(module).update({name: _anything(name) for name in names if not hasattr(module, name)})
 
 
-def for_bridge():
+def for_bridge(*real_families):
     import megatron.core  # it does without Transformer Engine, if it finds none
     import megatron.training
 
     # Bridge imports every family of models that it has, and their libraries.
     models = Path(megatron.core.__file__).parents[1] / "bridge" / "models"
-    needed = {"common", "conversion", "decorators", "gpt", "hf_pretrained", "hybrid"}
+    needed = {
+        "common",
+        "conversion",
+        "decorators",
+        "gpt",
+        "hf_pretrained",
+        "hybrid",
+        *real_families,
+    }
     families = {path.parent.name for path in models.glob("*/__init__.py")} - needed
     hollow(*(f"megatron.bridge.models.{name}" for name in families), "megatron.bridge.diffusion")
     hollow("transformer_engine", "transformer_engine.pytorch", "modelopt", "datasets", "PIL")
@@ -83,3 +91,24 @@ def for_torchtitan():
     complete(nvfp4_linear, "_weight_quantize_2d")
     hollow("torchao.prototype.moe_training.nvfp4_training.nvfp4_grouped_mm")
     complete(kernels, "triton_to_mxfp8_32x32_swizzle_dim0_qdata_dim01_scale")
+
+
+def for_validation():
+    """What the frameworks' validation asks of the card and of Transformer Engine."""
+    import torch
+    from megatron.core import utils
+    from megatron.core.models.common.embeddings import rope_utils
+    from megatron.core.transformer.moe import moe_utils
+
+    card = types.SimpleNamespace(name="NVIDIA B200", major=10, minor=0)
+    torch.cuda.get_device_properties = lambda *_: card
+    torch.cuda.get_device_capability = lambda *_: (10, 0)
+    torch.cuda.current_device = lambda: 0
+    utils._te_version = utils.PkgVersion("2.21.0")
+    for module in (rope_utils, moe_utils):
+        absent = [name for name, found in vars(module).items() if found is None]
+        vars(module).update({name: _anything(name) for name in absent if name.startswith("fused_")})
+    hollow("transformer_engine.pytorch.optimizers")
+    sys.modules["transformer_engine.pytorch.optimizers"].FusedAdam = (
+        lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+    )
