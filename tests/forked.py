@@ -5,27 +5,30 @@ Starting Python takes longer than most commands on a recording do.
 
 import multiprocessing
 import os
-import re
 import sys
 import tempfile
+from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 # None of these is to start a thread or a job.
 COMMANDS = ("report", "compare", "init", "bench", "classify", "rules")
 _context = multiprocessing.get_context("forkserver")
-_PARTS = ("bench", "checks", "cli", "compare", "loading", "policy", "readers", "render")
-_SOURCE = Path(__file__).parents[1] / "src"
-_files = (path for part in _PARTS for path in (_SOURCE / "fp4audit" / part).rglob("[!_]*.py"))
-_modules = (
-    ".".join(path.relative_to(_SOURCE).with_suffix("").parts)
-    for path in _files
-    if not re.search("^import torch", path.read_text(), re.MULTILINE)
-)
-_context.set_forkserver_preload(["__main__", __name__, "sqlite_utils", *_modules])
+
+
+@cache
+def _start_server():
+    _context.set_forkserver_preload(["preloaded"])
+    # The server does not get this process's sys.path, and skips in silence what it cannot import.
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        forkserver.ensure_running()
 
 
 def run(arguments, cwd, stdin, timeout):
     """The exit code, standard output and standard error."""
+    _start_server()
     with tempfile.TemporaryDirectory() as folder:
         streams = [Path(folder, name) for name in ("in", "out", "err")]
         for path, text in zip(streams, (stdin or "", "", ""), strict=True):
