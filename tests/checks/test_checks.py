@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
-from support import fp4audit, recording, report_on
+from support import ROOT, fp4audit, recording, report_on
 
 from fp4audit.attribution.unrecognised import unrecognised_kernels
 from fp4audit.audit import store
@@ -240,6 +240,39 @@ def test_no_layer_in_a_block_is_the_head_though_as_wide_as_the_vocabulary(order,
     fallbacks = {gemm.module for gemm in intent.departures.fallbacks}
     assert fallbacks == set(order.split()) - {head}
     assert {gemm.module for gemm in audit.gemms if intent.is_head(gemm)} == {head} - {None}
+
+
+@pytest.mark.parametrize(
+    ("tail", "fallbacks"),
+    [
+        ("a.b:256:256 a.c:256:4096", ""),
+        ("transform:256:128 projector:128:4096", ""),
+        ("final.up:256:1024 final.down:1024:256 out:256:4096", "final.up final.down"),
+        ("aside:256:512 out:256:4096", "aside"),
+        ("layers.1.proj:256:256 out:256:4096", "layers.1.proj"),
+        ("proj:256:256 pool:256:512", "proj pool"),
+    ],
+)
+def test_only_a_layer_that_leads_from_the_blocks_into_the_head_is_part_of_it(tail, fallbacks):
+    audit = Audit(Run("probe"))
+    for described in f"layers.0.down:1024:256 layers.1.down:1024:256 {tail}".split():
+        module, k, n = (int(each) if each.isdigit() else each for each in described.split(":"))
+        audit.layers.append(Layer(0, module, "linear", None, k, n, maps_to_vocabulary=n == 4096))
+        executed = "bf16" if described in tail else "fp8"
+        audit.gemms.append(Gemm(0, module, "fprop", executed, 1, 2048, k, n))
+
+    departures = Intent(audit, Settings(expect="fp8")).departures
+
+    assert [gemm.module for gemm in departures.fallbacks] == fallbacks.split()
+
+
+def test_a_real_head_of_two_layers_passes_with_a_note():
+    audit = ROOT / "tests" / "data" / "frameworks" / "codonfm.fp4audit.xz"
+
+    result = fp4audit("report", "--format", "json", audit)
+
+    notes = result.findings("high-precision-by-design")
+    assert (result.code, any("lm_head.dense" in note["modules"] for note in notes)) == (0, True)
 
 
 def test_a_recorded_mlp_as_wide_as_the_vocabulary_is_no_head():

@@ -11,10 +11,10 @@ What a framework does on purpose counts too, such as Megatron's `first_last_laye
 `rowwise_with_gw_hp` and the BF16 tail of torchtitan's NVFP4 recipes.
 
 A head is the last linear layer if it maps to the vocabulary or to the classes of a cross entropy,
-or a layer named like one. No layer inside a block is one. A router narrows to the number of experts
-beside it, or narrows and is named like one. Names and sizes are in `rules/layers.toml`. Nothing
-else is exempt: a name filter, `enabled=False` and a layer outside the autocast are how real faults
-come about.
+or a layer named like one. No layer inside a block is one. A single layer between the last block and
+the head is part of it, as in BERT. A router narrows to the number of experts beside it, or narrows
+and is named like one. Names and sizes are in `rules/layers.toml`. Nothing else is exempt: a name
+filter, `enabled=False` and a layer outside the autocast are how real faults come about.
 """
 
 from collections import defaultdict

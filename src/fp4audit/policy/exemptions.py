@@ -62,6 +62,16 @@ def last_layer(backwards: Iterable[Layer], every: list[Layer]) -> Layer | None:
     return None
 
 
+def first_of_head(last: Layer, ran: list[Layer]) -> Layer | None:
+    """The one layer that leads from the last block into the head, as in every model like BERT."""
+    if len(ran) < 3 or ran[-1] is not last or exemption(last, is_last=True) != HEAD:
+        return None
+    block, layer = ran[-3:-1]
+    is_between = _is_in_block(block.module, ran) and not _is_in_block(layer.module, ran)
+    has_width = layer.in_features in (block.out_features, layer.out_features)
+    return layer if is_between and has_width and layer.out_features == last.in_features else None
+
+
 def _is_in_block(module: str, every: list[Layer]) -> bool:
     """A model that is one numbered sequence may end in a head, which no other member is like."""
     if not _IN_BLOCK.search(module):

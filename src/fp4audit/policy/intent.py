@@ -16,6 +16,7 @@ from fp4audit.policy.exemptions import (
     HEAD,
     ROUTER,
     exemption,
+    first_of_head,
     has_few_rows,
     last_layer,
 )
@@ -53,7 +54,7 @@ class Intent:
         self._gemms = audit.gemms
         self._layers = {(layer.rank, layer.module): layer for layer in audit.layers}
         self.by_rank: Mapping[int, list[Gemm]] = by_rank(audit.gemms)
-        self._last = _last_layers(audit, self.by_rank)
+        self._last, self._first_of_head = _ends_of_ranks(audit, self.by_rank)
         self._is_stated = settings.expect is not None
         is_declared = any(layer.declared for layer in audit.layers)
         self._is_refined = bool(self._map or self._guards_heads or is_declared)
@@ -68,9 +69,11 @@ class Intent:
         if gemm.forward_only and layer.kind == "linear":
             return Wanted(gemm.executed) if is_low(gemm.executed) else Wanted(exempt=FORWARD_ONLY)
         is_last = layer is self._last.get(layer.rank)
-        key = (gemm.pass_, gemm.executed, is_last, _ALL_BUT_THE_RANK(layer))
+        opens_head = layer is self._first_of_head.get(layer.rank)
+        key = (gemm.pass_, gemm.executed, is_last, opens_head, _ALL_BUT_THE_RANK(layer))
         if (wanted := self._decided.get(key)) is None:
-            wanted = self._decided[key] = self._decide(layer, is_last, gemm.pass_, gemm.executed)
+            reason = HEAD if opens_head else exemption(layer, is_last)
+            wanted = self._decided[key] = self._decide(layer, reason, gemm.pass_, gemm.executed)
         return self._relaxed(gemm) or wanted if wanted is self.default else wanted
 
     def _relaxed(self, gemm: Gemm) -> Wanted | None:
@@ -109,8 +112,7 @@ class Intent:
             [gemm for gemm in odd if self.of(gemm).exempt],
         )
 
-    def _decide(self, layer: Layer, is_last: bool, pass_: str, executed: str) -> Wanted:
-        reason = exemption(layer, is_last)
+    def _decide(self, layer: Layer, reason: str | None, pass_: str, executed: str) -> Wanted:
         if layer.declared_passes and pass_ not in layer.declared_passes.split():
             layer = replace(layer, declared=None, declared_by=None)
         if firm := self._firm_request(layer, pass_, reason):
@@ -150,15 +152,18 @@ class Intent:
         return None
 
 
-def _last_layers(audit: Audit, gemms: Mapping[int, list[Gemm]]) -> dict[int, Layer]:
-    """Each rank's last linear layer. What only a backward pass ran comes later, and is none."""
-    last = {}
+def _ends_of_ranks(
+    audit: Audit, gemms: Mapping[int, list[Gemm]]
+) -> tuple[dict[int, Layer], dict[int, Layer | None]]:
+    """Each rank's `last_layer` and `first_of_head`. What only a backward pass ran is neither."""
+    last, first = {}, {}
     for rank, rows in groupby(sorted(audit.layers, key=_RANK), _RANK):
         own = [layer for layer in rows if layer.kind == "linear"]
         forward = {gemm.module for gemm in gemms.get(rank, []) if gemm.pass_ == "fprop"}
-        if layer := last_layer((each for each in reversed(own) if each.module in forward), own):
-            last[rank] = layer
-    return last
+        ran = [layer for layer in own if layer.module in forward]
+        if layer := last_layer(reversed(ran), own):
+            last[rank], first[rank] = layer, first_of_head(layer, ran)
+    return last, first
 
 
 def _runs_below(executed: str, requested: str | None) -> bool:
