@@ -74,6 +74,7 @@ class Meeting:
     def __init__(self, folder: Path, name: str, task: Task, timeout_s: float) -> None:
         self.task, self.silence_s = task, min(_LONGEST_SILENCE_S, timeout_s)
         self.has_arrived = self.is_judge = self.has_verdict = False
+        self._heard: list[str] = []  # by the judge
         self._failure_seen_at, self._waiting_since = math.inf, 0.0
         # All tasks poll the shared file system, so the more there are, the more slowly each does.
         self._poll_s = min(0.05 + task.count / 1000, 1.0)
@@ -126,18 +127,20 @@ class Meeting:
             if self._is_lost(path.name):
                 return None
             time.sleep(self._poll_s / 4)
+        self._heard.append(path.name)
         return msgspec.json.decode(path.read_bytes(), type=Arrival)
 
     def give_verdict(self, exit_code: int) -> None:
         """Tell the others, and wait until they know: the first to exit may get them all killed."""
-        self._tell(f"{_EXIT}{exit_code}")
+        with suppress(OSError), written_whole(self._home / _NEWS / f"{_EXIT}{exit_code}") as draft:
+            draft.write_text(" ".join(self._heard))
         self._note_leaving()
         wait_until(lambda: self._names(_LEFT) >= self._names(_ARRIVED), _LEAVING_S, self._poll_s)
         self.leave()
         self._tell(_CLOSED)
 
     def verdict(self) -> int | None:
-        """Wait for the judge's exit code. None if this task is to judge, or the judge has died."""
+        """Wait for the judge's exit code. None if this task is to judge, or was not judged."""
         while not (codes := [name for name in self._names(_NEWS) if name.startswith(_EXIT)]):
             if pulse := _touched(self._home / _NEWS / _JUDGE):
                 if self._is_silent(pulse):
@@ -146,8 +149,11 @@ class Meeting:
                 self.is_judge = True
                 return None
             time.sleep(self._poll_s)
-        self.has_verdict = True
-        return int(codes[0].removeprefix(_EXIT))
+        exit_code = int(codes[0].removeprefix(_EXIT))
+        # A pass speaks only for the tasks that were heard.
+        heard = [self._name] if exit_code else (self._home / _NEWS / codes[0]).read_text().split()
+        self.has_verdict = self._name in heard
+        return exit_code if self.has_verdict else None
 
     def wait_for_close(self) -> None:
         """Say that this task knows the verdict, and stay until all do."""

@@ -73,7 +73,7 @@ def conclude(
         sys.exit(exit_code)
     if meeting.is_judge:
         judging.conclude(_whole_job(meeting, judging, settings, audit), settings)
-    say("the task that was judging the job has died; give the audits to `fp4audit report`")
+    say("no verdict covers this task: its judge died, or went on without it. Use `fp4audit report`")
     sys.exit(INTERRUPTED)
 
 

@@ -165,6 +165,16 @@ def test_a_task_without_a_rank_need_not_run_a_check(tmp_path, slurm):
     assert (result.code, ranks(result)) == (0, [0, 1])
 
 
+def test_a_task_that_comes_after_a_pass_does_not_share_in_it(tmp_path, slurm):
+    line = shlex.join(check_line("--save", "audits/"))
+    turn = "while [ $SLURM_PROCID = 2 ] && [ ! -e code-0 ]; do sleep 0.1; done"
+    environment = recorded(slurm, "clean_current") | {"RANKS": "2"}
+
+    srun(tmp_path, environment, "-n3", "sh", "-c", f"{turn}; {line}; echo $? >code-$SLURM_PROCID")
+
+    assert [int((tmp_path / f"code-{task}").read_text()) for task in range(3)] == [0, 0, 3]
+
+
 def test_a_file_that_all_tasks_name_holds_the_whole_job(tmp_path, slurm):
     result = srun(tmp_path, recorded(slurm, "clean_current"), *check_line("--save", "job.fp4audit"))
 
