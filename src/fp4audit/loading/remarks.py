@@ -31,24 +31,24 @@ class Remarks:
     def put_into(self, job: Audit) -> None:
         attempts = {k: change for _, note in self._notes for k, change in note.attempts.items()}
         notes = [(name, note) for name, note in self._notes if not note.attempts]
-        ends = [each for each in self._gaps if each[1].topic in (EARLY_END, LOST_PEER)]
-        others = [each for each in self._gaps if each[1].topic not in (EARLY_END, LOST_PEER)]
-        job.gaps = [*self._first_end(ends), *_folded(others)]
+        job.gaps = _folded(self._with_one_cause())
         job.notes = [*_folded(notes), *attempted(attempts)]
         remarks: list[Gap | Note] = [*job.gaps, *job.notes]
         if self._parts > 1 and any(each.topic == UNKNOWN_KERNELS for each in remarks):
             weigh_again(job)
 
-    def _first_end(self, ends: list[tuple[str, Gap]]) -> list[Gap]:
-        """Why the job ended early: the first failure that did not only follow from another."""
+    def _with_one_cause(self) -> list[tuple[str, Gap]]:
+        """The gaps, with only the first early end that did not just follow from another."""
+        ends = [each for each in self._gaps if each[1].topic in (EARLY_END, LOST_PEER)]
         if self._parts == 1 or not ends:
-            return [gap for _, gap in ends]
+            return self._gaps
         name, first = min(ends, key=lambda e: (e[1].topic == LOST_PEER, e[1].time or math.inf))
-        own = [gap for each, gap in ends if each == name]
         log = Path(name.removesuffix(SUFFIX) + LOG_SUFFIX)
         where = f"The first to fail wrote {log.name}." if log.is_file() else None
-        fix = " ".join(filter(None, (first.fix, where))) or None
-        return [replace(gap, fix=fix) if gap is first else gap for gap in own]
+        cause = replace(first, fix=" ".join(filter(None, (first.fix, where))) or None)
+        own = [(name, cause if gap is first else gap) for each, gap in self._gaps if each == name]
+        others = (each for each in self._gaps if each[0] != name)
+        return own + [each for each in others if each[1].topic not in (EARLY_END, LOST_PEER)]
 
 
 def _folded(remarks: list[tuple[str, _Remark]]) -> list[_Remark]:

@@ -31,6 +31,7 @@ for step in range(100):
     for weight in model.parameters():
         dist.all_reduce(weight.grad)
     optimizer.step()
+    optimizer.zero_grad()
 """
 
 
@@ -69,7 +70,7 @@ def names_in(folder):
 
 @needs_torch
 def test_one_report_is_printed_and_written_though_one_task_is_slower(tmp_path, slurm):
-    slow = "for _ in range(300 * rank): model(torch.randn(16, 32)).sum().backward()"
+    slow = "for _ in range(300 * rank): model(torch.zeros(16, 32)).mean().mul(0).backward()"
 
     result = train(tmp_path, slurm, "-o", "report.json", each_step=slow)
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core import Probe
 from ..instruments.gemms import Call
@@ -53,6 +54,7 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
     if layer is None:
         layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
     layer.call_style, layer.address = operands.call_style, b.data_ptr()
+    layer.storage = StorageWeakRef(b.untyped_storage()) if where.compiled else None
     layer.has_live_input = a.requires_grad
     return gemms.forward(call, layer, where, [b])
 
@@ -92,7 +94,9 @@ def _in_compiled_code(
         layer, pass_ = candidate[0].layer, candidate[1]
         is_repeat = pass_ == "recompute"
         was_high = bool(layer.call_style) and layer.call_style[0].startswith(_HIGH)
-        is_elsewhere = is_high and layer.address != address
+        # A cast that was freed leaves its address to whatever comes next.
+        is_freed = layer.storage is not None and layer.storage.expired()
+        is_elsewhere = is_high and (is_freed or layer.address != address)
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
         is_unlike, is_left_out = is_repeat != operands.is_telling, is_high and layer.is_left_out
         return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass

@@ -1,6 +1,5 @@
 """Megatron-Bridge: its saves, transports and ending. Its precision is read in Megatron-Core."""
 
-import logging
 import sys
 from traceback import walk_stack
 from typing import Any
@@ -20,6 +19,8 @@ _CONVERTERS = {"save_megatron_model", "save_megatron_mimo_model"}
 
 def _attach_ending(_probe: Any, module: Any) -> None:
     """Bridge takes any SystemExit for a failure: it logs that, and aborts its peers' groups."""
+    import logging  # not before the job does
+
     logging.getLogger(module.__name__).addFilter(lambda _record: not has_ended())
     substitute(f"{module.__name__}:_maybe_destroy_process_group", _unless_ended)
 

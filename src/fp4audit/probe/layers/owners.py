@@ -28,6 +28,7 @@ class Layer:
     # Of its latest plain PyTorch Fprop, to tell a repetition from a Dgrad of the same shape.
     call_style: tuple[Any, ...] = ()
     address: int = 0
+    storage: Any = None  # a weak reference to what lies at that address, in compiled code
     has_live_input: bool = False  # that Fprop's input needed a gradient
     compiled: bool = False
     is_left_out: bool = False  # its compiled region keeps nothing of its weight for a Dgrad
