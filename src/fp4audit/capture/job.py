@@ -40,7 +40,7 @@ from fp4audit.probe.events import ALONE_MARKER, DIVERTED, PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
 _POLL_S = 0.05
-_SIGNAL_GRACE_S = 5
+_SIGNAL_GRACE_S, _SIGNALLING_S = 5, 1
 # How long the profiler may neither compute nor write before it counts as hanging.
 _PROFILER_IDLE_S = 120
 # NVTE_DEBUG_LEVEL=2 would synchronize under FP8 attention. No release reads NVTE_LOG_LEVEL.
@@ -102,7 +102,10 @@ def run_job(
                 return UNGUARDED
             if progress.is_over:
                 return "finished"
-            if interrupted:  # before any exit, since a scheduler signals the job too
+            # A scheduler signals every process, and may reach the job before us.
+            if has_exited and _number_in(folder / _EXIT_CODE) in (None, 128 + signal.SIGTERM):
+                wait_until(lambda: bool(interrupted), _SIGNALLING_S)
+            if interrupted:
                 return "interrupted"
             if has_exited:
                 is_left = any(map(pid_is_alive, progress.multiplying))

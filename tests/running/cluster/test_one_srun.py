@@ -237,5 +237,5 @@ def test_nothing_lasts_when_slurm_ends_the_step(tmp_path, slurm, ending):
         report = launch.communicate(timeout=100)[0]
 
     assert launch.returncode != 0
-    assert "Interrupted" in report
+    assert "Interrupted" in Result(launch.returncode, report, "").gaps
     assert (old.read_text(), list(old.parent.iterdir())) == ("weeks of training", [old])
