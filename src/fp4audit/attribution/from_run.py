@@ -14,6 +14,7 @@ from fp4audit.attribution.gemm_rows import gemm_rows
 from fp4audit.attribution.previews import previews
 from fp4audit.attribution.rehearsal import add_rehearsal
 from fp4audit.attribution.samples import add_samples
+from fp4audit.attribution.sketches import sketches
 from fp4audit.attribution.step_timeline import TimelineBuilder
 from fp4audit.attribution.timeline import NS_PER_US, busy_us, kernel_totals
 from fp4audit.attribution.traffic import Traffic
@@ -147,6 +148,7 @@ def _add_rank(
     if plan.numerics:
         audit.numerics += numerics.numbers(record, layers, gemms)
         audit.updates += numerics.updates(record, layers)
+        audit.sketches += sketches(record, layers)
     if plan.preview:
         audit.previews += previews(record, layers)
     if len(found.kernels):

@@ -20,7 +20,7 @@ ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kerne
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
 # The topics of a job's early end: by a cause of its own, or because a peer had gone.
 EARLY_END, LOST_PEER = "early end", "lost peer"
-_V2, _V3, _V4 = {"since": 2}, {"since": 3}, {"since": 4}
+_V2, _V3, _V4, _V5 = ({"since": number} for number in (2, 3, 4, 5))
 
 
 @dataclass(slots=True)
@@ -323,6 +323,10 @@ class Numbers:
     right_scale: float | None = None
     lone_hadamard: bool = False  # the quantizer of just one operand applies the transform
     window: int | None = field(default=None, metadata=_V4)
+    # The share of a kept copy of the weight that a new cast, or in Dgrad a new transpose, lacks.
+    outdated: float | None = field(default=None, metadata=_V5)
+    # In compiled code: the distance of the real result from that of the same code, uncompiled.
+    compiled_error: float | None = field(default=None, metadata=_V5)
 
     @property
     def operands(self) -> tuple["Operand", "Operand"]:
@@ -355,6 +359,50 @@ class Update:
     learning_rate: float  # in the last step: of their group, the slowest copy, or else any
     copies_moved: float | None = None  # relative to their size
     window: int | None = field(default=None, metadata=_V4)
+
+
+@dataclass(slots=True)
+class Accumulation:
+    """A sample of a weight's gradient, beside the sum of what the step's passes gave it."""
+
+    rank: int
+    module: str
+    calls: int
+    is_reduced: bool  # it was read before a reduction over ranks, and not at the update
+    error: float | None = None  # relative, and but for the gain
+    gain: float | None = None  # the factor that fits best, as of loss scaling or clipping
+    last_error: float | None = None  # the same error against the last call alone
+    carried_error: float | None = None  # and against the sum plus what the step began with
+    rounding: float | None = None  # what adding the calls up in 16 bits loses, where that is done
+
+
+@dataclass(slots=True)
+class Weights:
+    """A sample of a quantized layer's weights, just before the last step's update."""
+
+    rank: int
+    module: str
+    norm: float
+    # Checksums, by which ranks are compared: of the values, of the bytes that hold them if they
+    # are stored quantized, and of their gradient unless that is all zero.
+    values: int
+    stored: int | None = None
+    gradient: int | None = None
+    astray: float | None = None  # the share that is no rounding of its master, if one was found
+    master_error: float | None = None  # the relative distance from that master
+    lacks_gradient: bool = False  # an optimizer holds them, and they have none
+
+
+@dataclass(slots=True)
+class Sketch:
+    """Seeded random projections of a layer's gradient and weights, before a step's update."""
+
+    rank: int
+    module: str
+    step: int
+    gradient: str
+    weights: str
+    data: str | None = None  # tells whether two runs gave this step the same data
 
 
 @dataclass(slots=True)
@@ -462,6 +510,9 @@ class Audit:
     timelines: list[Timeline] = field(default_factory=list, metadata=_V3)
     rehearsal: list[RehearsedRank] = field(default_factory=list, metadata=_V3)
     previews: list[Previewed] = field(default_factory=list, metadata=_V4)
+    accumulations: list[Accumulation] = field(default_factory=list, metadata=_V5)
+    weights: list[Weights] = field(default_factory=list, metadata=_V5)
+    sketches: list[Sketch] = field(default_factory=list, metadata=_V5)
 
     @property
     def previewed_recipe(self) -> str | None:

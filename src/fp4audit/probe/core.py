@@ -23,6 +23,7 @@ from .instruments.gradients import Gradients
 from .instruments.layers import Descriptions
 from .instruments.process import ProcessFacts
 from .instruments.references import time_references
+from .instruments.sketches import Sketches
 from .instruments.step_on import StepOn
 from .instruments.updates import Updates
 from .layers.callers import LIBRARIES, called_from, callers
@@ -87,7 +88,9 @@ class Probe:
     def _check(self) -> Iterator[Window]:
         plan, record = self.plan, self.record
         gradients = Gradients(record, self.layers)
-        updates = [Updates(record, self.layers, self.optimizers)] if plan.numerics else []
+        updates = [Updates(record, self.layers, self.optimizers), Sketches(record, self.layers)]
+        updates = updates if plan.numerics else []
+        numbers = [Numerics(record, self.gemms, self.tap), self.tap] if plan.numerics else []
         # The clock comes last, so that it starts once the others are in place.
         usual = [self.gemms, self.facts, self.descriptions, gradients, *updates, self.clock]
         traced = [self.casts, self.collectives, BackwardPaths(record, self.gemms), *usual]
@@ -99,7 +102,6 @@ class Probe:
         inspected = 2 if self.gemms.spans_steps else 1
         yield Window(UNTRACED, plan.untraced + 1 - inspected, [gradients, self.clock])
 
-        numbers = [Numerics(record, self.gemms, self.tap), self.tap] if plan.numerics else []
         yield Window(INSPECTED, inspected, [CublasLtLog(record), *numbers, *usual])
 
         self.schedule.on_early_end = lambda: None

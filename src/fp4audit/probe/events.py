@@ -298,6 +298,44 @@ class Update(Event):
 
 
 @dataclass
+class Accumulation(Event):
+    """A weight's gradient beside the sum of its passes. The audit's table explains the figures."""
+
+    is_measurement = True
+    layer: int
+    calls: int
+    figures: dict[str, float | None]
+    is_reduced: bool = False
+
+
+@dataclass
+class Weights(Event):
+    """Its fields are explained with the audit's table of weights."""
+
+    is_measurement = True
+    layer: int
+    norm: float
+    values: int
+    stored: int | None = None
+    gradient: int | None = None
+    astray: float | None = None
+    master_error: float | None = None
+    lacks_gradient: bool = False
+
+
+@dataclass
+class Sketch(Event):
+    """Its fields are explained with the audit's table of sketches."""
+
+    is_measurement = True
+    layer: int
+    step: int
+    gradient: str
+    weights: str
+    data: str | None = None
+
+
+@dataclass
 class Reference(Event):
     """A shape timed by itself: in BF16, or with its casts in the job's recipe."""
 
