@@ -9,8 +9,11 @@ layers, so only the two together tell.
 The rule fires above `max_ratio` times the recipe's error plus `slack`. Where delayed scaling's own
 scales hold from half to 16 times a tensor's amax, what they give counts as the recipe's too. It
 also fires where a cached quantized weight is over `max_staleness` times as far from the weight as a
-new cast would be, which shows before the result does. [Numerics](../numerics.md) has the method and
-what it cannot see.
+new cast would be, which shows before the result does.
+
+A compiled region is run again uncompiled, and its layers are judged there. The rule also fires
+where a real result is further from that run's than `max_compiled_ratio` times what rounding does
+to it, plus `slack`. [Numerics](../numerics.md) has the method and what it cannot see.
 """
 
 from collections import defaultdict
@@ -35,6 +38,8 @@ def check(case: Case) -> Results:
         where, words = diagnosis.where(rows), case.stack.words(cause.topic, "numerics")
         worst = max(rows, key=lambda row: (row.error or 0) - (row.recipe_error or 0))
         evidence = [numbers.describe(worst), numbers.describe_scale(worst) if cause.harm else None]
+        if cause.topic == "miscompiled":
+            evidence = [numbers.describe_compiled(max(rows, key=lambda r: r.compiled_error or 0))]
         if cause.topic == "stale-weights" and (staleness := max(r.staleness or 0 for r in rows)):
             evidence.append(f"a cached weight is {staleness:.1f} times as far off as a new cast")
         names = {"harm": cause.harm, "margin": diagnosis.margin, "gain": f"{worst.gain or 0:.3g}"}

@@ -35,6 +35,14 @@ class Diagnosis:
         }
 
     def is_wrong(self, row: Numbers) -> bool:
+        return self._is_off(row) or self._is_miscompiled(row)
+
+    def _is_miscompiled(self, row: Numbers) -> bool:
+        usual = max(row.compiled_noise or 0, row.recipe_error or 0)
+        excess = (row.compiled_error or 0) - self._limits["slack"]
+        return bool(excess > self._limits["max_compiled_ratio"] * usual)
+
+    def _is_off(self, row: Numbers) -> bool:
         if self._reads_stale_weight(row):
             return True
         excess = (row.error or 0) - self._limits["slack"] - (row.drift or 0)
@@ -44,6 +52,8 @@ class Diagnosis:
 
     def cause(self, row: Numbers) -> Cause:
         error, gain, operand = row.error or 0.0, row.gain or 0.0, _misfit(row)
+        if not self._is_off(row):
+            return Cause("miscompiled")
         if self._reads_stale_weight(row):
             return Cause("stale-weights")
         if row.lone_hadamard:
@@ -92,6 +102,14 @@ def describe(row: Numbers) -> str:
         return f"{row.module}, {row.pass_.title()}: not finite, though its operands are"
     figures = f"error {row.error:.3f} where the recipe gives {row.recipe_error or 0:.3f}"
     return f"{row.module}, {row.pass_.title()}: {figures}, gain {row.gain or 0:.2f}"
+
+
+def describe_compiled(row: Numbers) -> str:
+    usual = max(row.compiled_noise or 0, row.recipe_error or 0)
+    figures = (
+        f"{row.compiled_error:.3f} from the uncompiled result, where rounding gives {usual:.3f}"
+    )
+    return f"{row.module}, {row.pass_.title()}: {figures}"
 
 
 def describe_scale(row: Numbers) -> str | None:

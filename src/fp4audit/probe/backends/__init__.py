@@ -5,6 +5,7 @@ BACKENDS = (
     ("torch", "aten", "attach"),
     ("torch", "training_loop", "attach"),
     ("torch", "c10d", "attach"),
+    ("torch._dynamo.output_graph", "dynamo", "attach"),
     ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "c10d", "attach_fsdp"),
     ("transformer_engine.pytorch", "te_gemms", "attach"),
     ("transformer_engine.pytorch", "te_recipes", "attach"),

@@ -10,6 +10,7 @@ from ..core import Probe
 from ..instruments.gemms import Call
 from ..layers.callers import callers
 from ..operands.aten import TorchGemm
+from ..operands.programs import listeners
 from ..patching import After
 from .formats import combine, format_of_dtype, scaled_mm_format
 from .placing import Operands, place
@@ -34,9 +35,22 @@ def _observe(
 ) -> After | None:
     a, b = args[position], args[position + 1]
     is_real = type(a) in (torch.Tensor, torch.nn.Parameter) and not a.is_meta
-    if not is_real or probe.gemms.thread.in_range:
+    if not is_real:
         return None
     rest = args[position + 2 :]
+    leave = None if probe.gemms.thread.in_range else _open(probe, name, a, b, rest)
+    tell = listeners.on_gemm and listeners.on_gemm(TorchGemm(a, b, rest), "scaled" in name)
+    if leave is None or tell is None:
+        return leave or tell
+
+    def leave_and_tell(result: Any) -> None:
+        leave(result)
+        tell(result)
+
+    return leave_and_tell
+
+
+def _open(probe: Probe, name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> After | None:
     call = _describe(name, a, b, rest)
     if not probe.wants(call):
         return None

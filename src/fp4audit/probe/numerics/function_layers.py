@@ -4,11 +4,21 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from .. import events
 from ..instruments.gemms import Call, Placed
 from ..layers.owners import Layer
-from ..operands.functions import Edges, Gradients, is_linear
+from ..layers.weights import local
+from ..operands.functions import (
+    Edges,
+    Gradients,
+    Parametrized,
+    Weights,
+    is_one_product,
+    leads_to,
+)
 from ..operands.tap import Tap
 from ..patching import After
+from .compiled_layers import CompiledLayers, Keep
 from .of_functions import FunctionComparison
 from .results import Pass, Results
 from .samples import UnseenError
@@ -21,8 +31,12 @@ class FunctionLayers:
 
     def __init__(self, results: Results, tap: Tap) -> None:
         self._results, self._tap = results, tap
-        self._followed: dict[int, tuple[Layer, FunctionComparison]] = {}  # by the module's id
+        self._compiled = CompiledLayers(results, tap, self._follow)
+        self._parametrized = Parametrized(tap)
+        self._comparisons: dict[Layer, FunctionComparison] = {}
+        self._followed: dict[int, Layer] = {}  # by the module's id
         self._is_needed: dict[Pass, bool] = {}  # whether any call had a use for this gradient
+        self._is_cut: dict[Layer, bool] = {}  # whether all calls whose input needed one gave none
 
     def attach(self) -> list[Any]:
         """Take on the wanted passes of such layers, and give the modules for the tap to follow."""
@@ -30,46 +44,86 @@ class FunctionLayers:
         for (layer, pass_), call in self._results.wanted.items():
             if call.backend != "te":
                 calls[layer][pass_] = call
-        for layer, own in calls.items():
-            if layer.compiled or layer.suffix or not is_linear(layer.owner()):
-                reason = "compiled" if layer.compiled else "not-a-product"
-                self._results.give_up([(layer, pass_) for pass_ in own], reason)
-            else:
-                self._followed[id(layer.owner())] = layer, FunctionComparison(own)
-        return [layer.owner() for layer, _ in self._followed.values()]
+        self._comparisons = {layer: FunctionComparison(own) for layer, own in calls.items()}
+        self._compiled.attach([layer for layer in calls if layer.compiled])
+        for layer in (each for each in calls if not each.compiled):
+            module = None if layer.suffix else layer.owner()
+            if module is None or not is_one_product(module):
+                self._results.give_up([(layer, pass_) for pass_ in calls[layer]], "not-a-product")
+            # Even one that cannot be judged may be seen to cut the backward path.
+            if module is not None and (is_one_product(module) or not module._modules):
+                self._followed[id(module)] = layer
+                self._parametrized.follow(module)
+        return [layer.owner() for layer in self._followed.values()]
 
     def before_gemm(self, key: Pass, gemm: Placed, operands: Any) -> After | None:
-        if key[1] == "fprop" and (followed := self._followed.get(id(key[0].owner()))):
-            return partial(self._tap.quietly, followed[1].keep_product, operands)
+        if key[1] == "fprop" and self._followed.get(id(key[0].owner())) is key[0]:
+            return partial(self._tap.quietly, self._comparisons[key[0]].keep_product, operands)
         return None
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
-        (layer, comparison), results = self._followed[id(module)], self._results
-        if not (keys := [(layer, pass_) for pass_ in _PASSES if (layer, pass_) in results.wanted]):
+        weights = self._parametrized.take(module)
+        self._follow(self._followed[id(module)], weights, x, y, None, self._keep)
+
+    def flush(self) -> None:
+        unused = [key for key, is_needed in self._is_needed.items() if not is_needed]
+        self._results.give_up(unused, "discarded")
+        for layer in (layer for layer, is_cut in self._is_cut.items() if is_cut):
+            self._results.wanted.pop((layer, "dgrad"), None)
+            self._tap.record.write(events.Numbers(layer.id, "dgrad", unjudged="cut"))
+        self._is_cut.clear()
+        self._compiled.flush()
+
+    def detach(self) -> None:
+        self._compiled.detach()
+        self._parametrized.clear()
+        for each in (self._comparisons, self._followed, self._is_needed, self._is_cut):
+            each.clear()
+
+    def _keep(self, key: Pass, figures: Any, *_: Any) -> None:
+        self._results.add(key, *figures)
+
+    def _follow(
+        self, layer: Layer, weights: Weights, x: Any, y: Any, gemm: Any, keep: Keep
+    ) -> None:
+        """Judge one call, and in time its backward pass. `gemm` is its Fprop, if not yet kept."""
+        comparison, results = self._comparisons[layer], self._results
+        keys = [(layer, pass_) for pass_ in _PASSES if (layer, pass_) in results.wanted]
+        takes_gradient = getattr(x, "requires_grad", False) and x.dim() > 0
+        if is_cut := takes_gradient and not leads_to(y, x):
+            if local(x).shape[-1] in (layer.in_features, layer.out_features):
+                self._is_cut.setdefault(layer, True)
+            x = x.detach()
+        if not keys:
             return
         try:
-            edges, samples = Edges(module, x, y), comparison.samples(x, module.weight)
+            if gemm:
+                comparison.keep_product(*gemm)
+            edges, parts = Edges(weights, x, y), comparison.parts(x, weights.weight)
         except UnseenError as reason:
             results.give_up(keys, str(reason))
             return
 
         def backward(gradients: Gradients) -> None:
-            for pass_, other in zip(("wgrad", "dgrad"), samples, strict=False):
-                if needs[pass_]:
-                    measure = partial(comparison.backward, pass_, other, gradients)
-                    results.judge((layer, pass_), measure)
-            samples.clear()
+            if gradients.output is None:  # a later layer has cut the path
+                return
+            if needs["dgrad"] and gradients.input is not None:
+                self._is_cut[layer] = False
+            elif needs["dgrad"]:
+                self._is_cut.setdefault(layer, True)
+            for pass_, result in (("wgrad", gradients.weight), ("dgrad", gradients.input)):
+                if needs[pass_] and parts and (result is not None or pass_ == "wgrad"):
+                    judge(
+                        pass_, partial(comparison.backward, pass_, parts, gradients), result, node
+                    )
+            parts.clear()
 
-        (inputs, weight), needs = samples, edges.needs
+        def judge(pass_: str, measure: Any, result: Any, node: int | None = None) -> None:
+            results.attempt((layer, pass_), lambda: keep((layer, pass_), measure(), result, node))
+
+        needs, node = edges.needs, edges.number
         for pass_, is_needed in needs.items():
-            self._is_needed[layer, pass_] = is_needed or self._is_needed.get((layer, pass_), False)
-        results.judge((layer, "fprop"), partial(comparison.fprop, inputs, weight, edges, y))
+            was_needed = self._is_needed.get((layer, pass_), False)
+            self._is_needed[layer, pass_] = is_needed or was_needed or (is_cut and pass_ == "dgrad")
+        judge("fprop", partial(comparison.fprop, parts, edges, y), y)
         edges.on_backward(self._tap, backward)
-
-    def flush(self) -> None:
-        unused = [key for key, is_needed in self._is_needed.items() if not is_needed]
-        self._results.give_up(unused, "discarded")
-
-    def detach(self) -> None:
-        self._followed.clear()
-        self._is_needed.clear()

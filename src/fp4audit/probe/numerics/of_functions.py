@@ -1,6 +1,6 @@
 """Compares a layer that is one autograd.Function with the exact products, at its edges."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,37 @@ from .samples import Sample, UnseenError, as_matrix, cut, sample_of, spread
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)  # the seeds of their samples
 _BLOCK = 128
+_BUSIEST = 4  # experts that stand for a layer
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Part(NamedTuple):
+    """An ordinary GEMM: a whole layer, or one expert and its tokens."""
+
+    expert: int | None = None
+    tokens: slice = slice(None)
+    is_flipped: bool = False  # the weight is stored as (in, out)
+
+    def of_tokens(self, tensor: Any) -> Any:
+        return as_matrix(unwrapped(tensor))[self.tokens]
+
+    def of_weight(self, tensor: Any) -> Any:
+        matrix = unwrapped(tensor) if self.expert is None else unwrapped(tensor)[self.expert]
+        return matrix.T if self.is_flipped else matrix
+
+
+class _Kernel(NamedTuple):
+    """What a part's Fprop kernel wrote, and the input as it was given that."""
+
+    part: Part
+    product: Any = None
+    cast_input: Any = None
+
+
+class Sampled(NamedTuple):
+    kernel: _Kernel
+    inputs: Sample
+    weight: Sample
 
 
 class FunctionComparison:
@@ -21,46 +51,88 @@ class FunctionComparison:
 
     def __init__(self, calls: dict[str, Call]) -> None:
         self._calls = calls
-        self._product: Any = None  # as the Fprop kernel wrote it
-        self._cast_input: Any = None  # and as it was given
+        self._kernels: list[_Kernel] = []  # of the latest Fprop
+        self._tokens = 0
+        self._signs: Any = None  # of a corner of the busiest expert's cast weight
 
     def keep_product(self, operands: Any, result: Any) -> None:
+        self._kernels, self._signs, parts = [], None, [Part()]
         if not isinstance(result, torch.Tensor):
             return
-        matrix = as_matrix(result)
-        rows = spread(matrix.shape[0], _INPUT, 1, result.device)
-        columns = spread(matrix.shape[1], _WEIGHT, self._run(), result.device)
-        self._product = matrix[rows[:, None], columns].float()
-        if isinstance(operands, TorchGemm) and (cast := operands.a).dtype in _FP8:
-            self._cast_input = as_matrix(cast).view(torch.uint8)[rows].view(cast.dtype).float()
+        is_fp8 = isinstance(operands, TorchGemm) and operands.a.dtype in _FP8
+        if isinstance(operands, TorchGemm) and operands.b.dim() == 3:
+            groups = [Part(*each) for each in enumerate(operands.groups())]
+            groups.sort(key=lambda each: each.tokens.start - each.tokens.stop)
+            parts = [x for x in groups[:_BUSIEST] if x.tokens.stop > x.tokens.start]
+            if is_fp8 and parts:
+                self._signs = operands.b[parts[0].expert, :_BLOCK, :_BLOCK].float().sign()
+        self._tokens = result.shape[:-1].numel()
+        for part in parts:
+            matrix, cast = part.of_tokens(result), None
+            rows = spread(matrix.shape[0], _INPUT, 1, result.device)
+            columns = spread(matrix.shape[1], _WEIGHT, self._run(), result.device)
+            if is_fp8:
+                codes = part.of_tokens(operands.a).view(torch.uint8)
+                cast = codes[rows].view(operands.a.dtype).float()
+            self._kernels.append(_Kernel(part, matrix[rows[:, None], columns].float(), cast))
 
-    def samples(self, x: Any, weight: Any) -> list[Sample]:
-        return [sample_of(unwrapped(x), _INPUT), sample_of(unwrapped(weight), _WEIGHT, self._run())]
+    def parts(self, x: Any, weight: Any) -> list[Sampled]:
+        kernels, self._kernels = self._kernels or [_Kernel(Part())], []
+        x, weight = unwrapped(x), unwrapped(weight)
+        if (weight.dim() == 3) != (kernels[0].part.expert is not None):
+            raise UnseenError("experts")
+        if weight.dim() == 3:
+            if x.shape[:-1].numel() != self._tokens:  # the Function pads its groups itself
+                raise UnseenError("experts")
+            is_flipped = self._is_flipped(weight[kernels[0].part.expert], x.shape[-1])
+            kernels = [k._replace(part=k.part._replace(is_flipped=is_flipped)) for k in kernels]
+        return [
+            Sampled(
+                each,
+                sample_of(each.part.of_tokens(x), _INPUT),
+                sample_of(each.part.of_weight(weight), _WEIGHT, self._run()),
+            )
+            for each in kernels
+        ]
 
-    def fprop(self, inputs: Sample, weight: Sample, edges: Edges, y: Any) -> list[Figures]:
+    def fprop(self, parts: list[Sampled], edges: Edges, y: Any) -> list[Figures]:
+        return [self._fprop(each, edges, y) for each in parts]
+
+    def backward(self, pass_: str, parts: list[Sampled], gradients: Gradients) -> list[Figures]:
+        if (result := gradients.input if pass_ == "dgrad" else gradients.weight) is None:
+            raise UnseenError("hidden")
+        found = []
+        for (part, *_), inputs, weight in parts:
+            gradient = sample_of(part.of_tokens(gradients.output), _GRADIENT)
+            other, of = (weight, part.of_tokens) if pass_ == "dgrad" else (inputs, part.of_weight)
+            found.append(self._compare(*self._sides(pass_, gradient, other), of(result)))
+        return found
+
+    def _fprop(self, sampled: Sampled, edges: Edges, y: Any) -> Figures:
+        (part, product, cast), inputs, weight = sampled
         (left, right), bias = self._sides("fprop", inputs, weight), edges.bias
         base = 0.0 if bias is None else unwrapped(bias)[right.slab.index].float()
-        figures = self._compare(left, right, y, base)
-        product, self._product, exact = self._product, None, exact_product(left, right)
+        figures = self._compare(left, right, part.of_tokens(y), base)
+        exact = exact_product(left, right)
         if product is not None and product.shape == exact.shape:
             errors = distance(product, exact), distance(product - base, exact)
             figures["kernel_error"] = torch.minimum(*errors)
-        cast, self._cast_input = self._cast_input, None
         if cast is not None and cast.shape == inputs.rows.values.shape:
             figures["reordered"] = _reordered(inputs.rows.values.float(), cast)
         if not edges.is_proved:
             figures["unproved"] = exact.new_ones(())
-        return [figures]
+        return figures
 
-    def backward(self, pass_: str, other: Sample, gradients: Gradients) -> list[Figures]:
-        """`other` is the weight for Dgrad, and the input for Wgrad."""
-        if (result := gradients.input if pass_ == "dgrad" else gradients.weight) is None:
-            raise UnseenError("hidden")
-        gradient = sample_of(unwrapped(gradients.output), _GRADIENT)
-        return [self._compare(*self._sides(pass_, gradient, other), result)]
+    def _is_flipped(self, matrix: Any, inputs: int) -> bool:
+        if len(matrix) != matrix.shape[1]:
+            return len(matrix) == inputs
+        # Of a square weight, only the cast that the kernel read can tell.
+        if self._signs is None:
+            raise UnseenError("experts")
+        corner = matrix[:_BLOCK, :_BLOCK].float().sign()
+        return bool((self._signs * (corner - corner.T)).sum() > 0)
 
     def _compare(self, left: Side, right: Side, result: Any, base: Any = 0.0) -> Figures:
-        result = unwrapped(result)
         if left.slab.values.shape[1] != right.slab.values.shape[1]:
             raise UnseenError("hidden")
         written = Result(cut(result, left.slab, right.slab), result.dtype, base)

@@ -20,17 +20,20 @@ class TorchGemm(NamedTuple):
     b: Any
     rest: tuple[Any, ...]  # the operator's later arguments
 
+    def groups(self) -> list[slice]:
+        """Each expert's tokens, if it is grouped by offsets."""
+        offsets = [x for x in self.rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32]
+        return [slice(*ends) for ends in pairwise([0, *offsets[0].tolist()])] if offsets else []
+
     def products(self) -> Products:
         """Empty if an operand is quantized."""
-        a, b, rest = self
+        a, b, _ = self
         if not (is_plain(a) and is_plain(b)):
             return []
-        offsets = [x for x in rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32]
         if b.dim() > 2 and not b.stride(0):  # one weight for all batches
             return [(a.flatten(0, -2), b[0])]
-        if not offsets:
+        if not (parts := self.groups()):
             return list(zip(a, b, strict=True)) if a.dim() > 2 else [(a, b)]
-        parts = [slice(*ends) for ends in pairwise([0, *offsets[0].tolist()])]
         if a.dim() == b.dim():
             return [(a[:, part], b[part]) for part in parts]
         if a.dim() == 2:

@@ -5,6 +5,7 @@ autograd.Function of its input and its weight stands for their product.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 
 from ..layers.weights import local
 from ..numerics.samples import UnseenError
+from ..patching import Patches
 from .tap import Tap
 
 _TRANSPOSES = re.compile(r"(T|Transpose|Permute)Backward\d")
@@ -29,18 +31,59 @@ class Gradients(NamedTuple):
     weight: Any
 
 
+class Weights(NamedTuple):
+    """Those of one call. A module that holds its own will do as well."""
+
+    weight: Any
+    bias: Any
+
+
+class Parametrized:
+    """Takes the weights that a call has worked out. Asking the module would do that again."""
+
+    def __init__(self, tap: Tap) -> None:
+        self._tap, self._hooks = tap, Patches()
+        self._made: dict[int, Any] = {}  # by the id of the parametrization
+
+    def follow(self, module: Any) -> None:
+        def keep(parametrization: Any, _: Any, result: Any) -> None:
+            if torch.is_grad_enabled():
+                self._made[id(parametrization)] = result
+
+        for each in _parametrizations(module).values():
+            hook = self._tap.hooks.wrap(lambda *_: None, keep)
+            self._hooks.hold(partial(each.register_forward_hook, hook))
+        self._hooks.apply()
+
+    def take(self, module: Any) -> Weights:
+        made = {name: self._made.pop(id(x), None) for name, x in _parametrizations(module).items()}
+        if any(each is None for each in made.values()):
+            return Weights(None, None)
+        return Weights(
+            *(made[x] if x in made else getattr(module, x, None) for x in Weights._fields)
+        )
+
+    def clear(self) -> None:
+        self._hooks.undo()
+        self._hooks, self._made = Patches(), {}
+
+
 class Edges:
     """One call of such a module. Raises UnseenError if it was no plain product."""
 
     def __init__(self, module: Any, x: Any, y: Any) -> None:
+        if module.weight is None:
+            raise UnseenError("hidden")
         self.bias = getattr(module, "bias", None)
         # A frozen layer whose input needs no gradient leaves no graph to prove it one by.
         self.is_proved = y.grad_fn is not None
         self._node = _function_of(y, self.bias is not None) if self.is_proved else None
         self._places = _place_of(self._node, x), _place_of(self._node, module.weight)
         self.needs = {"dgrad": x.requires_grad, "wgrad": module.weight.requires_grad}
-        outputs, inputs = local(module.weight).shape
-        if (local(x).shape[-1], local(y).shape[-1]) != (inputs, outputs):
+        self.number = self._node._sequence_nr() if self._node else None
+        sizes, shape = (local(y).shape[-1], local(x).shape[-1]), local(module.weight).shape
+        # Experts are stored either way round.
+        if sizes != shape[-2:] and (len(shape) == 2 or sizes[::-1] != shape[-2:]):
             raise UnseenError("not-a-product")
 
     def on_backward(self, tap: Tap, callback: Callable[[Gradients], object]) -> None:
@@ -66,6 +109,36 @@ def is_linear(module: Any) -> bool:
     return {name for name, _ in module.named_parameters()} <= {"weight", "bias"}
 
 
+def is_one_product(module: Any) -> bool:
+    """The same, or it holds experts in one tensor, or works its weight out as it is called."""
+    made = _parametrizations(module)
+    own = {name: x for name, x in module.named_parameters() if "parametrizations." not in name}
+    if not made.keys() | own.keys() <= {"weight", "bias"}:
+        return False
+    if "weight" in made:
+        return True
+    weight = getattr(module, "weight", None)
+    has_bias = "bias" in own or "bias" in made
+    return isinstance(weight, torch.Tensor) and weight.dim() in ((2,) if has_bias else (2, 3))
+
+
+def leads_to(output: Any, tensor: Any) -> bool:
+    """Whether a backward pass from this output can reach that tensor."""
+    end = tensor.grad_fn
+    pending, visited = deque([output.grad_fn]), {None}
+    while pending:
+        if (node := pending.popleft()) not in visited:
+            if node is end or getattr(node, "variable", None) is tensor:
+                return True
+            visited.add(node)
+            pending += [before for before, _ in node.next_functions]
+    return output is tensor
+
+
+def _parametrizations(module: Any) -> dict[str, Any]:
+    return dict(module._modules.get("parametrizations") or {})
+
+
 def _function_of(output: Any, has_bias: bool) -> Any:
     """The autograd.Function whose result this is, but for its shape, type and bias."""
     node = output.grad_fn
@@ -89,7 +162,7 @@ def _place_of(function: Any, tensor: Any) -> tuple[int, bool] | None:
         while node is not None:
             if node is tensor.grad_fn or getattr(node, "variable", None) is tensor:
                 return place, is_transposed
-            transposes = bool(_TRANSPOSES.fullmatch(node.name())) and tensor.dim() == 2
+            transposes = bool(_TRANSPOSES.fullmatch(node.name())) and tensor.dim() > 1
             if not (transposes or _KEEPS_VALUES.fullmatch(node.name())):
                 break
             node, is_transposed = node.next_functions[0][0], is_transposed ^ transposes
@@ -101,7 +174,7 @@ def unwrapped(tensor: Any) -> Any:
     tensor = local(tensor)
     if is_cast(tensor):
         return tensor.to_original_precision()
-    inner = [getattr(tensor, name, None) for name in ("_tensor", "_data")]
+    inner = [getattr(tensor, name, None) for name in ("_tensor", "_data", "elem")]
     return next((x for x in inner if x is not None and x.dtype == tensor.dtype), tensor)
 
 

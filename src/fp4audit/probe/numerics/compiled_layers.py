@@ -1,0 +1,262 @@
+"""Judges the layers of compiled regions, whose edges the compiler has fused away.
+
+Each call of a region is run again uncompiled, and there its layers are judged as any others.
+The real GEMMs' results are then held against that run's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from ..layers.owners import Layer
+from ..operands.compiled import GRADIENT, OUTPUT, RealCall, refuse_graphs
+from ..operands.functions import Weights, is_one_product, unwrapped
+from ..operands.programs import Program, listeners
+from ..operands.tap import Tap
+from ..patching import After
+from .comparison import Figures
+from .pairing import distances, source_of
+from .replay import Replay, cleared_up
+from .results import Pass, Results
+from .samples import UnseenError
+
+# Takes a pass's figures, the tensor that they are of, and the number of its autograd node.
+Keep = Callable[[Pass, list[Figures], Any, int | None], None]
+# Judges a call of a layer: its weights, input and output, and its Fprop's operands and result.
+Follow = Callable[[Layer, Weights, Any, Any, tuple[Any, Any] | None, Keep], None]
+# Where rounding alone moves a result this far, no fault could be told from it.
+_MOST_NOISE = 0.35
+# Beyond doubt: so many times what rounding or the recipe does, and this much more.
+_SURE_RATIO, _SURE_SLACK = 3.0, 0.05
+_USUAL_RATIO = 1.6  # two independent roundings differ by 1.4 times the error of one
+_LEAST_ERROR = 1e-3
+
+
+@dataclass
+class _Look:
+    """A layer's pass in a replay."""
+
+    key: Pass
+    figures: list[Figures]
+    weight: int  # its place among the region's inputs
+    gemm: int | None  # and among the replay's products
+    is_rescaled: bool
+
+
+class CompiledLayers:
+    def __init__(self, results: Results, tap: Tap, follow: Follow) -> None:
+        self._results, self._tap, self._follow = results, tap, follow
+        self._layers: list[Layer] = []
+        self._members: dict[Any, list[Layer]] = {}  # by module
+        self._calls: WeakSet[RealCall] = WeakSet()
+        self._figures: dict[Pass, list[Figures]] = {}
+        self._worst: dict[Pass, tuple[float, float, float]] = {}  # ratio, error and noise
+        self._reasons: dict[Pass, str] = {}
+        self._room: float | None = None
+
+    def attach(self, layers: list[Layer]) -> None:
+        self._layers = layers
+        for layer in layers:
+            for module in _members_of(layer):
+                self._members.setdefault(module, []).append(layer)
+        if self._members:
+            self._room = _spare_bytes() / 2 if self._room is None else self._room
+            listeners.on_call = self._before_call
+
+    def flush(self) -> None:
+        """Of a pass's calls only one reaches the audit, so each carries the worst distance."""
+        for key, calls in self._figures.items():
+            for figures in calls if key in self._worst else ():
+                pair = map(figures["error"].new_tensor, self._worst[key][1:])
+                figures.update(zip(("compiled_error", "compiled_noise"), pair, strict=True))
+            self._results.add(key, *calls)
+        for key in self._keys(self._layers):
+            self._results.give_up([key], self._reasons.get(key, "compiled"))
+        self._figures.clear()
+
+    def detach(self) -> None:
+        listeners.on_call = listeners.on_gemm = None
+        for call in self._calls:
+            call.release()
+        self._layers, self._members, self._worst, self._reasons = [], {}, {}, {}
+
+    def _keys(self, layers: Sequence[Layer]) -> list[Pass]:
+        own = set(layers)
+        return [key for key in self._results.wanted if key[0] in own]
+
+    def _before_call(self, program: Program, inputs: Sequence[Any]) -> After | None:
+        """As elsewhere, only calls with gradients on are judged."""
+        is_wanted = torch.is_grad_enabled()
+        return self._tap.quietly(self._on_call, program, inputs) if is_wanted else None
+
+    def _on_call(self, program: Program, inputs: Sequence[Any]) -> After | None:
+        # One graph serves many blocks, so only the weights that it is given tell the layers.
+        places, modules = {id(each): place for place, each in enumerate(inputs)}, {}
+        for module in self._members:
+            if (place := places.get(id(module._parameters.get("weight")))) is not None:
+                modules[place] = module, places.get(id(module._parameters.get("bias")))
+        keys = self._keys([x for module, _ in modules.values() for x in self._members[module]])
+        if not keys:
+            return None
+        try:
+            refuse_graphs()
+            if sum(_held_bytes(x.inputs) for x in self._calls) + _held_bytes(inputs) > (
+                self._room or 0
+            ):
+                raise UnseenError("memory")
+        except UnseenError as reason:
+            self._reasons |= dict.fromkeys(keys, str(reason))
+            return None
+        call = RealCall(self._tap, program, inputs, list(modules), partial(self._judge, modules))
+        self._calls.add(call)
+        return call.returned
+
+    def _judge(self, modules: dict[int, Any], call: RealCall) -> None:
+        reason = call.obstacle
+        with cleared_up():
+            try:
+                if reason is None:
+                    self._compare(modules, call)
+            except UnseenError as unseen:
+                reason = str(unseen)
+            except torch.cuda.OutOfMemoryError:
+                reason = "memory"
+            except Exception as error:
+                self._tap.record.note("A compiled region could not be run uncompiled", error)
+                reason = "compiled"
+        if reason:
+            layers = [x for module, _ in modules.values() for x in self._members[module]]
+            self._reasons |= dict.fromkeys(self._keys(layers), reason)
+
+    def _compare(self, modules: dict[int, Any], call: RealCall) -> None:
+        replay, nudged = Replay(self._tap, call), Replay(self._tap, call, is_nudged=True)
+        looks: list[_Look] = []
+        replay.run(partial(self._enter, modules, replay, looks))
+        if not replay.is_random:
+            nudged.run(lambda *_: None)
+        rescaled = {look.gemm for look in looks if look.is_rescaled}
+        errors, noises = (distances(replay.products, x.products, rescaled) for x in (call, nudged))
+        looks.sort(key=lambda look: look.gemm or 0)
+        last, has_departed = {look.key[1]: look.gemm for look in looks}, False
+        for look in looks:
+            recipes = (float(each["recipe_error"].nan_to_num()) for each in look.figures)
+            recipe = max(_LEAST_ERROR, *recipes)
+            places = [look.gemm, *_ends_of(look, last, replay, call)]
+            found = [(errors[at], noises.get(at, 0.0)) for at in errors.keys() & places]
+            scored = [(error / max(noise, recipe), error, noise) for error, noise in found]
+            worst = ratio, error, noise = max(scored, default=(0.0, 0.0, 0.0))
+            if look.gemm not in errors:
+                self._doubt(look, "compiled")
+            elif replay.is_random and ratio > _USUAL_RATIO:
+                self._doubt(look, "random")
+            elif has_departed and ratio > _USUAL_RATIO:
+                self._doubt(look, "downstream")
+            elif min(error, noise) > _MOST_NOISE:
+                self._doubt(look, "sensitive")
+            else:
+                self._figures.setdefault(look.key, []).extend(look.figures)
+                self._worst[look.key] = max(worst, self._worst.get(look.key, worst))
+                has_departed |= look.key[1] != "wgrad" and _is_surely_off(error, max(noise, recipe))
+
+    def _doubt(self, look: _Look, reason: str) -> None:
+        """The compiled result is not vouched for. But code that is wrong uncompiled is wrong."""
+        self._reasons[look.key] = reason
+        for each in look.figures:
+            error = float(each["error"] - each.get("drift", 0.0))
+            if _is_surely_off(error, float(each["recipe_error"])):
+                self._figures.setdefault(look.key, []).append(each)
+
+    def _enter(
+        self,
+        modules: dict[int, Any],
+        replay: Replay,
+        looks: list[_Look],
+        places: dict[int, int],
+        inputs: list[Any],
+    ) -> After | None:
+        given = {places.get(id(each), -1): each for each in inputs}
+        if len(own := given.keys() & modules.keys()) != 1:
+            return None
+        (place,), first, replay.latest = own, len(replay.products), None
+        module, bias = modules[place]
+        weights = Weights(given[place], given.get(bias))
+
+        def keep(key: Pass, figures: list[Figures], result: Any, node: int | None) -> None:
+            gemms = [at for at in range(first, len(replay.nodes)) if replay.nodes[at] == node]
+            source = source_of(unwrapped(result), replay.products, gemms)
+            looks.append(_Look(key, figures, place, *source))
+
+        def leave(outputs: list[Any]) -> None:
+            latest, replay.latest = replay.latest, None
+            if latest and (edges := _edges(weights.weight, inputs, outputs)):
+                for layer in self._members[module]:
+                    self._tap.quietly(self._follow, layer, weights, *edges, latest, keep)
+
+        return leave
+
+
+def _members_of(layer: Layer) -> list[Any]:
+    """The modules that a layer stands for."""
+    if (owner := layer.owner()) is None or (layer.suffix and not layer.coarse):
+        return []
+    modules = filter(is_one_product, owner.modules() if layer.coarse else [owner])
+    sizes = layer.out_features, layer.in_features
+    return [
+        module
+        for module in modules
+        if (weight := module._parameters.get("weight")) is not None
+        and (not layer.coarse or tuple(weight.shape[-2:]) == sizes)
+    ]
+
+
+def _ends_of(look: _Look, last: dict[str, Any], replay: Replay, call: RealCall) -> list[int]:
+    """The region's results that a pass answers for, since no later GEMM reads them."""
+    if (pass_ := look.key[1]) == "wgrad":
+        ends = {(GRADIENT, look.weight)}
+    elif look.gemm != last[pass_]:
+        ends = set()
+    elif pass_ == "dgrad":
+        ends = {(GRADIENT, place) for place in call.activations}
+    else:
+        ends = {(OUTPUT, place) for place in call.gradients}
+    return [at for at, product in enumerate(replay.products) if product.kind[2:] in ends]
+
+
+def _edges(weight: Any, inputs: list[Any], outputs: list[Any]) -> tuple[Any, Any] | None:
+    """A layer's input and output, among all that its nodes take and give."""
+    xs, ys = (
+        [x for x in each if isinstance(x, torch.Tensor) and x is not weight and x.dim() > 1]
+        for each in (inputs, reversed(outputs))
+    )
+    pairs = (
+        (x, y)
+        for y in ys
+        for x in xs
+        if sorted((x.shape[-1], y.shape[-1])) == sorted(weight.shape[-2:])
+        and x.shape[:-1].numel() == y.shape[:-1].numel()
+    )
+    return max(pairs, key=lambda pair: pair[0].requires_grad, default=None)
+
+
+def _is_surely_off(error: float, usual: float) -> bool:
+    return math.isfinite(usual) and not error <= _SURE_RATIO * usual + _SURE_SLACK
+
+
+def _held_bytes(inputs: Sequence[Any]) -> int:
+    tensors = (x for x in inputs if isinstance(x, torch.Tensor))
+    return sum(
+        x.numel() * x.element_size() for x in tensors if not isinstance(x, torch.nn.Parameter)
+    )
+
+
+def _spare_bytes() -> float:
+    """What the job leaves unused at its peak."""
+    if not torch.cuda.is_initialized():
+        return math.inf
+    room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    return float(room - torch.cuda.max_memory_allocated())
