@@ -59,6 +59,17 @@ class Linear(nn.Linear):
         return Product.apply(x.flatten(0, 1), self.weight, self.kind).unflatten(0, x.shape[:2])
 
 
+@torch.library.custom_op("job::starve", mutates_args=())
+def starve(x: torch.Tensor) -> torch.Tensor:
+    """Stands for a GPU that has no room for this once a backward pass has begun."""
+    if torch._C._current_autograd_node() is not None:
+        raise torch.cuda.OutOfMemoryError("out of memory")
+    return torch.zeros_like(x)
+
+
+starve.register_fake(lambda x: x.new_empty(x.shape))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -76,6 +87,12 @@ class Block(nn.Module):
             self.level.mul_(-1)
             self.peak = x.detach().amax()
         x = x + self.second(self.first(normed).tanh())
+        if "shared" in WORDS:
+            x = x + self.second(x.sin())
+        if "routed" in WORDS:
+            x = x[:, x[0, :, 0].argsort()]
+        if "starved" in WORDS:
+            x = x + starve(x.detach())
         if "dropout" in WORDS:
             x = F.dropout(x, 0.1)
         if "collective" in WORDS:
@@ -134,6 +151,7 @@ if "selective" in WORDS:
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.max.default])
     model.layers = nn.ModuleList(checkpoint_wrapper(x, context_fn=contexts) for x in model.layers)
 if "replicated" in WORDS:
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that the region is cut up
     model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02)
 if "whole" in WORDS:
     model = compiled(model)

@@ -17,6 +17,7 @@ import torch
 # Packages whose lines are not the user's, wherever they lie. The frameworks add theirs.
 LIBRARIES = {"fp4audit", "fp4audit_probe", "torch", "transformer_engine"}
 _COMPILER = ("torch._inductor", "torch._functorch._aot_autograd")
+_DDP_PIECES = "torch._dynamo.backends.distributed"  # its modules wrap the parts of a region
 _TE_LAYERS = ("transformer_engine.pytorch.module", "transformer_engine.pytorch.ops")
 # te.ops and delayed Wgrad reach their GEMMs without Module.__call__.
 _TE_METHODS = {"forward", "fuser_forward", "backward_dw"}
@@ -92,7 +93,8 @@ def _first_module(frames: Iterable[FrameType]) -> Any:
     for frame in frames:
         # Reading locals keeps them alive until the frame ends; these hold only its inputs.
         module = frame.f_locals.get("self")
-        if isinstance(module, torch.nn.Module) and not isinstance(module, torch.fx.GraphModule):
+        is_made = isinstance(module, torch.fx.GraphModule) or type(module).__module__ == _DDP_PIECES
+        if isinstance(module, torch.nn.Module) and not is_made:
             return module
     return None
 

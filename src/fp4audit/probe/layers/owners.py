@@ -1,5 +1,6 @@
 """The owners of GEMMs, and the search for the one whose weight a plain PyTorch GEMM uses."""
 
+import re
 import weakref
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from .weights import features, fits, matrices, stacks_of
 
 T = TypeVar("T")
 LINEAR, PRODUCT, OPTIMIZER = "linear", "product", "optimizer"
+_READS_DATA = re.compile("Embedding|Convolution|ScaledDotProduct")
+_MOST_NODES = 128  # no weight takes as many operations to make
 
 
 @dataclass(eq=False)
@@ -93,7 +96,7 @@ class Layers:
                 for name, matrix in matrices(module).items()
                 if fits(matrix, k, n) and (matrix.dim() > 2 or not is_batched)
             ]
-            if names:
+            if names and not _is_activation(weight, module):
                 return self._in_turn(module, names, k, n)
             if where.compiled and (not is_batched or stacks_of(module, k, n)):
                 return self.in_compiled_region(module, k, n, is_quantized, is_batched)
@@ -165,6 +168,21 @@ def type_name_of(module: Any) -> str:
     return prefix + type(module).__name__
 
 
+def _is_activation(operand: Any, module: Any) -> bool:
+    """Whether autograd shows that it comes from the data, though it has a weight's sizes."""
+    nodes, own = (
+        [operand.grad_fn] if operand.grad_fn else [],
+        set(map(id, matrices(module).values())),
+    )
+    for node in nodes:
+        leaf = getattr(node, "variable", None)
+        is_data = not (leaf is None or isinstance(leaf, torch.nn.Parameter) or id(leaf) in own)
+        if is_data or _READS_DATA.match(node.name()) or len(nodes) > _MOST_NODES:
+            return True
+        nodes += {before for before, _ in node.next_functions if before}.difference(nodes)
+    return False
+
+
 def _is_still_at(address: int, module: Any, name: str) -> bool:
     """FSDP frees a weight within the step, and another tensor may get its memory."""
     matrix: Any = matrices(module).get(name)
@@ -174,6 +192,9 @@ def _is_still_at(address: int, module: Any, name: str) -> bool:
 def _is_linear(module: Any, k: int, n: int) -> bool:
     if features(module) == (k, n):
         return True
+    if "weight" in (made := module._modules.get("parametrizations") or {}):
+        original = made["weight"]._parameters.get("original")
+        return original is not None and original.dim() == 2 and fits(original, k, n)
     # An output layer with a tied weight has a place for one, and is handed the embedding's.
     lacks_weight = (vars(module) | dict(module._parameters.items())).get("weight", ...) is None
     return not module._modules and ("in_features" in vars(module) or lacks_weight)

@@ -156,7 +156,7 @@ class CompiledLayers:
                 self._doubt(look, "random")
             elif has_departed and ratio > _USUAL_RATIO:
                 self._doubt(look, "downstream")
-            elif min(error, noise) > _MOST_NOISE:
+            elif min(error, noise) > max(_MOST_NOISE, _SURE_RATIO * recipe):
                 self._doubt(look, "sensitive")
             else:
                 self._figures.setdefault(look.key, []).extend(look.figures)

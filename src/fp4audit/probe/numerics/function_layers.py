@@ -1,10 +1,14 @@
 """Judges the quantized layers that are not TE's: torchao's and hand-written ones."""
 
+import sys
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import torch
+
 from .. import events
+from ..hooks import Hooks
 from ..instruments.gemms import Call, Placed
 from ..layers.owners import Layer
 from ..layers.weights import local
@@ -24,6 +28,9 @@ from .results import Pass, Results
 from .samples import UnseenError
 
 _PASSES = ("fprop", "dgrad", "wgrad")
+# A module with several stacks of experts has its products' edges at this function.
+_TORCHAO_MODULE = "torchao.prototype.moe_training.tensor"
+_GROUPED_PRODUCT = "_quantize_then_scaled_grouped_mm"
 
 
 class FunctionLayers:
@@ -33,6 +40,9 @@ class FunctionLayers:
         self._results, self._tap = results, tap
         self._compiled = CompiledLayers(results, tap, self._follow)
         self._parametrized = Parametrized(tap)
+        self._hooks = Hooks(tap.record)
+        self._stacks: set[Layer] = set()
+        self._latest: Layer | None = None  # the stack whose Fprop has just run
         self._comparisons: dict[Layer, FunctionComparison] = {}
         self._followed: dict[int, Layer] = {}  # by the module's id
         self._is_needed: dict[Pass, bool] = {}  # whether any call had a use for this gradient
@@ -48,17 +58,24 @@ class FunctionLayers:
         self._compiled.attach([layer for layer in calls if layer.compiled])
         for layer in (each for each in calls if not each.compiled):
             module = None if layer.suffix else layer.owner()
-            if module is None or not is_one_product(module):
+            if module is None and any(call.groups > 1 for call in calls[layer].values()):
+                self._stacks.add(layer)
+            elif module is None or not is_one_product(module):
                 self._results.give_up([(layer, pass_) for pass_ in calls[layer]], "not-a-product")
             # Even one that cannot be judged may be seen to cut the backward path.
             if module is not None and (is_one_product(module) or not module._modules):
                 self._followed[id(module)] = layer
                 self._parametrized.follow(module)
+        if self._stacks and (torchao := sys.modules.get(_TORCHAO_MODULE)):
+            self._hooks.observe(torchao, _GROUPED_PRODUCT, self._before_stack, optional=True)
+            self._hooks.apply()
         return [layer.owner() for layer in self._followed.values()]
 
     def before_gemm(self, key: Pass, gemm: Placed, operands: Any) -> After | None:
-        if key[1] == "fprop" and self._followed.get(id(key[0].owner())) is key[0]:
-            return partial(self._tap.quietly, self._comparisons[key[0]].keep_product, operands)
+        layer, pass_ = key
+        self._latest = layer if layer in self._stacks else None
+        if pass_ == "fprop" and (self._latest or self._followed.get(id(layer.owner())) is layer):
+            return partial(self._tap.quietly, self._comparisons[layer].keep_product, operands)
         return None
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
@@ -77,8 +94,19 @@ class FunctionLayers:
     def detach(self) -> None:
         self._compiled.detach()
         self._parametrized.clear()
-        for each in (self._comparisons, self._followed, self._is_needed, self._is_cut):
+        self._hooks.undo()
+        self._hooks, self._latest = Hooks(self._tap.record), None
+        for each in (self._comparisons, self._followed, self._stacks, self._is_needed):
             each.clear()
+
+    def _before_stack(self, x: Any, weight: Any, *_: Any, **options: Any) -> After:
+        def after(y: Any) -> None:
+            if self._latest and isinstance(y, torch.Tensor) and torch.is_grad_enabled():
+                weights = Weights(weight, None)
+                self._tap.quietly(self._follow, self._latest, weights, x, y, None, self._keep)
+
+        self._latest = None
+        return after if options.get("bias") is None else lambda _: None
 
     def _keep(self, key: Pass, figures: Any, *_: Any) -> None:
         self._results.add(key, *figures)

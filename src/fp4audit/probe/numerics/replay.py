@@ -20,7 +20,6 @@ from ..operands.compiled import (
     is_small_state,
     product_of,
 )
-from ..operands.functions import unwrapped
 from ..operands.programs import listeners
 from ..operands.tap import Tap
 from ..patching import After
@@ -120,7 +119,7 @@ class Replay:
         self.nodes.append(node)
 
 
-class _Confined(TorchDispatchMode):
+class _Confined(TorchDispatchMode):  # type: ignore[misc]
     """Stops what would reach other ranks or the job's own tensors."""
 
     supports_higher_order_operators = True
@@ -141,7 +140,7 @@ class _Confined(TorchDispatchMode):
                 written = [x.name for x in schema.arguments if x.is_write]
                 if not self._held.isdisjoint(_storages([given.get(name) for name in written])):
                     raise UnseenError("side-effects")
-            elif not schema.returns and func.namespace != "aten":
+            elif not schema.returns and func.namespace not in ("aten", "profiler", "streams"):
                 return None  # it is there for an effect, such as a line in a log
         return func(*args, **kwargs)
 
@@ -178,5 +177,10 @@ def _stand_in(value: Any) -> Any:
 
 
 def _storages(values: list[Any]) -> set[int]:
-    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
-    return {x.untyped_storage().data_ptr() for x in map(unwrapped, tensors) if is_readable(x)}
+    found = set()
+    for each in tree_leaves(values):
+        if hasattr(each, "__tensor_flatten__"):
+            found |= _storages([getattr(each, name) for name in each.__tensor_flatten__()[0]])
+        elif is_readable(each):
+            found.add(each.untyped_storage().data_ptr())
+    return found

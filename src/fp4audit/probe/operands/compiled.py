@@ -96,9 +96,10 @@ class RealCall:
         return partial(self._tap.quietly, keep) if is_quantized and self.inputs else None
 
     def _await_backward(self, outputs: Sequence[Any]) -> None:
-        tops = []
+        tops: list[Any] = []
         for place, output in enumerate(outputs):
             # The compiler returns a base, and makes its views afterwards.
+            tensor: Any
             for tensor in (output, getattr(output, "_base", None)):
                 if self._is_own(node := getattr(tensor, "grad_fn", None)):
                     view = None if tensor is output else (_layout(tensor), _layout(output))
