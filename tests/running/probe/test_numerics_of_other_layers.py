@@ -82,7 +82,7 @@ class Attention(torch.nn.Module):
         super().__init__()
         self.mixer = torch.nn.Parameter(torch.randn(32, 32))
     def forward(self, x):
-        return (x @ x.sin().T) @ (self.mixer @ torch.eye(32)).tanh()
+        return (x @ (x * x).T) @ (self.mixer @ torch.eye(32)).tanh()
 model = torch.nn.Sequential(torch.nn.Embedding(50, 32), Attention())
 for _ in range(12):
     model(torch.arange(32)).sum().backward()
