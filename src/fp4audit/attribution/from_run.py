@@ -148,6 +148,8 @@ def _add_rank(
     if plan.numerics:
         audit.numerics += numerics.numbers(record, layers, gemms)
         audit.updates += numerics.updates(record, layers)
+        audit.accumulations += numerics.accumulations(record, layers)
+        audit.weights += numerics.weights(record, layers)
         audit.sketches += sketches(record, layers)
     if plan.preview:
         audit.previews += previews(record, layers)

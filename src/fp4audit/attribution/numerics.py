@@ -3,25 +3,28 @@
 import math
 from collections import defaultdict
 from dataclasses import fields, replace
+from typing import Any
 
-from fp4audit.audit.model import OPERANDS, Gemm, Layer, Numbers, Update
+from fp4audit.audit.model import CUT, OPERANDS, Accumulation, Gemm, Layer, Numbers, Update, Weights
 from fp4audit.precision import is_low
 from fp4audit.probe import events
 from fp4audit.readers.run_folder import ProcessRecord
 
 _FIGURES = {each.name for each in fields(Numbers) if each.type == float | None}
+_OF_SUMS = [each.name for each in fields(Accumulation) if each.type == float | None]
 # A cast reorders no neighbours but by random rounding, and an activation about a quarter.
 _MOST_REORDERED = 0.05
 
 
 def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) -> list[Numbers]:
+    has_inspected = any(step.phase == events.INSPECTED for step in record.steps)
     looks: dict[tuple[str, str], list[events.Numbers]] = defaultdict(list)
     for look in record.of(events.Numbers):
-        if look.layer in layers:
+        # The look during warm-up stands in only where the job ended before the inspected step.
+        if look.layer in layers and (record.window_of(look) == 1) != has_inspected:
             looks[layers[look.layer].module, look.pass_].append(look)
     linear = {layer.module for layer in layers.values() if layer.kind == "linear"}
     does_more = {module for (module, _), own in looks.items() if any(map(_does_more, own))}
-    has_inspected = any(step.phase == events.INSPECTED for step in record.steps)
     # A hand-written layer may work out a Wgrad that nobody takes.
     discarded = {(layer.module, "wgrad") for layer in layers.values() if layer.frozen}
     # The inspected step cannot show how a layer did before it fell back.
@@ -41,7 +44,25 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
                 rows[key] = Numbers(
                     gemm.rank, *key, _why_unseen(gemm) if has_inspected else "short"
                 )
+    for key, seen in looks.items():
+        if key[0] not in linear or any(look.unjudged == CUT for look in seen):
+            rows[key] = max((_row(record, key[0], look) for look in seen), key=_excess)
     return [row for key, row in rows.items() if key not in discarded]
+
+
+def accumulations(record: ProcessRecord, layers: dict[int, Layer]) -> list[Accumulation]:
+    rows = []
+    for each in record.of(events.Accumulation):
+        if layer := layers.get(each.layer):
+            figures: dict[str, Any] = {name: each.figures.get(name) for name in _OF_SUMS}
+            row = Accumulation(record.rank, layer.module, int(each.figures.get("calls") or 1))
+            rows.append(replace(row, overwrites="overwrites" in each.figures, **figures))
+    return rows
+
+
+def weights(record: ProcessRecord, layers: dict[int, Layer]) -> list[Weights]:
+    looks = [dict(vars(each)) for each in record.of(events.Weights) if each.layer in layers]
+    return [Weights(record.rank, layers[look.pop("layer")].module, **look) for look in looks]
 
 
 def updates(record: ProcessRecord, layers: dict[int, Layer]) -> list[Update]:
@@ -65,11 +86,20 @@ def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
     figures = {name: value for name, value in look.figures.items() if name in _FIGURES}
     if look.unjudged or not look.figures.get("size") or figures.get("recipe_error") is None:
         return replace(row, unjudged=look.unjudged or "no-signal")
+    if row.window == 1 and _has_early_scale(look):
+        return replace(row, unjudged="short")
     for name, value in figures.items():
         setattr(row, name, value)
     row.error = math.inf if row.error is None else row.error
     row.lone_hadamard = "lone_hadamard" in look.figures
     return row
+
+
+def _has_early_scale(look: events.Numbers) -> bool:
+    """Delayed scaling's first scales may flush gradients, which later ones will not."""
+    error, recipe = (look.figures.get(name) or 0 for name in ("error", "recipe_error"))
+    scaled = look.figures.get("scaled_error") or 0
+    return look.pass_ != "fprop" and min(error, scaled) > 1.5 * recipe
 
 
 def _excess(row: Numbers) -> float:

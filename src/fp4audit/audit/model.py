@@ -18,6 +18,7 @@ OPERANDS = {
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
+CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The topics of a job's early end: by a cause of its own, or because a peer had gone.
 EARLY_END, LOST_PEER = "early end", "lost peer"
 _V2, _V3, _V4, _V5 = ({"since": number} for number in (2, 3, 4, 5))
@@ -363,17 +364,19 @@ class Update:
 
 @dataclass(slots=True)
 class Accumulation:
-    """A sample of a weight's gradient, beside the sum of what the step's passes gave it."""
+    """A sample of a weight's gradient in one step. Figures are relative to the sum of its terms."""
 
     rank: int
     module: str
     calls: int
-    is_reduced: bool  # it was read before a reduction over ranks, and not at the update
-    error: float | None = None  # relative, and but for the gain
+    strayed: float | None = None  # what its additions lost or made up
+    carried: float | None = None  # what it held before the first
+    rounding: float | None = None  # what adding the same terms in its type loses
+    overwrites: bool = False  # a Wgrad writes over the sum, rather than add to it
+    # Of the gradient that the optimizer gets, in a job of one rank.
     gain: float | None = None  # the factor that fits best, as of loss scaling or clipping
-    last_error: float | None = None  # the same error against the last call alone
-    carried_error: float | None = None  # and against the sum plus what the step began with
-    rounding: float | None = None  # what adding the calls up in 16 bits loses, where that is done
+    error: float | None = None  # what that leaves unexplained, relative to this gradient
+    last_error: float | None = None  # the same against the last term alone
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""The weight gradients of quantized layers are all zero or not finite.
+"""The weight gradients of quantized layers are missing, all zero or not finite.
 
 A job can launch the right kernels and still learn nothing: a scale may underflow, or a kernel may
 be broken on one GPU. `check` looks at the gradients where no step is timed: at the end of warm-up,
@@ -11,6 +11,10 @@ is known for every step. The finding tells where they began if that was seen: in
 of a step with a finite loss, or in one layer's GEMM. The rule also fires where a run ends with two
 or more losses of NaN and no finite gradients, as when it crashes or skips every step.
 
+A gradient is missing if the layer trains in every step and its optimizer steps, yet no look finds
+one, though other layers have theirs. The rule also fires where a quantized layer, frozen or not,
+gives no gradient to an input that needs one, so that the layers before it lose theirs.
+
 Frozen layers and steps that a loss scaler skips are left out. So is a zero gradient in a layer
 that does not run in every step, such as one expert. Convergence is not judged.
 """
@@ -19,7 +23,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from fp4audit.audit.model import Audit, Gemm, Step
+from fp4audit.audit.model import CUT, Audit, Gemm, Step
 from fp4audit.precision import is_low
 from fp4audit.verdict import numbers
 from fp4audit.verdict.case import Case
@@ -43,6 +47,11 @@ def check(case: Case) -> Results:
         layers = count(len(where.modules), "quantized layer")
         finding = Finding(RULE, f"the gradients of {layers} are {_WORDS[state]}", where, fix=_FIX)
         yield _dated(finding, audit, losses) if state == "non-finite" else finding
+    yield from _missing(case)
+    if cuts := [row for row in audit.numerics if row.unjudged == CUT]:
+        where, words = case.diagnosis.where(cuts), case.stack.words("cut", "gradients")
+        message = f"the backward path ends at {count(len(where.modules), 'quantized layer')}"
+        yield Finding(RULE, message, where, words["text"], fix=words["fix"])
     ranks = tuple(rank for rank, steps in losses.items() if _is_lost(steps))
     if ranks and "non-finite" not in dead:
         finding = Finding(RULE, "the loss is not finite", Where(ranks=ranks), fix=_FIX)
@@ -65,6 +74,30 @@ def _dead(audit: Audit) -> dict[str, list[Gemm]]:
         if state and (is_low(gemm.executed) or is_low(gemm.dispatched)) and not sits_steps_out:
             dead[state].append(gemm)
     return dead
+
+
+def _missing(case: Case) -> Results:
+    audit = case.audit
+    lacking = {(each.rank, each.module) for each in audit.weights if each.lacks_gradient}
+    if not lacking:
+        return
+    lacking -= {(layer.rank, layer.module) for layer in audit.layers if layer.gradient}
+    # A framework may take all gradients away before the update.
+    steps = {rank.rank: rank.steps for rank in audit.ranks}
+    shown = {layer.rank for layer in audit.layers if layer.gradient}
+    gemms = [
+        gemm
+        for gemm in audit.gemms
+        if (gemm.rank, gemm.module) in lacking
+        and gemm.rank in shown
+        and gemm.calls >= steps[gemm.rank]
+    ]
+    if gemms:
+        has_wgrad = any(gemm.pass_ == "wgrad" for gemm in gemms)
+        words = case.stack.words("dropped" if has_wgrad else "unreached", "gradients")
+        where = replace(Where.of(gemms), passes=("wgrad",))
+        message = f"the gradients of {count(len(where.modules), 'quantized layer')} are missing"
+        yield Finding(RULE, message, where, words["text"], fix=words["fix"])
 
 
 def _last_non_finite_losses(audit: Audit) -> dict[int, list[Step]]:

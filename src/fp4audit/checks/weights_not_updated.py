@@ -32,7 +32,7 @@ def check(case: Case) -> Results:
         yield from case.coverage.unjudged()
     elif case.coverage.share is not None and not audit.updates:
         yield Unjudged("needs gradients and an update in the last step of `check`")
-    stuck = {(each.rank, each.module): each for each in audit.updates if _is_stuck(case, each)}
+    stuck = stuck_layers(case)
     by_holder: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms if stuck else []:
         if (key := (gemm.rank, gemm.module or "")) in stuck and is_low(gemm.dispatched):
@@ -50,6 +50,10 @@ def check(case: Case) -> Results:
             (f"{changed} changed after warm-up, at a learning rate of {most.learning_rate:.3g}",),
             fix=words["fix"],
         )
+
+
+def stuck_layers(case: Case) -> dict[tuple[int, str], Update]:
+    return {(each.rank, each.module): each for each in case.audit.updates if _is_stuck(case, each)}
 
 
 def _is_stuck(case: Case, update: Update) -> bool:

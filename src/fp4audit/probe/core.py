@@ -21,13 +21,15 @@ from .instruments.cublaslt_log import CublasLtLog
 from .instruments.gemms import Call, Gemms
 from .instruments.gradients import Gradients
 from .instruments.layers import Descriptions
-from .instruments.process import ProcessFacts
+from .instruments.process import PeakShield, ProcessFacts
 from .instruments.references import time_references
 from .instruments.sketches import Sketches
 from .instruments.step_on import StepOn
+from .instruments.stored_weights import StoredWeights
 from .instruments.updates import Updates
 from .layers.callers import LIBRARIES, called_from, callers
 from .layers.owners import Layers
+from .numerics.gradient_sums import GradientSums
 from .numerics.instrument import Numerics
 from .operands.tap import Tap
 from .profilers import make_profiler
@@ -60,6 +62,8 @@ class Probe:
         self.descriptions = Descriptions(record, self.layers)
         self.tap = Tap(record, self.gemms)
         self.optimizers: WeakSet[Any] = WeakSet()
+        sums = GradientSums(record, self.tap, self.layers, self.optimizers)
+        self.numerics = Numerics(record, self.gemms, self.tap, sums, self.boundaries)
         self.optimizer_depth = 0
         self.backward_depth = 0
         self.is_finding_shapes = False
@@ -88,14 +92,19 @@ class Probe:
     def _check(self) -> Iterator[Window]:
         plan, record = self.plan, self.record
         gradients = Gradients(record, self.layers)
-        updates = [Updates(record, self.layers, self.optimizers), Sketches(record, self.layers)]
-        updates = updates if plan.numerics else []
-        numbers = [Numerics(record, self.gemms, self.tap), self.tap] if plan.numerics else []
+        updates: list[Instrument] = []
+        early: list[Instrument] = []
+        numbers: list[Instrument] = []
+        if plan.numerics:
+            updates = [Updates(record, self.layers, self.optimizers), Sketches(record, self.layers)]
+            early = [self.numerics, self.tap, PeakShield(record, self.facts)]
+            numbers = [self.numerics, self.tap, StoredWeights(record, self.gemms, self.optimizers)]
+            self.tap.grafts.observe_captures(self.step_hooks)
         # The clock comes last, so that it starts once the others are in place.
         usual = [self.gemms, self.facts, self.descriptions, gradients, *updates, self.clock]
         traced = [self.casts, self.collectives, BackwardPaths(record, self.gemms), *usual]
         setup = [*self._step_on(), BlindSpots(record, self.frameworks)]
-        yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup)
+        yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup, early)
 
         self.schedule.on_early_end = self._time_references
         # With several optimizers, a step's backward pass may be that of the step before.

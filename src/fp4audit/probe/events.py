@@ -303,9 +303,7 @@ class Accumulation(Event):
 
     is_measurement = True
     layer: int
-    calls: int
     figures: dict[str, float | None]
-    is_reduced: bool = False
 
 
 @dataclass

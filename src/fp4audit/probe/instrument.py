@@ -16,6 +16,7 @@ class Window(NamedTuple):
     steps: int
     instruments: Sequence["Instrument"]
     warmup: int = 0  # steps before these, which are recorded but not judged
+    early: Sequence["Instrument"] = ()  # attached for the last step of warm-up only
 
     @property
     def is_traced(self) -> bool:

@@ -36,6 +36,7 @@ class Schedule:
         self._steps = 0  # finished steps in all
         self._rewinds = 0
         self._has_begun = False
+        self._early: Sequence[Instrument] | None = None  # empty once they have had their step
         os.register_at_fork(after_in_child=self._after_fork)
 
     def run(self, windows: Iterator[Window]) -> None:
@@ -68,7 +69,7 @@ class Schedule:
 
     def tell(self, moment: str, *arguments: Any) -> None:
         """Call a method of `Instrument` on those that are attached."""
-        self._tell(self.window.instruments, moment, *arguments)
+        self._tell([*self.window.instruments, *(self._early or ())], moment, *arguments)
 
     def before_update(self, optimizer: Any = None) -> None:
         if not is_capturing():
@@ -81,6 +82,8 @@ class Schedule:
             return
         step, window = self.step, self.window
         self.count, self._steps = step.count, step.number
+        if self._early:
+            self._guarded(self._close_early)
         self.tell("end_step", step)
         phase = events.WARMUP if step.count - self._opened_after <= window.warmup else window.phase
         self._record.write(events.Step(step.number, step.count, phase, time.time()))
@@ -100,6 +103,9 @@ class Schedule:
                 self._open(following)
             else:
                 ending.end_job(self._record)
+        elif self._early is None and self.count and self.step.ends_warmup:
+            self._early = window.early
+            self._attach(window.early)
 
     def restart(self) -> None:
         """Begin the count again: the steps so far were start-up."""
@@ -120,12 +126,24 @@ class Schedule:
         self._opened += 1
         if self._has_begun:  # a launcher that only imports torch leaves no record
             self._record.write(events.Opened(self._opened))
-        for instrument in window.instruments:
-            self._guarded(instrument.attach, window, self.step)
+        self._attach(window.instruments)
+
+    def _attach(self, instruments: Sequence[Instrument]) -> None:
+        for instrument in instruments:
+            self._guarded(instrument.attach, self.window, self.step)
             self._guarded(instrument.hooks.apply)
 
+    def _close_early(self) -> None:
+        instruments, self._early = self._early or (), ()
+        for instrument in reversed(instruments):
+            self._guarded(instrument.hooks.undo)
+        _synchronize()
+        self._tell(instruments, "flush")
+        self._tell(instruments, "detach")
+
     def _unhook(self) -> Sequence[Instrument]:
-        instruments, self.window = self.window.instruments, _BETWEEN
+        instruments = [*self.window.instruments, *(self._early or ())]
+        self.window, self._early = _BETWEEN, ()
         for instrument in reversed(instruments):
             self._guarded(instrument.hooks.undo)
         return instruments

@@ -18,7 +18,10 @@ _GEMM_KEYS = (
     *("m", "k", "n", "groups", "dispatched", "executed", "inferred", "scaling", "kernel", "calls"),
     *("gemm_us", "quantize_us", "bf16_us", "recipe", "source", "since_step", "overlapped"),
 )
-_NUMBERS_KEYS = ("error", "recipe_error", "scaled_error", "drift", "gain", "staleness", "unjudged")
+_NUMBERS_KEYS = (
+    *("error", "recipe_error", "scaled_error", "drift", "gain", "staleness"),
+    *("outdated", "compiled_error", "unjudged"),
+)
 
 
 def write(report: Report, out: TextIO) -> None:
@@ -48,6 +51,7 @@ def write(report: Report, out: TextIO) -> None:
     tables = {
         "gemms": (_gemm(gemm, report.intent) for gemm in audit.gemms),
         "numerics": map(_numbers, audit.numerics),
+        "gradients": map(asdict, audit.accumulations),
         "collectives": map(traffic.as_json, audit.collectives),
     }
     out.write(to_json(head, indent=2).removesuffix("\n}"))

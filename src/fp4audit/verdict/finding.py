@@ -1,7 +1,8 @@
 """What a check can say."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from fp4audit.audit.model import PASSES, Audit, Gap, Gemm
 
@@ -51,6 +52,17 @@ class Unjudged:
 
 TOO_OLD = Unjudged("needs evidence that this older audit lacks; run `check` again")
 Results = Iterator[Finding | Gap | Unjudged]
+
+
+class _OfLayer(Protocol):
+    rank: int
+    module: str
+
+
+def where_of_layers(audit: Audit, rows: Iterable[_OfLayer]) -> Where:
+    """The place of whole layers, with no pass."""
+    layers = {(row.rank, row.module) for row in rows}
+    return replace(Where.of(g for g in audit.gemms if (g.rank, g.module) in layers), passes=())
 
 
 def first_step(gemms: Iterable[Gemm]) -> int | None:

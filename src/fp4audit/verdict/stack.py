@@ -49,6 +49,7 @@ class Terms(msgspec.Struct, forbid_unknown_fields=True):
     filter: Filter = msgspec.field(default_factory=Filter)
     causes: Table = {}
     numerics: Table = {}
+    gradients: Table = {}
     collectives: Table = {}
 
 

@@ -45,6 +45,11 @@ def attach(probe: Probe, _te: Any) -> None:
     custom = sys.modules["transformer_engine.pytorch.cpp_extensions"].gemm
     probe.gemms.hooks.observe(custom, "custom_gemm", partial(_custom_gemm, probe), optional=True)
     probe.tap.originals.observe(probe.tap.hooks)
+    if probe.plan.numerics:
+        probe.numerics.attention.observe(probe.tap.hooks)
+        grouped = sys.modules.get("transformer_engine.pytorch.ops.basic.grouped_linear")
+        if grouped is not None:
+            probe.numerics.experts.observe(probe.tap.hooks, grouped.GroupedLinear)
 
 
 def _gemm(probe: Probe, *args: Any, **options: Any) -> After | None:

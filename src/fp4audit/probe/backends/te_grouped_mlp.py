@@ -22,6 +22,9 @@ _GETTER = re.compile(r"grouped_gemm_\w+_kernel")
 def attach(probe: Probe, module: Any) -> None:
     """Hook the class methods that fetch the wrappers, so that only the job imports cuDNN's."""
     for cls in filter(inspect.isclass, list(vars(module).values())):
+        is_fused_mlp = hasattr(cls, "grouped_gemm_quant_kernel")
+        if is_fused_mlp and {"fuser_forward", "fuser_backward"} <= vars(cls).keys():
+            probe.numerics.experts.observe(probe.tap.hooks, cls)
         for name, found in list(vars(cls).items()) if cls.__module__ == module.__name__ else []:
             if _GETTER.fullmatch(name) and isinstance(found, classmethod):
                 before = functools.partial(_wgrad if "wgrad" in name else _gemm, probe)

@@ -11,6 +11,7 @@ import torch
 
 from ..events import Reached
 from ..instrument import Instrument, Step, Window
+from ..layers.lineage import nodes_behind
 from ..layers.owners import LINEAR, Layer
 from ..layers.tape import Forward
 from ..layers.weights import fits, is_frozen, weights_of
@@ -111,10 +112,5 @@ def _seems_idle(forward: Forward) -> bool:
 
 
 def _functions_behind(outputs: Iterable[Any]) -> Iterator[Any]:
-    pending, visited = [getattr(output, "grad_fn", None) for output in outputs], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in visited:
-            visited.add(node)
-            pending += [before for before, _ in node.next_functions]
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                yield node
+    function = torch.autograd.function.BackwardCFunction
+    return (node for node in nodes_behind(outputs) if isinstance(node, function))

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,10 @@ class Call(NamedTuple):
     on_gpu: bool = True
     overlapped: bool = False
     lacks: str | None = None  # the parts of the NVFP4 recipe that its quantizers leave out
+
+    @property
+    def is_low(self) -> bool:
+        return self.precision in ("fp8", "mxfp8", "nvfp4", "mxfp4")
 
 
 class Placed(NamedTuple):
@@ -129,6 +134,15 @@ class Gemms(Instrument):
             self._profiler.push(label("gemm", site, weight_casts))
         self.thread.in_range = True
         return self._leave
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For the probe's own matmuls and casts."""
+        was_in_range, self.thread.in_range = self.thread.in_range, True
+        try:
+            yield
+        finally:
+            self.thread.in_range = was_in_range
 
     def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
         self._backward_passes[self._step] += torch._C._current_autograd_node() is None

@@ -8,7 +8,7 @@ import torch
 from .. import events
 from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR, Layer, Layers
-from ..layers.weights import local, matrices, weights_of
+from ..layers.weights import gradient_of, matrices, weights_of
 from ..record import Record
 
 
@@ -91,9 +91,7 @@ def _norm(layers: list[Layer]) -> float | None:
 def _gradients(layer: Layer) -> list[Any]:
     gradients = []
     for weight in weights_of(layer):
-        # Where Wgrad accumulates into main_grad, .grad is a placeholder.
-        gradient = getattr(weight, "main_grad", None)
-        gradient = local(weight.grad if gradient is None else gradient)
+        gradient = gradient_of(weight)
         if (
             weight.requires_grad
             and gradient is not None

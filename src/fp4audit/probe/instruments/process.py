@@ -24,11 +24,14 @@ class ProcessFacts(Instrument):
     def __init__(self, record: Record, frameworks: list[str]) -> None:
         super().__init__(record)
         self._libraries = ["torch", "transformer_engine", *frameworks]
-        self._earlier_peak = 0
+        self.earlier_peak = 0
         self._peak_before_inspection: int | None = None
 
+    def peak(self) -> int:
+        return max(self.earlier_peak, int(torch.cuda.max_memory_allocated()))
+
     def before_peak_reset(self, *_: object) -> None:
-        self._earlier_peak = max(self._earlier_peak, torch.cuda.max_memory_allocated())
+        self.earlier_peak = self.peak()
 
     def begin(self) -> None:
         self.flush()
@@ -36,19 +39,36 @@ class ProcessFacts(Instrument):
     def flush(self) -> None:
         process = _describe(self._libraries)
         if process.allocator_peak_bytes is not None:
-            process.allocator_peak_bytes = max(process.allocator_peak_bytes, self._earlier_peak)
-            process.allocator_peak_bytes = (
-                self._peak_before_inspection or process.allocator_peak_bytes
-            )
+            process.allocator_peak_bytes = self._peak_before_inspection or self.peak()
         self.record.write(process)
         self.record.announce_if_alone(process.world_size)
 
     def attach(self, window: Window, step: Step) -> None:
         # What the probe's own looks at the numbers take is not the job's.
         if window.phase == INSPECTED and torch.cuda.is_initialized():
-            self._peak_before_inspection = max(
-                self._earlier_peak, torch.cuda.max_memory_allocated()
-            )
+            self._peak_before_inspection = self.peak()
+
+
+class PeakShield(Instrument):
+    """Keeps what the probe allocates in a step out of the peak of the job's later ones."""
+
+    def __init__(self, record: Record, facts: ProcessFacts) -> None:
+        super().__init__(record)
+        self._facts = facts
+        self._peak: int | None = None
+        # No later step would show the memory of a graph.
+        self.hooks.observe(torch.cuda.CUDAGraph, "capture_begin", self._keep_peak)
+
+    def attach(self, window: Window, step: Step) -> None:
+        self._peak = self._facts.peak() if torch.cuda.is_initialized() else None
+
+    def detach(self) -> None:
+        if self._peak is not None:
+            torch.cuda.reset_peak_memory_stats()
+            self._facts.earlier_peak = self._peak
+
+    def _keep_peak(self, *_: object, **__: object) -> None:
+        self._peak = None
 
 
 def _describe(libraries: list[str]) -> Process:

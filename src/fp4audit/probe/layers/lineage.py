@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +43,16 @@ def is_made_of_weights(tensor: Any) -> bool:
         else:
             return False
     return False
+
+
+def nodes_behind(outputs: Iterable[Any]) -> Iterator[Any]:
+    """Each autograd node that a backward pass from these goes through."""
+    pending, visited = [getattr(output, "grad_fn", None) for output in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in visited:
+            visited.add(node)
+            pending += [before for before, _ in node.next_functions]
+            yield node
 
 
 def class_count(loss: Any) -> int | None:

@@ -56,6 +56,19 @@ def weights_of(layer: Any) -> list[Any]:
     return named or list(weights.values())
 
 
+def weight_of(layer: Any, group: int | None) -> Any:
+    """The one matrix that a GEMM of Transformer Engine, or a group of it, stands for."""
+    name = f"{layer.suffix}_weight" if layer.suffix else "weight"
+    weights = {} if layer.owner() is None else matrices(layer.owner())
+    return weights.get(name if group is None else f"weight{group}")
+
+
+def gradient_of(weight: Any) -> Any:
+    """Where Wgrad accumulates into main_grad, .grad is a placeholder."""
+    gradient = getattr(weight, "main_grad", None)
+    return local(weight.grad if gradient is None else gradient)
+
+
 def is_frozen(layer: Any) -> bool:
     return layer.owner() is not None and are_frozen(weights_of(layer))
 

@@ -3,6 +3,7 @@
 Figures stay on the device, so that the job never has to wait for them.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ Figures = dict[str, Any]
 # A row that comes out this far from what it was has lost its signal.
 _LOST = 0.5
 _DRAWS = 3
+_TIE = 2.0**-10
 # cuBLASLt's kernels lost at most 7% of sums of 4,096 to 65,536 terms.
 _LOSS_OF_A_TERM, _MOST_LOSS = 2.0**-16, 0.1
 
@@ -44,6 +46,10 @@ class Result(NamedTuple):
     dtype: Any
     base: Any = 0.0
     alpha: float = 1.0
+    scheme: Scheme | None = None  # if it is written quantized
+
+    def product(self) -> Any:
+        return (self.values - self.base) / self.alpha
 
 
 def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = True) -> Figures:
@@ -52,9 +58,11 @@ def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = Tru
 
     def error_of(product: Any) -> Any:
         written = (result.base + result.alpha * product).to(result.dtype).float()
+        if result.scheme:
+            written = quantize(written, result.scheme._replace(stochastic=False)).dequantize()
         return distance((written - result.base) / result.alpha, exact)
 
-    real = (result.values - result.base) / result.alpha
+    real = result.product()
     cast = left.emulated(), right.emulated()
     errors = [error_of(cast[0] @ cast[1].T)]
     if left.scheme.stochastic or right.scheme.stochastic:
@@ -62,18 +70,28 @@ def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = Tru
     elif not knows_scales and left.scheme.scale == "fp32":
         a, b = (side._replace(scheme=side.scheme._replace(scale="pow2")) for side in (left, right))
         errors.append(error_of(a.emulated() @ b.emulated().T))
-    figures = {
-        "size": exact.norm(),
-        "error": distance(real, exact),
-        "gain": ((real / exact.norm()) * (exact / exact.norm())).sum(),
-        "recipe_error": torch.stack(errors).max(),
-    }
+    figures = against_exact(real, exact, torch.stack(errors).max())
     if left.scale is not None and right.scale is not None:
         cast = left.as_scaled(), right.as_scaled()
         figures["scaled_error"] = error_of(cast[0] @ cast[1].T)
     for name, side, values in zip(("left", "right"), (left, right), cast, strict=True):
         figures |= {f"{name}_{key}": value for key, value in _range(side, values).items()}
     return figures
+
+
+def against_exact(real: Any, exact: Any, recipe_error: Any) -> Figures:
+    return {
+        "size": exact.norm(),
+        "error": distance(real, exact),
+        "gain": ((real / exact.norm()) * (exact / exact.norm())).sum(),
+        "recipe_error": recipe_error,
+    }
+
+
+def finite_values(figures: Figures) -> dict[str, float | None]:
+    """Fetches them from the device. None is one that is not finite."""
+    values = torch.stack([each.float().reshape(()) for each in figures.values()]).tolist()
+    return {name: x if math.isfinite(x) else None for name, x in zip(figures, values, strict=True)}
 
 
 def exact_product(left: Side, right: Side) -> Any:
@@ -90,12 +108,17 @@ def drift(left: Side, right: Side) -> Any:
     return coherence * min(a.shape[1] * _LOSS_OF_A_TERM, _MOST_LOSS)
 
 
-def staleness(weight: Side, cached: Any) -> Any:
-    """How much further a cached copy is from the weight than a new one would be."""
-    exact = weight.slab.values.float()
+def staleness(weight: Side, cached: Any) -> Figures:
+    """How much further a cached copy is from the weight than a new one, and in how many values."""
+    weight = weight._replace(scheme=weight.scheme._replace(hadamard=False, stochastic=False))
+    exact, new = weight.slab.values.float(), weight.emulated()
     # Weights that lie on the grid already lose nothing to a new cast, but some to an older scale.
     least = 0.08 if weight.scheme.element == "e2m1" else 0.025
-    return distance(cached.float(), exact) / distance(weight.emulated(), exact).clamp(min=least)
+    ratio = distance(cached, exact) / distance(new, exact).clamp(min=least)
+    new = new if weight.scale is None else weight.as_scaled()
+    # A value halfway between two others may go either way.
+    is_outdated = (cached - exact).abs() > (new - exact).abs() + _TIE * exact.abs()
+    return {"staleness": ratio, "outdated": is_outdated.float().mean()}
 
 
 def distance(values: Any, exact: Any) -> Any:

@@ -1,64 +1,102 @@
 """Compares each quantized GEMM of a window with the exact product of its operands."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..boundaries import OPTIMIZER, Boundaries, is_capturing
+from ..events import INSPECTED
 from ..instrument import Instrument, Step, Window
 from ..instruments.gemms import Gemms, Placed
-from ..layers.owners import LINEAR
+from ..layers.owners import LINEAR, Layer
 from ..operands.tap import Tap
 from ..operands.te import TeGemm
 from ..patching import FAILED, After
 from ..record import Record
+from .attention import Attention
+from .experts import Experts
 from .function_layers import FunctionLayers
-from .of_te import TeComparison
+from .gradient_sums import Count, GradientSums
+from .of_te import SampledCall, TeSampler
 from .results import Pass, Results
+from .samples import spread
+from .worst_calls import WorstCalls
 
-_LOW = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 _SHORT_OF_MEMORY = "memory"
 # What must be free beyond the job's own peak: a share of that, and room for one comparison.
 _SPARE_SHARE, _SPARE_BYTES = 0.03, 256 << 20
+# The part of that in which the worst calls are kept.
+_KEPT_SHARE = 1 / 3
 
 
 class Numerics(Instrument):
-    """Judges every call of each layer's pass that earlier steps ran in low precision."""
+    """Judges the passes that earlier steps ran in low precision.
+
+    In the inspected window that is every call, and the sums of their gradients. A look during
+    warm-up, which only a script that ends early has a use for, takes the first call of each.
+    """
 
     needs_whole_tensors = False
 
-    def __init__(self, record: Record, gemms: Gemms, tap: Tap) -> None:
+    def __init__(
+        self, record: Record, gemms: Gemms, tap: Tap, sums: GradientSums, boundaries: Boundaries
+    ) -> None:
         super().__init__(record)
-        self._gemms, self._tap = gemms, tap
+        self._gemms, self._tap, self._sums, self._boundaries = gemms, tap, sums, boundaries
         self._results = Results(record, tap)
         self._functions = FunctionLayers(self._results, tap)
+        self.attention = Attention(gemms, tap)
+        self.experts = Experts(self._results, tap, self._offer)
+        self._worst = WorstCalls(0)
+        self._quantized: set[Layer] = set()
+        self._is_thorough = self._adds_up = False
 
     def attach(self, window: Window, step: Step) -> None:
-        results = self._results
+        results, self._is_thorough = self._results, window.phase == INSPECTED
         results.wanted = {
             (forward.layer, _base(pass_)): call
             for call, forward, pass_ in self._gemms.kinds.values()
-            if forward.layer.kind == LINEAR and call.precision in _LOW and pass_ != "unknown"
+            if forward.layer.kind == LINEAR and call.is_low and pass_ != "unknown"
         }
-        if results.wanted and not _has_room():
+        self._quantized = {layer for layer, _ in results.wanted}
+        if (room := _room() if results.wanted else 0) is None:
             results.give_up(results.wanted, _SHORT_OF_MEMORY)
+        self._worst = WorstCalls(_KEPT_SHARE * (room or 0) if self._is_thorough else 0)
         modules = self._functions.attach()
+        self.experts.attach(self._quantized & self._tap.without_operands)
         if results.wanted:
             self._tap.connect(self, modules)
+        # Any other step may begin amid the sum of a gradient.
+        self._adds_up = self._is_thorough and self._boundaries.sign == OPTIMIZER
+        if self._adds_up:
+            self._sums.attach()
 
     def before_gemm(self, gemm: Placed, operands: Any) -> After | None:
         key = layer, pass_ = gemm.forward.layer, _base(gemm.pass_)
-        if key not in self._results.wanted:
-            return None
-        if isinstance(operands, TeGemm) and gemm.call.precision in _LOW:
-            comparison = TeComparison(self._tap, layer, pass_, operands)
-            return partial(self._after_te_gemm, key, comparison)
-        return self._functions.before_gemm(key, gemm, operands)
+        is_te, count, sampler = isinstance(operands, TeGemm), None, None
+        if self._adds_up and layer in self._quantized:
+            count = self._tap.quietly(self._sums.before_gemm, gemm, operands)
+        if key in self._results.wanted and not is_te:
+            return self._functions.before_gemm(key, gemm, operands)
+        if key in self._results.wanted and gemm.call.is_low:
+            sampler = TeSampler(self._tap, gemm.forward, pass_, operands)
+        return partial(self._after_te_gemm, key, sampler, count) if sampler or count else None
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
         self._functions.after_module(module, x, y)
 
+    def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
+        if self._adds_up and not is_capturing():
+            self._tap.quietly(self._sums.before_backward, outputs)
+
+    def before_update(self, step: Step, optimizer: Any) -> None:
+        if self._adds_up:
+            self._tap.quietly(self._sums.before_update, optimizer)
+
     def on_error(self, error: Exception) -> None:
+        self._adds_up = False  # a term may be missing
         if isinstance(error, torch.cuda.OutOfMemoryError):
             self._results.give_up(self._results.wanted, _SHORT_OF_MEMORY)
             self._tap.disconnect()
@@ -67,25 +105,61 @@ class Numerics(Instrument):
 
     def flush(self) -> None:
         self._functions.flush()
+        self._tap.quietly(self._judge_worst)
+        for key, figures in self.attention.take().items():
+            if figures:
+                self._results.add(key, figures)
+            else:
+                self._results.note_unjudged(key, "attention")
         self._results.flush()
+        self._sums.flush()
 
     def detach(self) -> None:
-        self._results.wanted = {}
+        self._results.wanted, self._worst = {}, WorstCalls(0)
         self._functions.detach()
+        self.experts.detach()
+        self._sums.detach()
+        spread.cache_clear()
 
-    def _after_te_gemm(self, key: Pass, comparison: TeComparison, result: Any) -> None:
-        if result is not FAILED:
-            self._results.judge(key, partial(comparison.figures, result))
+    def _after_te_gemm(
+        self, key: Pass, sampler: TeSampler | None, count: Count | None, result: Any
+    ) -> None:
+        calls: list[SampledCall] = []
+
+        def sample(sampler: TeSampler) -> None:
+            calls.extend(sampler.calls(result))
+            self._worst.note_peaks(key, sampler.of_weight)
+            for call in calls:
+                self._offer(key, call)
+
+        if result is FAILED:
+            return
+        if sampler:
+            self._results.attempt(key, partial(sample, sampler))
+        if count:
+            self._tap.quietly(count, result, calls)
+        if not self._is_thorough:
+            self._results.give_up([key], "failed")
+
+    def _offer(self, key: Pass, call: SampledCall) -> None:
+        self._results.add(key, *self._worst.offer(key, call))
+
+    def _judge_worst(self) -> None:
+        for key, call in self._worst.calls():
+            self._results.add(key, call.figures())
+        for key, figures in self._worst.peaks().items():
+            self._results.extend(key, figures)
 
 
 def _base(pass_: str) -> str:
     return "fprop" if pass_ == "recompute" else pass_
 
 
-def _has_room() -> bool:
+def _room() -> float | None:
+    """The bytes that the probe may take, or None if they are not free."""
     if not torch.cuda.is_initialized():
-        return True
+        return _SPARE_BYTES
     (free, total), peak = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
     allowed = total * getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
-    room = min(free + torch.cuda.memory_reserved(), allowed)
-    return bool(room - peak > _SPARE_BYTES + _SPARE_SHARE * peak)
+    wanted = float(_SPARE_BYTES + _SPARE_SHARE * peak)
+    return wanted if min(free + torch.cuda.memory_reserved(), allowed) - peak > wanted else None

@@ -1,57 +1,88 @@
-"""Compares one GEMM of Transformer Engine with the exact product of its originals."""
+"""Samples one GEMM of Transformer Engine: its result, and the originals of its operands."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ..backends.te_storage import read_operand, storage_of
 from ..layers.owners import Layer
-from ..layers.weights import matrices
+from ..layers.tape import Forward
+from ..layers.weights import weight_of
 from ..operands.tap import Tap
 from ..operands.te import Product, TeGemm, largest_groups, run_of, scheme_of, shares_memory
-from .comparison import Figures, Result, Side, compare, drift, staleness
-from .samples import Sample, Slab, UnseenError, as_matrix, cut, sample_of
+from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, staleness
+from .decoding import copies, decoded
+from .emulation import hadamard
+from .samples import GRADIENT, INPUT, WEIGHT, Slab, UnseenError, as_matrix, sample_of, spread
 
 
-class TeComparison:
+class SampledCall(NamedTuple):
+    """All that it takes to judge a call later."""
+
+    left: Side
+    right: Side
+    result: Result
+    has_lone_hadamard: bool = False
+    may_drift: bool = False
+    upstream: float = 0.0  # the error that earlier casts may add, where the operands leave them out
+
+    def error(self) -> Any:
+        """-1 if the exact product is zero or not finite."""
+        exact = exact_product(self.left, self.right)
+        error = distance(self.result.product(), exact).nan_to_num(torch.inf, torch.inf)
+        return torch.where(exact.norm().log().isfinite(), error, -1)
+
+    def figures(self) -> Figures:
+        figures = compare(self.left, self.right, self.result)
+        if self.has_lone_hadamard:
+            figures["lone_hadamard"] = torch.ones_like(figures["error"])
+        if self.may_drift:
+            figures["drift"] = drift(self.left, self.right)
+        elif self.upstream:
+            figures["drift"] = torch.full_like(figures["error"], self.upstream)
+        return figures
+
+
+class TeSampler:
     """Is made before the GEMM runs, since a Wgrad adds to its output."""
 
-    def __init__(self, tap: Tap, layer: Layer, pass_: str, gemm: TeGemm) -> None:
-        self._originals, self._layer, self._pass = tap.originals, layer, pass_
-        self._given, self._products = given, products = gemm
-        self._outputs = [given["out"]]
-        if products[0].group is not None:
-            sizes = [read_operand(product.left).rows for product in products]
-            self._products = [products[group] for group in largest_groups(sizes)]
-            self._outputs = given["out"]
-            if given["single"]:
-                self._outputs = tap.quietly(lambda: as_matrix(given["out"][0]).split(sizes)) or []
+    def __init__(self, tap: Tap, forward: Forward, pass_: str, gemm: TeGemm) -> None:
+        self.of_weight: Figures = {}  # how far a kept copy of it lags
+        self._originals, self._forward, self._pass, self._gemm = tap.originals, forward, pass_, gemm
+        given, self._products = gemm
+        if gemm.is_grouped:
+            self._products = [gemm.products[group] for group in largest_groups(gemm.sizes)]
         self._before = {
             product.group: tap.quietly(self._sampled_output, product)
             for product in self._products
-            if given["accumulate"] and given["transpose_b"] and storage_of(product.left)
+            if given["accumulate"] and storage_of(product.left)
         }
 
-    def figures(self, result: Any) -> list[Figures]:
-        """Those of each group that stands for the layer."""
-        given, products = self._given, self._products
-        if products and products[0].group is None:
-            if given.get("comm_overlap") is not None and not given.get("bulk_overlap"):
-                raise UnseenError("overlapped")
-            if given["quantizer"] is not None or given["gelu"]:
-                raise UnseenError("epilogue")
-            return [self._measure(products[0], result[0])]
-        return [self._measure(x, self._outputs[x.group or 0]) for x in products if self._outputs]
+    def calls(self, result: Any) -> list[SampledCall]:
+        """One for each group that stands for the layer."""
+        given = self._gemm.given
+        if given.get("comm_overlap") is not None and not given.get("bulk_overlap"):
+            raise UnseenError("overlapped")
+        if given["gelu"] and not self._gemm.is_grouped:
+            raise UnseenError("epilogue")
+        return [self._sample(each, self._gemm.output(each, result)) for each in self._products]
 
     def _sampled_output(self, product: Product) -> Any:
-        slabs = (self._side(operand, True).slab for operand in (product.left, product.right))
-        return cut(self._outputs[product.group or 0], *slabs)
+        if self._pass != "wgrad" and self._originals.get(product.right) is None:
+            self._find_weight(self._forward.layer, product)
+        rows = self._index(product.left, self._pass == "wgrad", GRADIENT)
+        columns = self._index(product.right, self._pass != "fprop", INPUT)
+        return _cut(self._gemm.output(product), rows, columns)
 
-    def _measure(self, product: Product, output: Any) -> Figures:
-        layer, pass_, given = self._layer, self._pass, self._given
-        left, cached = self._side(product.left, pass_ == "wgrad"), None
+    def _sample(self, product: Product, output: Any) -> SampledCall:
+        pass_, given = self._pass, self._gemm.given
         if pass_ != "wgrad" and self._originals.get(product.right) is None:
-            cached = self._find_weight(layer, product)
-        right = self._side(product.right, pass_ != "fprop")
+            self._find_weight(self._forward.layer, product)
+        if pass_ == "dgrad" and (pair := copies(product.right)):
+            rows = spread(len(pair[0]), WEIGHT, 1, pair[0].device)
+            self._note("outdated", (pair[0][rows] != pair[1][rows]).float().mean())
+        left = self._side(product.left, pass_ == "wgrad", GRADIENT)
+        right = self._side(product.right, pass_ != "fprop", INPUT)
         # On one operand alone the transform is a fault, which the emulation must not copy.
         has = left.scheme.hadamard and pass_ == "wgrad", right.scheme.hadamard and pass_ != "fprop"
         mixed = all(has)
@@ -63,49 +94,68 @@ class TeComparison:
             if (before := self._before.get(product.group)) is None:
                 raise UnseenError("epilogue")
             base = base + before * (1.0 if given.get("beta") is None else given["beta"])
-        values = cut(output, left.slab, right.slab)
-        figures = compare(left, right, Result(values, output.dtype, base, given.get("alpha", 1.0)))
-        if any(has) and not mixed:
-            figures["lone_hadamard"] = values.new_ones(())
-        if left.scale is not None and not given.get("split"):
-            figures["drift"] = drift(left, right)
-        if cached is not None and pass_ == "fprop":
-            figures["staleness"] = staleness(right, cached.rows.values)
-        return figures
+        values, alpha = _cut(output, left.slab.index, right.slab.index), given.get("alpha", 1.0)
+        if storage_of(output):
+            self._originals.keep(output, sample_of(_dequantized(output), INPUT))
+            result = Result(values, torch.float32, base, alpha, scheme_of(output))
+        else:
+            result = Result(values, output.dtype, base, alpha)
+        may_drift = left.scale is not None and not given.get("split")
+        return SampledCall(left, right, result, any(has) and not mixed, may_drift)
 
-    def _find_weight(self, layer: Layer, product: Product) -> Sample | None:
-        """Keep the original of a weight that this step has not cast, and give any cached copy."""
-        used, owner = product.right, layer.owner()
-        weights = matrices(owner) if owner is not None else {}
-        sample = functools.partial(sample_of, seed=next(self._originals.seeds), run=run_of(used))
-        name = f"{layer.suffix}_weight" if layer.suffix else "weight"
-        weight = weights.get(name if product.group is None else f"weight{product.group}")
-        if any(storage_of(each) and shares_memory(each, used) for each in weights.values()):
-            self._originals.keep(used, sample(_dequantized(used)))
-            return None
+    def _find_weight(self, layer: Layer, product: Product) -> None:
+        """Keep the original of a weight that this step has not cast, and judge any cached copy."""
+        used, weight = product.right, weight_of(layer, product.group)
+        run = run_of(used)
+        if storage_of(weight) and shares_memory(weight, used):
+            self._originals.keep(used, sample_of(_dequantized(used), WEIGHT, run))
+            return
         if weight is None or storage_of(weight) or weight.shape != read_operand(used)[1:]:
             raise UnseenError("hidden")
-        self._originals.keep(used, sample(weight))
-        return sample(_dequantized(used))
+        self._originals.keep(used, sample_of(weight, WEIGHT, run))
+        if self._pass == "fprop":
+            side = self._side(used, False, WEIGHT)
+            for name, value in staleness(side, decoded(used, side.slab.index, False)).items():
+                self._note(name, value)
 
-    def _side(self, quantized: Any, by_column: bool) -> Side:
+    def _note(self, name: str, value: Any) -> None:
+        self.of_weight[name] = torch.fmax(value, self.of_weight.get(name, value))
+
+    def _index(self, quantized: Any, by_column: bool, seed: int) -> Any:
+        _, rows, columns = read_operand(quantized)
+        sample = self._originals.get(quantized)
+        if sample is None or sample.shape[1] != columns:
+            # FP8 attention hands its neighbours tensors that never exist in high precision.
+            if not (self._forward.scope.fp8_attention and hasattr(quantized, "_scale_inv")):
+                raise UnseenError("hidden")
+            return spread(columns if by_column else rows, seed, 1, quantized._scale_inv.device)
+        if by_column or sample.shape[0] == rows:
+            return (sample.columns if by_column else sample.rows).index
+        return sample.rows.index + (sample.part or 0) * sample.shape[0]
+
+    def _side(self, quantized: Any, by_column: bool, seed: int) -> Side:
         scheme, (_, rows, columns) = scheme_of(quantized), read_operand(quantized)
         sample, scale = self._originals.get(quantized), getattr(quantized, "_scale_inv", None)
+        index = self._index(quantized, by_column, seed)
         if sample is None or sample.shape[1] != columns:
+            values = decoded(quantized, index, by_column)
+            return Side(Slab(index, values), values.abs().max(), scheme, scale)
+        values, amax = (sample.columns if by_column else sample.rows).values, sample.amax
+        if sample.shape[0] != rows and sample.part is None:
             raise UnseenError("hidden")
-        slab = sample.columns if by_column else sample.rows
-        if sample.shape[0] != rows:
-            if sample.part is None:
-                raise UnseenError("hidden")
-            if not by_column:
-                slab = Slab(slab.index + sample.part * sample.shape[0], slab.values)
-            elif scale is None:
-                raise UnseenError("gathered")
-            else:
-                # With one scale a tensor, the peers' rows are exactly those that they have judged.
-                sample = sample_of(_dequantized(quantized), seed=0)
-                slab = sample.columns
-        return Side(slab, sample.amax, scheme, scale)
+        if sample.shape[0] != rows and by_column:
+            # The peers' tokens count as they arrived. Each peer judges its own casts.
+            own, values = values, decoded(quantized, index, by_column)
+            values = hadamard(values, inverse=True) if scheme.hadamard else values
+            values.narrow(1, sample.part * own.shape[1], own.shape[1]).copy_(own)
+            amax = torch.maximum(amax, values.abs().max())
+        return Side(Slab(index, values), amax, scheme, scale)
+
+
+def _cut(output: Any, rows: Any, columns: Any) -> Any:
+    if storage_of(output):
+        return decoded(output, rows, False)[:, columns]
+    return as_matrix(output)[rows[:, None], columns].float()
 
 
 def _dequantized(quantized: Any) -> Any:

@@ -1,18 +1,14 @@
 """The passes that a window is to judge, and what has become of each."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
-
-import torch
 
 from .. import events
 from ..instruments.gemms import Call
 from ..layers.owners import Layer
 from ..operands.tap import Tap
 from ..record import Record
-from .comparison import Figures
+from .comparison import Figures, finite_values
 from .samples import UnseenError
 
 Pass = tuple[Layer, str]
@@ -22,7 +18,7 @@ class Results:
     def __init__(self, record: Record, tap: Tap) -> None:
         self.wanted: dict[Pass, Call] = {}
         self._record, self._tap = record, tap
-        self._measured: list[tuple[Pass, list[str], Any]] = []
+        self._measured: dict[Pass, list[Figures]] = {}
         self._reasons: dict[Pass, str] = {}
 
     def attempt(self, key: Pass, work: Callable[[], object]) -> None:
@@ -43,26 +39,31 @@ class Results:
         self.attempt(key, lambda: self.add(key, *measure()))
 
     def add(self, key: Pass, *calls: Figures) -> None:
-        for figures in calls:
-            values = torch.stack([each.float().reshape(()) for each in figures.values()])
-            self._measured.append((key, list(figures), values))
+        if calls:
+            self._measured.setdefault(key, []).extend(calls)
+
+    def extend(self, key: Pass, shared: Figures) -> None:
+        """Add figures that hold for all calls of a pass."""
+        for figures in self._measured.get(key, []):
+            figures |= shared
 
     def give_up(self, keys: Iterable[Pass], reason: str) -> None:
         """Look no further at these. The reason counts for those that have no figures."""
         for key in list(keys):
             if self.wanted.pop(key, None) is not None:
-                self._reasons[key] = reason
+                self.note_unjudged(key, reason)
+
+    def note_unjudged(self, key: Pass, reason: str) -> None:
+        self._reasons[key] = reason
 
     def flush(self) -> None:
-        measured = {key for key, _, _ in self._measured}
         for (layer, pass_), reason in self._reasons.items():
-            if (layer, pass_) not in measured:
+            if (layer, pass_) not in self._measured:
                 self._record.write(events.Numbers(layer.id, pass_, unjudged=reason))
         # After a CUDA error, which is the job's to report, every call fails.
         with suppress(RuntimeError):
-            for (layer, pass_), names, values in self._measured:
-                pairs = zip(names, values.tolist(), strict=True)
-                figures = {name: value if math.isfinite(value) else None for name, value in pairs}
-                self._record.write(events.Numbers(layer.id, pass_, figures))
+            for (layer, pass_), calls in self._measured.items():
+                for figures in calls:
+                    self._record.write(events.Numbers(layer.id, pass_, finite_values(figures)))
         self._measured.clear()
         self._reasons.clear()

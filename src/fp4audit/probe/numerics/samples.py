@@ -1,11 +1,17 @@
 """A few rows and columns of a matrix: enough to work out a part of each product that it is in."""
 
+import functools
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..graphs import scratch
+
 SIZE = 128
+# Seeds. The operands of a GEMM need different ones, or a square product's diagonal weighs too much.
+INPUT, WEIGHT, GRADIENT = range(3)
 _PIECES = 8
 
 
@@ -28,10 +34,7 @@ class Sample(NamedTuple):
 
 
 def sample_of(tensor: Any, seed: int, run: int = 1) -> Sample:
-    """`run` neighbours stay together, where they share a scale.
-
-    Two operands need different seeds, or a square product's diagonal would weigh too much.
-    """
+    """`run` neighbours stay together, where they share a scale."""
     matrix = as_matrix(tensor)
     rows, columns = (spread(size, seed, run, matrix.device) for size in matrix.shape)
     slabs = Slab(rows, matrix[rows]), Slab(columns, matrix.T[columns])
@@ -56,16 +59,16 @@ def sample_of_result(function: Callable[..., Any], inputs: Sequence[Any], seed: 
     return Sample((count, sampled.shape[1]), *slabs, torch.stack(peaks).max())
 
 
+@functools.cache
 def spread(size: int, seed: int, run: int, device: Any) -> Any:
     """One run at random from each equal stretch. The job's own random state is left alone."""
     runs, wanted = size // run, max(SIZE // run, 2)
-    if runs <= wanted:
-        return torch.arange(size, device=device)
-    generator = torch.Generator(device).manual_seed(seed)
-    edges = torch.arange(wanted + 1, device=device) * runs // wanted
-    draws = torch.randint(1 << 30, (wanted,), device=device, generator=generator)
-    starts = edges[:-1] + draws % edges.diff()
-    return (starts[:, None] * run + torch.arange(run, device=device)).flatten()
+    index: Sequence[int] = range(size)
+    if runs > wanted:
+        draw = random.Random(seed).randrange
+        starts = (draw(n * runs // wanted, (n + 1) * runs // wanted) for n in range(wanted))
+        index = [start * run + offset for start in starts for offset in range(run)]
+    return scratch.lasting(lambda: torch.tensor(index, device=device))
 
 
 def cut(result: Any, left: Slab, right: Slab) -> Any:

@@ -8,11 +8,13 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..boundaries import is_capturing
-from ..instrument import Instrument
+from ..graphs import scratch
+from ..graphs.grafts import Grafts
+from ..instrument import Instrument, Step, Window
 from ..instruments.gemms import Gemms, Placed
-from ..layers.owners import LINEAR
+from ..layers.owners import LINEAR, Layer
 from ..numerics.samples import UnseenError
-from ..patching import After, Patches
+from ..patching import After, Before, Patches
 from ..record import Record
 from .te import Originals
 
@@ -34,9 +36,17 @@ class Tap(Instrument):
     def __init__(self, record: Record, gemms: Gemms) -> None:
         super().__init__(record)
         self.consumer: Consumer | None = None
-        self.originals = Originals(self.quietly)
-        self._thread = gemms.thread
+        self.originals = Originals(self.quietly, self.pass_on)
+        self.grafts = Grafts(self.hooks)
+        self.without_operands: set[Layer] = set()  # those with a GEMM that has none to offer
+        self._may_graft = False
+        self._thread, self._unseen = gemms.thread, gemms.unseen
         self._module_hooks = Patches()
+        self.hooks.observe(torch.cuda.CUDAGraph, "replay", self._before_replay)
+
+    def attach(self, window: Window, step: Step) -> None:
+        # A trace knows a graph's kernels by its capture.
+        self._may_graft = not window.is_traced
 
     def connect(self, consumer: Consumer, modules: Iterable[Any] | None) -> None:
         """Serve a consumer until the window closes. `modules` are followed, or with None all are.
@@ -63,16 +73,27 @@ class Tap(Instrument):
         self.disconnect()
         self._module_hooks.undo()
         self._module_hooks = Patches()
+        self.grafts.remove()
+
+    def pass_on(self, before: Before, /, *args: Any, **options: Any) -> After | None:
+        """Call a hook now, or, if a graph is being captured, in a replay of that."""
+        if self.grafts.is_recording:
+            return self.grafts.postpone(before, *args, **options)
+        return before(*args, **options)
 
     def around(
         self, leave: After | None, operands: Callable[..., Any], *given: Any
     ) -> After | None:
         """Pass on a GEMM that has just been placed, and that `leave` closes."""
-        consumer = self.consumer
-        if consumer is None or leave is None or self._thread.latest.forward.layer.kind != LINEAR:
+        if operands is no_operands and leave is not None:
+            self.without_operands.add(self._thread.latest.forward.layer)
+        is_wanted = self.consumer is not None or self.grafts.is_recording
+        if not is_wanted or leave is None or self._thread.latest.forward.layer.kind != LINEAR:
             return leave
-        guarded = self.hooks.guarded
-        after = guarded(lambda: consumer.before_gemm(self._thread.latest, operands(*given)))
+        tell = partial(self._tell, self._thread.latest, operands)
+        # Only Transformer Engine's GEMMs can be judged without their module's hooks.
+        is_te = self._thread.latest.call.backend == "te" and operands is not no_operands
+        after = self.hooks.guarded(*([self.pass_on] if is_te else []), tell, *given)
 
         def leave_and_tell(result: Any) -> None:
             leave(result)
@@ -82,20 +103,36 @@ class Tap(Instrument):
 
     def quietly(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Do tensor work that neither the job nor the rest of the probe can see."""
-        if (consumer := self.consumer) is None or is_capturing():
+        if (consumer := self.consumer) is None or (is_capturing() and not scratch.is_in_use()):
             return None
-        was_in_range, self._thread.in_range = self._thread.in_range, True
         try:
             # Selective checkpointing would count these matmuls among the job's.
-            with torch.no_grad(), _disable_current_modes(), torch._C._DisableAutocast():
+            with (
+                self._unseen(),
+                torch.no_grad(),
+                _disable_current_modes(),
+                torch._C._DisableAutocast(),
+            ):
                 return work(*arguments)
         except UnseenError:
             return None
         except Exception as error:
             consumer.on_error(error)
             return None
-        finally:
-            self._thread.in_range = was_in_range
+
+    def _tell(self, gemm: Placed, operands: Callable[..., Any], *given: Any) -> After | None:
+        return self.consumer.before_gemm(gemm, operands(*given)) if self.consumer else None
+
+    def _before_replay(self, graph: Any) -> None:
+        if not self._may_graft or (consumer := self.consumer) is None or is_capturing():
+            return
+        try:
+            with self._unseen():
+                self.grafts.before_replay(graph, self.originals.make_lasting)
+        except Exception as error:
+            # Other graphs would read samples that this one never takes.
+            self.disconnect()
+            consumer.on_error(error)
 
     def _after_module(self, module: Any, args: Any, output: Any) -> None:
         # Only its graph shows what a module did. A checkpoint runs it again to make one.

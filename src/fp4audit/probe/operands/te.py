@@ -4,17 +4,30 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.te_storage import read_operand, storage_of
+from ..graphs import scratch
+from ..graphs.aliases import has_moved
 from ..hooks import Hooks
+from ..layers.callers import callers
 from ..numerics.emulation import Scheme
-from ..numerics.samples import UnseenError, sample_of, sample_of_result
-from ..patching import FAILED, After
+from ..numerics.samples import (
+    GRADIENT,
+    INPUT,
+    WEIGHT,
+    Sample,
+    UnseenError,
+    as_matrix,
+    sample_of,
+    sample_of_result,
+)
+from ..patching import FAILED, After, Before
 
 _TE = "transformer_engine.pytorch"
 # Norms, activations and their gradients, which quantize in the same kernel.
@@ -52,18 +65,39 @@ class TeGemm(NamedTuple):
         groups = enumerate(zip(given["b"], given["a"], given["bias"], strict=True))
         return cls(given, [Product(*parts, group) for group, parts in groups])
 
+    @property
+    def is_grouped(self) -> bool:
+        return "sizes" in self.given
+
+    @property
+    def sizes(self) -> list[int]:
+        """The tokens of each group."""
+        return [read_operand(each.left).rows for each in self.products]
+
+    def output(self, product: Product, result: Any = None) -> Any:
+        """Where a product is written. Only the result tells, if the GEMM was given no place."""
+        out = self.given["out"]
+        if product.group is None:
+            return out if result is None else result[0]
+        if not self.given["single"]:
+            return out[product.group]
+        return as_matrix(out[0]).split(self.sizes)[product.group]
+
 
 class Originals:
     """Keeps each original, whole or as a `Sample`, while its quantized tensor's memory lives."""
 
-    def __init__(self, quietly: Callable[..., Any]) -> None:
+    def __init__(self, quietly: Callable[..., Any], pass_on: Callable[..., After | None]) -> None:
         self.are_whole = False
-        self.seeds = itertools.count(1)
-        self._quietly = quietly
+        self._quietly, self._pass_on = quietly, pass_on
         self._kept = WeakIdKeyDictionary()
+        self._in_scratch: list[weakref.ref[Any]] = []
 
     def observe(self, hooks: Hooks) -> None:
-        observe = functools.partial(hooks.observe, optional=True, everywhere=True)
+        def observe(owner: Any, name: str, before: Before) -> None:
+            seeded = functools.partial(self._with_seed, before)
+            hooks.observe(owner, name, seeded, optional=True, everywhere=True)
+
         extension = sys.modules["transformer_engine_torch"]
         observe(extension, "quantize", self._cast)
         observe(extension, "bgrad_quantize", self._cast)
@@ -83,33 +117,60 @@ class Originals:
     def keep(self, quantized: Any, original: Any) -> None:
         for memory, start in _places(quantized):
             self._kept.setdefault(memory, {})[start] = original
+        if isinstance(original, Sample):
+            self.note_scratch([original.rows.values, original.columns.values, original.amax])
+
+    def note_scratch(self, tensors: Iterable[Any]) -> None:
+        """These have just been made, and a later graph may need them."""
+        if scratch.is_in_use():
+            self._in_scratch += map(weakref.ref, tensors)
 
     def clear(self) -> None:
         self._kept.clear()
+        self._in_scratch.clear()
 
-    def _cast(self, tensor: Any, *_: Any, **__: Any) -> After:
+    def make_lasting(self) -> None:
+        """Move the samples that a later graph may need out of the memory that all graphs share."""
+        for reference in self._in_scratch:
+            if (tensor := reference()) is not None:
+                copy = scratch.lasting(functools.partial(torch.empty_like, tensor))
+                tensor.set_(copy.copy_(tensor))
+        self._in_scratch.clear()
+
+    def _with_seed(self, before: Before, *args: Any, **options: Any) -> After | None:
+        """A tensor of one kind is always sampled in the same places, so that samples add up."""
+        in_backward = torch._C._current_autograd_node() is not None
+        seed = GRADIENT if in_backward and callers(up_to_module=True).module is None else INPUT
+        seed = WEIGHT if args and isinstance(args[0], torch.nn.Parameter) else seed
+        return self._pass_on(before, seed, *args, **options)
+
+    def _cast(self, seed: int, tensor: Any, *rest: Any, noop: Any = None, **_: Any) -> After:
+        # With this flag, a graph may leave a cached weight as it is.
+        may_be_skipped = noop is not None or any(each is not None for each in rest[2:3])
+
         def keep(result: Any) -> None:
             if (quantized := _quantized_in(result)) is None:
                 return
             if self.are_whole:
                 self.keep(quantized, tensor.detach())
+            elif may_be_skipped or has_moved(tensor) or tensor.dim() < 2:
+                self.keep(quantized, None)
             else:
-                self.keep(quantized, sample_of(tensor, next(self.seeds), run_of(quantized)))
+                self.keep(quantized, sample_of(tensor, seed, run_of(quantized)))
 
         return functools.partial(self._quietly, keep)
 
-    def _split(self, tensor: Any, sizes: Sequence[int], *_: Any, **__: Any) -> After:
+    def _split(self, seed: int, tensor: Any, sizes: Sequence[int], *_: Any, **__: Any) -> After:
         def keep(result: Any) -> None:
             starts = [0, *itertools.accumulate(sizes)]
             groups = range(len(sizes)) if self.are_whole else largest_groups(sizes)
             for group in groups if result is not FAILED else []:
                 part = tensor[starts[group] : starts[group + 1]].detach()
-                kept = part if self.are_whole else sample_of(part, next(self.seeds))
-                self.keep(result[group], kept)
+                self.keep(result[group], part if self.are_whole else sample_of(part, seed))
 
         return functools.partial(self._quietly, keep)
 
-    def _fused(self, function: Any, *args: Any, **options: Any) -> After:
+    def _fused(self, function: Any, seed: int, *args: Any, **options: Any) -> After:
         """Work the result out again in high precision, in which it is never written."""
 
         def is_input(argument: Any) -> bool:
@@ -127,20 +188,20 @@ class Originals:
             if self.are_whole:
                 self.keep(quantized, unquantized(*inputs))
             else:
-                self.keep(quantized, sample_of_result(unquantized, inputs, next(self.seeds)))
+                self.keep(quantized, sample_of_result(unquantized, inputs, seed))
 
         # A quantizer and a quantized output are both known by their class.
         plain = [None if storage_of(each) else each for each in args]
         return functools.partial(self._quietly, keep)
 
-    def _gather(self, inp: Any, process_group: Any, *_: Any, **__: Any) -> After:
+    def _gather(self, seed: int, inp: Any, process_group: Any, *_: Any, **__: Any) -> After:
         def keep(result: Any) -> None:
             # Only this rank's part has an original, which a sample can say and a tensor cannot.
             if self.are_whole or (whole := _quantized_in(result)) is None or whole is inp:
                 return
             known = self.get(whole)
             if known is None or known.shape[0] != read_operand(whole).rows:
-                own = self.get(inp) if storage_of(inp) else sample_of(inp, next(self.seeds))
+                own = self.get(inp) if storage_of(inp) else sample_of(inp, seed)
                 if own is not None:
                     self.keep(whole, own._replace(part=torch.distributed.get_rank(process_group)))
 
@@ -184,8 +245,7 @@ def largest_groups(sizes: Sequence[int]) -> list[int]:
 
 
 def shares_memory(one: Any, other: Any) -> bool:
-    places = {(id(memory), start) for memory, start in _places(one)}
-    return any((id(memory), start) in places for memory, start in _places(other))
+    return not {start for _, start in _places(one)}.isdisjoint(at for _, at in _places(other))
 
 
 def _quantized_in(result: Any) -> Any:

@@ -1,0 +1,69 @@
+"""The gradient that the optimizer gets is not what the step's passes add up to.
+
+Each Wgrad can be right while their sum is not: one call overwrites the others, a CUDA graph reuses
+the buffer, or nobody clears the last step's. In its last step, `check` follows a sample of each
+quantized layer's gradient through every microbatch and call. The rule fires where one of these is
+over `max_error` of the sum, beyond what rounding explains:
+
+- what the additions lost or made up;
+- what the gradient held before the first of them;
+- in a job of one rank, the distance of the optimizer's gradient from the sum.
+
+Loss scaling, clipping, masks, the job's own gradient hooks, tied weights, reductions and sums kept
+elsewhere are healthy. With several ranks, each judges its own additions, and not the reduction.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from fp4audit.audit.model import Accumulation, Audit
+from fp4audit.verdict.case import Case
+from fp4audit.verdict.finding import Finding, Results, Unjudged, where_of_layers
+from fp4audit.wording import count
+
+RULE = "wrong-gradient"
+NEEDS = ("probe", "gradients", "accumulations")
+
+
+def check(case: Case) -> Results:
+    audit, limit = case.audit, case.settings.of(RULE)["max_error"]
+    if case.coverage.precision_only:
+        yield from case.coverage.unjudged()
+    elif case.coverage.share is not None and not audit.accumulations:
+        yield Unjudged("needs gradients and an update in the last step of `check`")
+    by_cause: dict[str, list[tuple[float, Accumulation]]] = defaultdict(list)
+    for row in audit.accumulations:
+        allowed = limit + 2 * (row.rounding or 0)
+        if (row.carried or 0) > allowed:
+            by_cause["carried"].append((row.carried or 0, row))
+        elif (row.strayed or 0) > allowed:
+            by_cause[_cause_of_straying(audit, row)].append((row.strayed or 0, row))
+        elif (row.error or 0) > allowed and not _may_have_skipped(audit):
+            is_last = row.last_error is not None and row.last_error < allowed
+            by_cause["last-only" if is_last else "changed"].append((row.error or 0, row))
+    for cause, found in by_cause.items():
+        error, worst = max(found, key=lambda each: each[0])
+        where = replace(where_of_layers(audit, [row for _, row in found]), passes=("wgrad",))
+        words, layers = case.stack.words(cause, "gradients"), len(where.modules)
+        yield Finding(
+            RULE,
+            f"the gradients of {count(layers, 'quantized layer')} are not their passes' sum",
+            where,
+            words["text"],
+            (f"{worst.module}: off by {error:.2f} of the sum of its {count(worst.calls, 'term')}",),
+            fix=words["fix"],
+        )
+
+
+def _cause_of_straying(audit: Audit, row: Accumulation) -> str:
+    if row.overwrites:
+        return "overwritten"
+    own = (gemm for gemm in audit.gemms if (gemm.rank, gemm.module) == (row.rank, row.module))
+    return "aliased" if any(gemm.captured for gemm in own) else "misadded"
+
+
+def _may_have_skipped(audit: Audit) -> bool:
+    """A loop that skips an update throws that step's passes away, and the next step counts them."""
+    usual = [step.backward_passes or 0 for step in audit.steps if step.phase == "measured"]
+    last = [step.backward_passes or 0 for step in audit.steps if step.phase == "inspected"]
+    return max(last, default=0) > min(usual, default=0)

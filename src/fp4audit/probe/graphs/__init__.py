@@ -1,0 +1,1 @@
+"""Looks inside the job's CUDA graphs, without capturing them again."""

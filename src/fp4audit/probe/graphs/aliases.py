@@ -1,0 +1,57 @@
+"""Stand-ins for the tensors of a capture, which see the same memory and keep none of it alive.
+
+A graph reads and writes fixed addresses. A real reference would change how the job's capture
+reuses them.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+# One for each of the job's, since a quantized tensor is known by its storage.
+_storages = WeakIdKeyDictionary()
+
+
+def alias(value: Any) -> Any:
+    """Of a hook's arguments or result."""
+    if type(value) in (list, tuple):
+        return type(value)(map(alias, value))
+    if type(value) is dict:
+        return {key: alias(each) for key, each in value.items()}
+    if holder := _holder_class(value):
+        copy: Any = object.__new__(holder)
+        vars(copy).update(alias({k: v for k, v in vars(value).items() if k.startswith("_")}))
+        if isinstance(value, torch.Tensor):
+            copy._dtype = value.dtype
+        return copy
+    if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
+        return _of_tensor(value)
+    return value
+
+
+def has_moved(tensor: Any) -> bool:
+    """Whether this stands for a parameter that has been given other memory since the capture."""
+    parameter = getattr(tensor, "parameter", lambda: None)()
+    return parameter is not None and parameter.data_ptr() not in (0, tensor.data_ptr())
+
+
+def _holder_class(value: Any) -> Any:
+    """For a quantized tensor of Transformer Engine, the class that is only its buffers."""
+    own = (cls for cls in type(value).__mro__ if cls.__module__.startswith("transformer_engine"))
+    return next((cls for cls in own if cls.__name__.endswith("TensorStorage")), None)
+
+
+def _of_tensor(tensor: Any) -> Any:
+    own, copy = tensor.untyped_storage(), torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    if not own.nbytes():
+        return copy
+    known = _storages.get(own)
+    if known is None or known.data_ptr() != own.data_ptr():
+        make = torch._C._construct_storage_from_data_pointer
+        known = _storages[own] = make(own.data_ptr(), tensor.device, own.nbytes())
+    copy.set_(known, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if isinstance(tensor, torch.nn.Parameter):
+        copy.parameter = weakref.ref(tensor)
+    return copy

@@ -1,0 +1,83 @@
+"""Reads a few rows or columns of a quantized tensor of Transformer Engine from its buffers.
+
+TE's own `dequantize` takes the whole tensor's memory, and cannot read NVFP4's column-wise copy.
+"""
+
+from typing import Any
+
+import torch
+
+from ..backends.te_storage import read_operand
+from .emulation import DTYPES, LARGEST
+from .samples import UnseenError
+
+_BLOCKS = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}
+
+
+def decoded(quantized: Any, index: Any, by_column: bool) -> Any:
+    """An FP32 row for each index. A Hadamard transform is not undone."""
+    format_, rows, columns = read_operand(quantized)
+    if hasattr(quantized, "_scale_inv"):
+        return _with_one_scale(quantized, index, by_column)
+    side, length = ("columnwise", rows) if by_column else ("rowwise", columns)
+    data, scales = getattr(quantized, f"_{side}_data"), getattr(quantized, f"_{side}_scale_inv")
+    if data is None:
+        raise UnseenError("hidden")
+    # Only MXFP8's column-wise copy is not stored transposed.
+    is_turned = by_column and format_.precision == "mxfp8"
+    data = data.reshape(rows, -1).T if is_turned else data.reshape(rows * columns // length, -1)
+    block = _BLOCKS[format_.precision]
+    count = -(-length // block)
+    if format_.precision == "fp8":
+        scales = scales[index // block] if quantized._is_2D_scaled else scales.T[index]
+    elif getattr(quantized, "_with_gemm_swizzled_scales", False):
+        scales = _unswizzled(scales.view(torch.uint8), index, count)
+    else:
+        scales = (scales.T if is_turned else scales).view(torch.uint8)[index]
+    if format_.precision == "nvfp4":
+        values = _e2m1(data[index]) * getattr(quantized, f"_amax_{side}")
+        scales = scales.view(DTYPES["e4m3"]).float() / (LARGEST["e2m1"] * LARGEST["e4m3"])
+    else:
+        values = data[index].view(DTYPES[format_.element]).float()
+    if format_.precision == "mxfp8":
+        scales = (scales.int() << 23).view(torch.float32)
+    return values * scales[:, :count, None].expand(-1, -1, block).flatten(1)[:, :length]
+
+
+def copies(quantized: Any) -> tuple[Any, Any] | None:
+    """The bytes of the row-wise and the transposed copy, where it has both and they must agree."""
+    format_, rows, columns = read_operand(quantized)
+    pair: tuple[Any, Any]
+    if hasattr(quantized, "_scale_inv"):
+        pair = quantized._data, None if quantized._transpose_invalid else quantized._transpose
+    elif format_.precision == "fp8" and quantized._is_2D_scaled:
+        pair = quantized._rowwise_data, quantized._columnwise_data
+    else:
+        return None
+    if any(each is None or each.numel() != rows * columns for each in pair):
+        return None
+    return pair[0].reshape(rows, columns), pair[1].reshape(columns, rows).T
+
+
+def _with_one_scale(quantized: Any, index: Any, by_column: bool) -> Any:
+    format_, rows, columns = read_operand(quantized)
+    has_transpose = quantized._transpose is not None and not quantized._transpose_invalid
+    if quantized._data is None or (by_column and has_transpose):
+        data = quantized._transpose.reshape(columns, rows).T
+    else:
+        data = quantized._data.reshape(rows, columns)
+    values = (data.T if by_column else data)[index].view(DTYPES[format_.element])
+    return values.float() * quantized._scale_inv
+
+
+def _unswizzled(scales: Any, rows: Any, count: int) -> Any:
+    """cuBLASLt wants scales in tiles of 128 x 4, each stored as 32 x 4 x 4."""
+    tiles = scales.reshape(-1, -(-count // 4), 32, 4, 4)
+    return tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1)
+
+
+def _e2m1(packed: Any) -> Any:
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()
+    exponent, half = codes >> 1 & 3, (codes & 1) / 2
+    sizes = torch.where(exponent > 0, (1 + half) * (1 << exponent) / 2, half)
+    return torch.where(codes > 7, -sizes, sizes)

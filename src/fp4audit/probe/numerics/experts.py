@@ -1,0 +1,298 @@
+"""Judges experts whose GEMMs show no operands: grouped tensors, and TE's fused grouped MLP.
+
+The first expert's tokens and weights make ordinary GEMMs, and the edges of the operation show their
+results. How many tokens it has is known only on the device, so they are masked rather than cut out.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..backends.te_storage import storage_of
+from ..hooks import Hooks
+from ..layers.owners import Layer
+from ..operands.tap import Tap
+from ..patching import FAILED, After
+from .comparison import Result, Side
+from .emulation import RECIPES
+from .of_te import SampledCall
+from .results import Pass, Results
+from .samples import (
+    GRADIENT,
+    INPUT,
+    SIZE,
+    WEIGHT,
+    Slab,
+    UnseenError,
+    as_matrix,
+    is_readable,
+    spread,
+)
+
+# The most tokens that the first expert may have, as a multiple of its even share.
+_MOST_LOAD = 4
+# What the casts before a GEMM inside the fused MLP may add to its error.
+_UPSTREAM = {"nvfp4": 0.25}
+_UPSTREAM_IN_8_BITS = 0.06
+_ACTIVATIONS = ("ScaledSwiGLU", "ScaledSReLU")
+
+
+class _Tokens(NamedTuple):
+    rows: Any  # sampled among the first expert's
+    mask: Any  # of the first rows, which are all that can be its own; NaN if it has more
+
+
+@dataclass
+class _Call:
+    """One forward pass, and what its backward pass needs."""
+
+    operations: tuple[Any, ...]  # one linear one, or two with an activation between them
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+class Experts:
+    def __init__(
+        self, results: Results, tap: Tap, offer: Callable[[Pass, SampledCall], None]
+    ) -> None:
+        self._results, self._tap, self._offer = results, tap, offer
+        self._layers: dict[int, Layer] = {}  # by their operation's id
+        self._calls = WeakIdKeyDictionary()  # by their first operation's context
+        self._delayed: dict[int, deque[tuple[Slab, Slab, bool]]] = defaultdict(deque)
+
+    def observe(self, hooks: Hooks, operation_class: type) -> None:
+        hooks.observe(operation_class, "fuser_forward", self._forward_called)
+        hooks.observe(operation_class, "fuser_backward", self._backward_called)
+        late = partial(self._tap.pass_on, self._late)
+        hooks.observe(operation_class, "backward_dw", late, optional=True)
+
+    def attach(self, layers: set[Layer]) -> None:
+        self._layers = {id(layer.owner()): layer for layer in layers}
+
+    def detach(self) -> None:
+        self._layers.clear()
+        self._delayed.clear()
+
+    def _forward_called(self, operation: Any, contexts: Any, x: Any, **given: Any) -> After | None:
+        # A context holds the job's tensors, which a postponed hook must not keep alive.
+        call = _Call(tuple(getattr(operation, "basic_ops", [operation])))
+        self._calls[contexts[0]] = call
+        return self._tap.pass_on(self._forward, call, x, given["basic_op_extra_inputs"])
+
+    def _backward_called(self, _operation: Any, contexts: Any, gradient: Any, **_: Any) -> Any:
+        call = self._calls.pop(contexts[0], None)
+        return call and self._tap.pass_on(self._backward, call, gradient)
+
+    def _forward(self, call: _Call, x: Any, extra: Any) -> After | None:
+        linear, kept = call.operations[::2], call.kept
+        if not all(id(each) in self._layers for each in linear):
+            return None
+
+        def keep() -> None:
+            if any(each.has_bias for each in linear) or not is_readable(x):
+                raise UnseenError("experts")
+            if len(linear) > 1 and type(call.operations[1]).__name__ not in _ACTIVATIONS:
+                raise UnseenError("experts")
+            matrix = as_matrix(x)
+            kept["rows"], kept["mask"] = _tokens(extra[0][0], len(matrix), matrix.device)
+            matrix = matrix[: len(kept["mask"])]
+            kept["x_rows"] = matrix[kept["rows"]]
+            kept["x_columns"] = matrix.T[self._columns(linear[0])]
+            if len(linear) > 1:
+                weight, channels = _weight(linear[0]), self._channels(call)
+                kept["inner_rows"] = kept["x_rows"] @ weight.T.to(matrix.dtype)
+                kept["inner_columns"] = weight[channels].to(matrix.dtype) @ matrix.T
+                kept["shares"] = extra[1][0].reshape(-1)[: len(matrix)].float().clone()
+            self._tap.originals.note_scratch(kept.values())
+
+        def judge(result: Any) -> None:
+            left = kept["x_rows"]
+            if len(linear) > 1:
+                inner = kept["inner_rows"].float()
+                left = _activated(call, inner)[0] * kept["shares"][kept["rows"], None]
+            self._offer_product(call, "fprop", left, _weight(linear[-1]), result[0])
+
+        self._attempt(call, "fprop", keep)
+        return lambda result: self._attempt(call, "fprop", partial(judge, result), result)
+
+    def _backward(self, call: _Call, gradient: Any) -> After | None:
+        linear, kept = call.operations[::2], call.kept
+        if "x_rows" not in kept:
+            return None
+        sides: dict[str, Any] = {}
+
+        def prepare() -> None:
+            matrix = as_matrix(gradient)[: len(kept["mask"])]
+            rows = spread(matrix.shape[1], GRADIENT, 1, matrix.device)
+            sides["dgrad"], last = matrix[kept["rows"]], Slab(rows, matrix.T[rows])
+            inputs = Slab(self._columns(linear[0]), kept["x_columns"])
+            sides["wgrad"] = [(last, inputs)]
+            if len(linear) > 1:
+                weight, shares = _weight(linear[1]).to(matrix.dtype), kept["shares"]
+                outer = (sides["dgrad"] @ weight).float() * shares[kept["rows"], None]
+                sides["dgrad"] = _through(call, kept["inner_rows"].float(), outer)
+                columns, inner = self._columns(linear[1]), kept["inner_columns"].T.float()
+                outer = (matrix @ weight[:, columns]).float() * shares[:, None]
+                first = _through(call, inner, outer, is_sampled=True)
+                middle = _activated(call, inner, is_sampled=True)[0] * shares[:, None]
+                sides["wgrad"] = [
+                    (Slab(self._channels(call), first.T), inputs),
+                    (last, Slab(columns, middle.T)),
+                ]
+            sides["wgrad"] = [tuple(_masked(x, kept["mask"]) for x in p) for p in sides["wgrad"]]
+            sides["before"] = [_held(o, *p) for o, p in zip(linear, sides["wgrad"], strict=True)]
+
+        def dgrad(result: Any) -> None:
+            self._offer_product(call, "dgrad", sides["dgrad"], _weight(linear[0]).T, result[0])
+
+        def wgrad(result: Any) -> None:
+            returned = result[1][::2]
+            for parts in zip(linear, sides["wgrad"], sides["before"], returned, strict=True):
+                operation, (left, right), before, gradients = parts
+                if operation.wgrad_store and operation.wgrad_store.delay_wgrad_compute():
+                    self._tap.originals.note_scratch([left.values, right.values])
+                    self._delayed[id(operation)].append((left, right, len(linear) > 1))
+                else:
+                    self._offer_wgrad(operation, left, right, before, gradients[0], len(linear) > 1)
+
+        def after(result: Any) -> None:
+            if "before" in sides:
+                self._attempt(call, "dgrad", partial(dgrad, result), result)
+                self._attempt(call, "wgrad", partial(wgrad, result), result)
+            kept.clear()
+
+        self._attempt(call, "dgrad" if self._wants(call, "dgrad") else "wgrad", prepare)
+        return after
+
+    def _late(self, operation: Any) -> After | None:
+        """A delayed Wgrad."""
+        if not (waiting := self._delayed.get(id(operation))):
+            return None
+        left, right, is_fused = waiting.popleft()
+        before = self._tap.quietly(_held, operation, left, right)
+
+        def judge() -> None:
+            returned = _parameter(operation).grad
+            self._offer_wgrad(operation, left, right, before, returned, is_fused)
+
+        return lambda result: self._attempt(_Call((operation,)), "wgrad", judge, result)
+
+    def _wants(self, call: _Call, pass_: str) -> list[Pass]:
+        keys = [(self._layers[id(each)], pass_) for each in call.operations[::2]]
+        return [key for key in keys if key in self._results.wanted]
+
+    def _attempt(
+        self, call: _Call, pass_: str, work: Callable[[], None], result: Any = None
+    ) -> None:
+        if result is not FAILED and (keys := self._wants(call, pass_)):
+            self._results.attempt(keys[0], work)
+
+    def _offer_product(self, call: _Call, pass_: str, left: Any, weight: Any, output: Any) -> None:
+        """The result of a fused MLP stands for this pass of both of its layers."""
+        keys, rows = self._wants(call, pass_), call.kept["rows"]
+        precision = self._results.wanted[keys[0]].precision
+        run = RECIPES[precision][pass_][1].block[0] or 1
+        columns = spread(len(weight), WEIGHT, run, weight.device)
+        slabs = Slab(rows, left * call.kept["mask"][0]), Slab(columns, weight[columns])
+        result = Result(as_matrix(output)[rows[:, None], columns].float(), output.dtype)
+        for key in keys:
+            self._offer(key, _sampled(precision, pass_, slabs, result, len(call.operations) > 1))
+
+    def _offer_wgrad(
+        self, operation: Any, left: Slab, right: Slab, before: Any, returned: Any, is_fused: bool
+    ) -> None:
+        if call := self._results.wanted.get(key := (self._layers[id(operation)], "wgrad")):
+            weight = _parameter(operation)
+            output = weight.main_grad if operation._accumulate_into_main_grad else returned
+            result = Result(_cut(operation, output, left, right), output.dtype, before)
+            self._offer(key, _sampled(call.precision, "wgrad", (left, right), result, is_fused))
+
+    def _columns(self, operation: Any) -> Any:
+        return spread(operation.in_features, INPUT, 1, _parameter(operation).device)
+
+    def _channels(self, call: _Call) -> Any:
+        """The first layer's outputs that make up the sampled inputs of the second."""
+        first, activation, second = call.operations
+        columns = self._columns(second)
+        if first.out_features == second.in_features:
+            return columns
+        run = activation.glu_interleave_size or second.in_features
+        gates = columns // run * 2 * run + columns % run
+        return torch.cat([gates, gates + run])
+
+
+def _tokens(splits: Any, total: int, device: Any) -> _Tokens:
+    most, count = min(total, _MOST_LOAD * -(-total // len(splits))), splits[0].to(device)
+    rows = torch.arange(SIZE, device=device) * count.clamp(max=most) // SIZE
+    mask = (torch.arange(most, device=device) < count).float()
+    return _Tokens(rows, torch.where(count > most, torch.nan, mask))
+
+
+def _masked(slab: Slab, mask: Any) -> Slab:
+    """Rows beyond the last expert's are never written, and so may hold anything."""
+    values = torch.where(mask == 0, 0, slab.values * mask)
+    return Slab(slab.index, values.to(torch.bfloat16))
+
+
+def _parameter(operation: Any) -> Any:
+    return operation.weight if operation.single_grouped_weight else operation.weight0
+
+
+def _weight(operation: Any) -> Any:
+    """The first expert's."""
+    weight, shape = _parameter(operation), (operation.out_features, operation.in_features)
+    if operation.single_grouped_weight:
+        if weight.quantizer is not None:
+            raise UnseenError("experts")
+        return weight.rowwise_data.view(-1, *shape)[0]
+    weight = weight.dequantize() if storage_of(weight) else weight
+    if not is_readable(weight) or weight.shape != shape:
+        raise UnseenError("hidden")
+    return weight.detach()
+
+
+def _cut(operation: Any, gradient: Any, left: Slab, right: Slab) -> Any:
+    first = as_matrix(gradient).reshape(-1, operation.out_features, operation.in_features)[0]
+    return first[left.index[:, None], right.index].float()
+
+
+def _held(operation: Any, left: Slab, right: Slab) -> Any:
+    """What the Wgrad is about to add to."""
+    weight = _parameter(operation)
+    adds = operation._accumulate_into_main_grad and weight.requires_grad
+    if not adds or getattr(weight, "overwrite_main_grad", False):
+        return 0.0
+    return _cut(operation, weight.main_grad, left, right)
+
+
+def _sampled(
+    precision: str, pass_: str, slabs: tuple[Slab, Slab], result: Result, is_fused: bool
+) -> SampledCall:
+    pairs = zip(slabs, RECIPES[precision][pass_], strict=True)
+    left, right = (Side(slab, slab.values.abs().max().float(), scheme) for slab, scheme in pairs)
+    upstream = _UPSTREAM.get(precision, _UPSTREAM_IN_8_BITS) if is_fused else 0.0
+    return SampledCall(left, right, result, upstream=upstream)
+
+
+def _activated(call: _Call, inner: Any, *, is_sampled: bool = False) -> tuple[Any, list[Any]]:
+    """The activation of these rows, and its slope in each part of its input."""
+    first, activation, second = call.operations
+    if first.out_features == second.in_features:
+        return inner.relu().square(), [2 * inner.relu()]
+    run = None if is_sampled else activation.glu_interleave_size
+    halves = inner.unflatten(1, (-1, 2, run or inner.shape[1] // 2)).unbind(2)
+    gate, up = (half.flatten(1) for half in halves)
+    sigmoid = gate.sigmoid()
+    return gate * sigmoid * up, [up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid]
+
+
+def _through(call: _Call, inner: Any, gradient: Any, *, is_sampled: bool = False) -> Any:
+    """The gradient of the activation's input, from that of its output."""
+    _, slopes = _activated(call, inner, is_sampled=is_sampled)
+    run = None if is_sampled else getattr(call.operations[1], "glu_interleave_size", None)
+    parts = [(gradient * slope).unflatten(1, (-1, run or gradient.shape[1])) for slope in slopes]
+    return torch.stack(parts, 2).flatten(1)

@@ -1,0 +1,206 @@
+"""Holds the gradient that each quantized layer ends up with against what its passes gave it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import events
+from ..graphs import scratch
+from ..instruments.gemms import Placed
+from ..instruments.process import rank_and_world_size
+from ..layers.lineage import nodes_behind
+from ..layers.masters import find_masters, holders
+from ..layers.owners import Layer, Layers
+from ..layers.weights import local, matrices, weight_of
+from ..operands.tap import Tap
+from ..operands.te import TeGemm, largest_groups
+from ..patching import Patches
+from ..record import Record
+from .accounts import Account
+from .comparison import Figures, exact_product, finite_values
+from .of_te import SampledCall
+from .samples import is_readable
+
+# Is given a Wgrad's result, and its sampled calls.
+Count = Callable[[Any, list[SampledCall]], None]
+
+
+@dataclass
+class _Followed:
+    account: Account
+    weight: Any
+    group: int | None  # the expert that stands for the layer
+    # Where its terms are read: at its GEMMs, or as autograd hands them over, which covers all uses.
+    by_autograd: bool
+    sees_additions: bool
+
+
+class GradientSums:
+    def __init__(
+        self, record: Record, tap: Tap, layers: Layers, optimizers: "weakref.WeakSet[Any]"
+    ) -> None:
+        self._record, self._tap, self._layers, self._optimizers = record, tap, layers, optimizers
+        self._followed: dict[Layer, _Followed | None] = {}
+        self._hooks = Patches()
+        self._tied: set[int] = set()
+        # They stepped as the window opened, and so on the same backward pass as the one before.
+        self._late_optimizers: set[int] = set()
+        self._figures: list[tuple[Layer, Figures]] = []
+
+    def attach(self) -> None:
+        modules = {id(m): m for root in self._layers.roots() for m in root.modules()}.values()
+        uses = Counter(id(weight) for module in modules for weight in matrices(module).values())
+        self._tied = {weight for weight, count in uses.items() if count > 1}
+        self._hooks.apply()
+
+    def before_gemm(self, gemm: Placed, operands: Any) -> Count | None:
+        layer = gemm.forward.layer
+        if layer not in self._followed:
+            self._followed[layer] = self._follow(layer, operands)
+        followed = self._followed[layer]
+        if followed is None or followed.by_autograd or gemm.pass_ != "wgrad":
+            return None
+        return _counter(followed, operands) if isinstance(operands, TeGemm) else None
+
+    def before_backward(self, outputs: Sequence[Any]) -> None:
+        followed = {id(each.weight): each for each in self._followed.values() if each}
+        for node in nodes_behind(outputs):
+            for before, _ in node.next_functions:
+                each = followed.get(id(getattr(before, "variable", None)))
+                if each and not _runs_te_layers(node):
+                    each.by_autograd = True
+        if torch._C._current_autograd_node() is None:
+            for each in followed.values():
+                _begin_pass(each)
+
+    def before_update(self, optimizer: Any) -> None:
+        if not self._followed:
+            self._late_optimizers.add(id(optimizer))
+            return
+        stepping = self._late_optimizers | {id(optimizer)}
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            stepping |= set(map(id, self._optimizers))
+        for layer, account, trainer, gradient in self._ends(optimizer):
+            if stepping.issuperset(map(id, [trainer] if trainer else self._optimizers)):
+                # After a reduction, it holds terms that only other ranks know.
+                is_whole = rank_and_world_size()[1] == 1 and _fits(gradient, account)
+                self._figures.append((layer, account.figures(gradient if is_whole else None)))
+        self._forget()
+
+    def flush(self) -> None:
+        for layer, figures in self._figures:
+            values = finite_values(figures)
+            if values.pop("size"):
+                self._record.write(events.Accumulation(layer.id, values))
+        self._figures.clear()
+
+    def detach(self) -> None:
+        self._forget()
+        self._hooks.undo()
+        self._late_optimizers.clear()
+
+    def _forget(self) -> None:
+        self._followed.clear()
+        self._hooks.undo()
+        self._hooks = Patches()
+        self._hooks.apply()
+
+    def _follow(self, layer: Layer, operands: Any) -> _Followed | None:
+        is_te = isinstance(operands, TeGemm)
+        group = largest_groups(operands.sizes)[0] if is_te and operands.is_grouped else None
+        weight = weight_of(layer, group)
+        if weight is None or not (weight.requires_grad and weight.is_leaf and weight.dim() == 2):
+            return None
+        account = Account(tuple(local(weight).shape), weight.device)
+        # A hook of the job's may change a gradient on purpose, before its addition or after it.
+        by_autograd = not is_te or id(weight) in self._tied or bool(weight._backward_hooks)
+        sees_additions = not (weight._post_accumulate_grad_hooks or hasattr(weight, "main_grad"))
+        followed = _Followed(account, weight, group, by_autograd, sees_additions)
+        scratch.lasting(partial(_begin_pass, followed))
+        quietly = partial(self._tap.hooks.guarded, self._tap.quietly)
+        self._hooks.hold(partial(weight.register_hook, partial(quietly, _handed_over, followed)))
+        arrived = partial(quietly, _arrived, followed)
+        self._hooks.hold(partial(weight.register_post_accumulate_grad_hook, arrived))
+        return followed
+
+    def _ends(self, optimizer: Any) -> Iterator[tuple[Layer, Account, Any, Any]]:
+        """Each layer with its account, its optimizer and the gradient that this gets, if known."""
+        followed = {layer: each for layer, each in self._followed.items() if each}
+        # FSDP has put its shard in the place of the weight that the GEMMs read.
+        weights = {layer: weight_of(layer, each.group) for layer, each in followed.items()}
+        held = holders(self._optimizers)
+        apart = [each for each in weights.values() if each is not None and id(each) not in held]
+        masters = find_masters(apart, self._optimizers)
+        for layer, each in followed.items():
+            weight = trained = weights[layer]
+            trainer = held.get(id(weight))
+            if master := masters.get(id(weight)):
+                trainer, trained = master.optimizer, master.tensor
+            gradient = getattr(weight, "main_grad", None)
+            # One that steps later, or inside this one, may not have been given its gradient yet.
+            if trainer is optimizer or (trained is weight and trainer and gradient is None):
+                gradient = getattr(trained, "decoupled_grad", trained.grad)
+            if not (each.by_autograd and hasattr(weight, "main_grad")):
+                yield layer, each.account, trainer, local(gradient)
+
+
+def _counter(followed: _Followed, gemm: TeGemm) -> Count:
+    """Is made before the GEMM runs, since that may add to its output."""
+    account, weight, adds = followed.account, followed.weight, gemm.given["accumulate"]
+    kept: Any = getattr(weight, "main_grad", None)
+    out = gemm.output(product := gemm.products[followed.group or 0])
+    is_kept = is_readable(out) and is_readable(kept) and out.data_ptr() == kept.data_ptr()
+    # Megatron's FSDP has each Wgrad overwrite a buffer that it reduces at once.
+    writes = adds or (is_kept and not getattr(weight, "overwrite_main_grad", False))
+    before = account.read(out) if writes and _fits(out, account) else None
+    # A delayed Wgrad and a graph of the whole iteration run outside autograd.
+    is_sent = followed.sees_additions and torch._C._current_autograd_node() is not None
+
+    def count(result: Any, calls: list[SampledCall]) -> None:
+        if not _fits(output := gemm.output(product, result), account):
+            return
+        account.dtype = (kept if is_readable(kept) else output).dtype
+        term, exact = account.read(output), None
+        for call in calls if followed.group is None else []:
+            if call.left.slab.index is account.rows and call.right.slab.index is account.columns:
+                exact = exact_product(call.left, call.right)
+        if before is not None:
+            account.write(before, term, adds, exact)
+        elif is_sent:
+            account.send(term)
+        else:
+            account.add(term)
+
+    return count
+
+
+def _begin_pass(followed: _Followed) -> None:
+    gradient = local(followed.weight.grad)
+    if followed.sees_additions:
+        followed.account.begin_pass(gradient if _fits(gradient, followed.account) else None)
+
+
+def _handed_over(followed: _Followed, gradient: Any) -> None:
+    if followed.by_autograd and _fits(gradient := local(gradient), account := followed.account):
+        account.dtype = gradient.dtype
+        (account.send if followed.sees_additions else account.add)(account.read(gradient))
+
+
+def _arrived(followed: _Followed, weight: Any) -> None:
+    if followed.sees_additions and _fits(gradient := local(weight.grad), followed.account):
+        followed.account.dtype = gradient.dtype
+        followed.account.arrive(gradient)
+
+
+def _fits(gradient: Any, account: Account) -> bool:
+    return is_readable(gradient) and gradient.numel() == account.shape[0] * account.shape[1]
+
+
+def _runs_te_layers(node: Any) -> bool:
+    function = getattr(node, "_forward_cls", type(node))
+    return function.__module__.startswith("transformer_engine") or "graph" in node.name().lower()
