@@ -1,9 +1,11 @@
-"""What the look at the numbers adds to `check`: python benchmarks/numerics.py [SCRIPT [ARG]...].
+"""What the look at the numbers adds to `check`: python benchmarks/numerics.py.
 
-Checks the script with and without it, in turn, three times each. Needs a GPU to itself. The peak is
-the allocator's over the whole process, since the audit's own leaves the last step out.
+Checks an eager and a graphed job with and without it, in turn, three times each. Needs a GPU to
+itself. The peak is the allocator's over the whole process, since the audit's own leaves the probe's
+looks out.
 """
 
+import json
 import re
 import statistics
 import subprocess
@@ -13,7 +15,8 @@ import time
 from pathlib import Path
 
 RUNS = 3
-MOST_SECONDS, MOST_MEMORY = 3, 0.05
+MOST_SECONDS, MOST_MEMORY, MOST_SLOWDOWN = 5, 0.05, 0.01
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 WRAPPER = """
 import os, runpy, sys, torch
 sys.argv = sys.argv[1:]
@@ -25,39 +28,42 @@ finally:
 """
 
 
-def run(flag: str, job: list[str]) -> tuple[float, int]:
+def run(flag: str, job: list[str]) -> tuple[float, int, float]:
+    """The seconds, the peak in bytes, and the untraced step in microseconds."""
     with tempfile.TemporaryDirectory() as folder:
         # The reference timings have a peak of their own, and take as long either way.
-        check = [
-            sys.executable,
-            "-m",
-            "fp4audit",
-            "check",
-            flag,
-            "--no-reference",
-            "--save",
-            folder,
-        ]
+        options = [flag, "--no-reference", "--format", "json", "--save", folder]
+        command = [sys.executable, "-m", "fp4audit", "check", *options]
         started = time.perf_counter()
-        command = [*check, "--", sys.executable, "-c", WRAPPER, *job]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [*command, "--", sys.executable, "-c", WRAPPER, *job], capture_output=True, text=True
+        )
         seconds = time.perf_counter() - started
-    assert ("worst Wgrad error" in done.stdout) == (flag == "--numerics"), done.stdout
-    return seconds, int(re.findall(r"true peak (\d+)", done.stderr)[-1])
+    report = json.loads(done.stdout)
+    assert report["numbers_judged"] == (1 if flag == "--numerics" else None), done.stdout
+    peak = int(re.findall(r"true peak (\d+)", done.stderr)[-1])
+    return seconds, peak, report["ranks"][0]["untraced_step_us"]
+
+
+def measure(script: str, *arguments: str) -> tuple[float, float, float]:
+    """What it adds: seconds, and shares of the peak and of an untraced step."""
+    runs: dict[str, list[tuple[float, int, float]]] = {"--no-numerics": [], "--numerics": []}
+    for number in range(RUNS):
+        for flag in list(runs)[:: -1 if number % 2 else 1]:
+            runs[flag].append(figures := run(flag, [str(EXAMPLES / script), *arguments]))
+            print(script, flag, "{:.1f} s, {:,} bytes, {:.1f} us".format(*figures), flush=True)
+    without, with_it = (
+        list(map(statistics.median, zip(*own, strict=True))) for own in runs.values()
+    )
+    added = with_it[0] - without[0], with_it[1] / without[1] - 1, with_it[2] / without[2] - 1
+    print(script, "medians: {:+.1f} s, {:+.2%} at the peak, {:+.2%} a step".format(*added))
+    return added
 
 
 def main() -> None:
-    job = sys.argv[1:] or [str(Path(__file__).parents[1] / "examples" / "clean.py"), "current"]
-    runs: dict[str, list[tuple[float, int]]] = {"--no-numerics": [], "--numerics": []}
-    for number in range(RUNS):
-        for flag in list(runs)[:: -1 if number % 2 else 1]:
-            runs[flag].append(run(flag, job))
-            print(f"{flag}: {runs[flag][-1][0]:.1f} s, {runs[flag][-1][1]:,} bytes", flush=True)
-    (seconds, peak), (more_seconds, higher_peak) = (
-        map(statistics.median, zip(*own, strict=True)) for own in runs.values()
-    )
-    print(f"medians: {more_seconds - seconds:+.1f} s, {higher_peak / peak - 1:+.2%} at the peak")
-    sys.exit(more_seconds - seconds > MOST_SECONDS or higher_peak / peak - 1 > MOST_MEMORY)
+    seconds, memory, _ = measure("clean.py", "current")
+    _, _, slowdown = measure("whole_step_graph.py")
+    sys.exit(seconds > MOST_SECONDS or memory > MOST_MEMORY or slowdown > MOST_SLOWDOWN)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ RECIPE = {
     "forgetful": lambda: recipes.DelayedScaling(amax_history_len=2),
     "margin": lambda: recipes.DelayedScaling(margin=16),
 }[sys.argv[1]]()
+OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
 PLACE = {"device": "cuda", "dtype": torch.bfloat16}
 
 
@@ -34,9 +35,11 @@ class Block(torch.nn.Module):
         modes = ("column", "row") if "sequence" in WORDS else (None, None)
         if "sequence" in WORDS:
             options |= {"sequence_parallel": True, "tp_group": dist.group.WORLD}
-        self.up = te.Linear(WIDTH, 3 * WIDTH, parallel_mode=modes[0], **options)
+        if "overlap" in WORDS:
+            options |= dict.fromkeys(OVERLAPS, True)
+        self.up = te.Linear(WIDTH, 3 * WIDTH, parallel_mode=modes[0], ub_name="fc1", **options)
         inner = WIDTH if "attention" in WORDS else 3 * WIDTH
-        self.down = te.Linear(inner, WIDTH, parallel_mode=modes[1], **options)
+        self.down = te.Linear(inner, WIDTH, parallel_mode=modes[1], ub_name="fc2", **options)
         if "attention" in WORDS:
             self.attention = te.DotProductAttention(WIDTH // 128, 128, qkv_format="bshd")
 
@@ -110,6 +113,10 @@ def update():
 
 if "RANK" in os.environ:
     dist.init_process_group("nccl")
+if "overlap" in WORDS:
+    os.environ |= {"UB_SKIPMC": "1"}
+    in_fp8 = [te.UserBufferQuantizationMode.FP8]
+    te.initialize_ub([2 * TOKENS, WIDTH], 2, quantization_modes=in_fp8, bootstrap_backend="gloo")
 plant_faults_in_the_library()
 torch.manual_seed(RANK if WORDS & {"own_seeds", "sequence"} else 0)
 model = Model()

@@ -48,7 +48,7 @@ def test_same_kernels_and_losses(style, tmp_path):
     assert not audit.gaps
     assert {gemm.module for gemm in audit.gemms} == {"mlp.fc1", "mlp.fc2", "plain.0", "last"}
     judged = {row.module for row in audit.numerics if not row.unjudged}
-    assert judged == (set() if style == "graphed" else {"mlp.fc1", "mlp.fc2", "last"})
+    assert judged == {"mlp.fc1", "mlp.fc2", "last"}
 
 
 def test_the_job_goes_on_where_memory_is_short(tmp_path):

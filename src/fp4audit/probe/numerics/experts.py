@@ -71,7 +71,11 @@ class Experts:
         hooks.observe(operation_class, "backward_dw", late, optional=True)
 
     def attach(self, layers: set[Layer]) -> None:
-        self._layers = {id(layer.owner()): layer for layer in layers}
+        operations = (each for each in layers if hasattr(each.owner(), "fuser_forward"))
+        self._layers = {id(layer.owner()): layer for layer in operations}
+
+    def judges(self, layer: Layer) -> bool:
+        return id(layer.owner()) in self._layers
 
     def detach(self) -> None:
         self._layers.clear()

@@ -80,7 +80,7 @@ class Numerics(Instrument):
             count = self._tap.quietly(self._sums.before_gemm, gemm, operands)
         if key in self._results.wanted and not is_te:
             return self._functions.before_gemm(key, gemm, operands)
-        if key in self._results.wanted and gemm.call.is_low:
+        if key in self._results.wanted and gemm.call.is_low and not self.experts.judges(layer):
             sampler = TeSampler(self._tap, gemm.forward, pass_, operands)
         return partial(self._after_te_gemm, key, sampler, count) if sampler or count else None
 

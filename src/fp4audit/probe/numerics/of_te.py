@@ -49,7 +49,7 @@ class TeSampler:
     def __init__(self, tap: Tap, forward: Forward, pass_: str, gemm: TeGemm) -> None:
         self.of_weight: Figures = {}  # how far a kept copy of it lags
         self._originals, self._forward, self._pass, self._gemm = tap.originals, forward, pass_, gemm
-        given, self._products = gemm
+        given, self._products = gemm.given, gemm.products
         if gemm.is_grouped:
             self._products = [gemm.products[group] for group in largest_groups(gemm.sizes)]
         self._before = {
@@ -61,8 +61,11 @@ class TeSampler:
     def calls(self, result: Any) -> list[SampledCall]:
         """One for each group that stands for the layer."""
         given = self._gemm.given
-        if given.get("comm_overlap") is not None and not given.get("bulk_overlap"):
+        # cuBLASMp gathers into a buffer of its own.
+        if getattr(given.get("comm_overlap"), "with_cublasmp", bool)():
             raise UnseenError("overlapped")
+        if self._gemm.reduces:
+            result = self._gemm.alone()
         if given["gelu"] and not self._gemm.is_grouped:
             raise UnseenError("epilogue")
         return [self._sample(each, self._gemm.output(each, result)) for each in self._products]

@@ -32,9 +32,9 @@ from ..patching import FAILED, After, Before
 _TE = "transformer_engine.pytorch"
 # Norms, activations and their gradients, which quantize in the same kernel.
 _FUSED = re.compile(r"(layer|rms)norm_fwd|(?!scaled_|group_)\w*lu")
-# Transposing and swizzling replace some of a tensor's buffers, but never all.
+# Transposing, swizzling and gathering replace some of a tensor's buffers, but never all.
 _BUFFERS = ["_data", "_rowwise_data", "_columnwise_data", "_transpose"]
-_BUFFERS += ["_scale_inv", "_rowwise_scale_inv", "_columnwise_scale_inv"]
+_BUFFERS += ["_scale_inv", "_rowwise_scale_inv", "_columnwise_scale_inv", "_amax_columnwise"]
 _MOST_GROUPS = 4
 # The extension's positional arguments.
 _GEMM = "a transpose_a b transpose_b out quantizer _ bias _ gelu _ grad _ _ accumulate split"
@@ -53,11 +53,12 @@ class Product(NamedTuple):
 class TeGemm(NamedTuple):
     given: dict[str, Any]  # its arguments, by name
     products: list[Product]
+    args: Sequence[Any] = ()
 
     @classmethod
     def dense(cls, args: Sequence[Any], options: dict[str, Any]) -> "TeGemm":
         given = dict(zip(_GEMM.split(), args, strict=False)) | options
-        return cls(given, [Product(given["b"], given["a"], given["bias"])])
+        return cls(given, [Product(given["b"], given["a"], given["bias"])], args)
 
     @classmethod
     def grouped(cls, args: Sequence[Any], options: dict[str, Any]) -> "TeGemm":
@@ -73,6 +74,19 @@ class TeGemm(NamedTuple):
     def sizes(self) -> list[int]:
         """The tokens of each group."""
         return [read_operand(each.left).rows for each in self.products]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it sums its result over ranks, so that its own is never seen."""
+        is_overlapped = self.given.get("comm_overlap") is not None
+        is_reduction = getattr(self.given.get("comm_type"), "name", None) == "RS"
+        return is_overlapped and is_reduction and not self.given.get("bulk_overlap")
+
+    def alone(self) -> Any:
+        """The result of the same GEMM, run again with no communication and in high precision."""
+        extension = sys.modules["transformer_engine_torch"]
+        args = *self.args[:4], None, None, extension.DType.kBFloat16, *self.args[7:]
+        return extension.generic_gemm(*args)
 
     def output(self, product: Product, result: Any = None) -> Any:
         """Where a product is written. Only the result tells, if the GEMM was given no place."""
@@ -109,6 +123,8 @@ class Originals:
         if fused := sys.modules.get(f"{_TE}.ops.fused.backward_activation_bias"):
             hooks.observe(fused.BackwardActivationBias, "fuser_backward", _look_up_again)
         observe(sys.modules[f"{_TE}.distributed"], "gather_along_first_dim", self._gather)
+        base = sys.modules[f"{_TE}.module.base"]
+        observe(base, "fill_userbuffers_buffer_for_all_gather", self._gather_in_gemm)
 
     def get(self, quantized: Any) -> Any:
         places = (self._kept.get(memory, {}).get(start) for memory, start in _places(quantized))
@@ -206,6 +222,11 @@ class Originals:
                     self.keep(whole, own._replace(part=torch.distributed.get_rank(process_group)))
 
         return functools.partial(self._quietly, keep)
+
+    def _gather_in_gemm(
+        self, seed: int, _comm: Any, inp: Any, _quantizer: Any, group: Any
+    ) -> After:
+        return self._gather(seed, inp, group)
 
 
 def _look_up_again(operation: Any, *_: Any, **__: Any) -> None:

@@ -1,0 +1,76 @@
+"""Gradients and weights, followed to the optimizer in real jobs on the CPU."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support import JOBS, fp4audit, free_port, needs_torch
+
+pytestmark = needs_torch
+JOB = JOBS / "sums.py"
+
+
+def check(folder, *command):
+    options = ("--profiler", "torch", "--format", "json")
+    return fp4audit("check", *options, "--", sys.executable, *command, cwd=folder)
+
+
+def alarms(result):
+    loud = (each for each in result.json["findings"] if each["severity"] != "note")
+    return {(each["rule"], *sorted(each["modules"])): each["cause"] for each in loud}
+
+
+def test_each_fault_is_named_with_its_cause(tmp_path):
+    found = alarms(check(tmp_path, JOB, "faulty"))
+
+    assert found.keys() == {
+        ("wrong-gradient", "assigned", "cleared"),
+        ("wrong-gradient", "uncleared"),
+        ("dead-gradients", "detached"),
+        ("weights-disagree", "uncopied"),
+    }
+    assert "only what the last" in found["wrong-gradient", "assigned", "cleared"]
+    assert "left over" in found["wrong-gradient", "uncleared"]
+
+
+def test_healthy_layers_are_judged_and_train_as_when_bare(tmp_path):
+    result = check(tmp_path, JOB, "healthy")
+    bare = subprocess.run([sys.executable, JOB, "healthy"], capture_output=True, text=True)
+
+    assert not alarms(result)
+    errors = {row["module"]: row["error"] for row in result.json["gradients"]}
+    assert errors.keys() == {"plain", "tied", "penalized", "masked", "moved", "mastered"}
+    assert max(errors.values()) < 0.01
+    assert re.findall("state .*", result.stderr)[:12] == bare.stdout.splitlines()[:12]
+
+
+@pytest.mark.parametrize("word", ["probing", "by_value", "adversary", "skipping"])
+def test_unusual_loops_raise_no_alarm(tmp_path, word):
+    result = check(tmp_path, JOB, word)
+
+    assert "plain" in {row["module"] for row in result.json["gradients"]}
+    assert not alarms(result)
+
+
+def test_a_long_sum_in_bf16_gets_a_warning(tmp_path):
+    result = check(tmp_path, JOB, "long")
+
+    assert alarms(result).keys() == {("lossy-accumulation", "plain")}
+    (row,) = result.json["gradients"]
+    assert row["calls"] == 1024
+    assert row["rounding"] > 0.03
+
+
+def test_a_script_of_five_steps_gets_its_numbers_judged(tmp_path):
+    assert check(tmp_path, JOB, "short").json["numbers_judged"] == 1
+
+
+@pytest.mark.parametrize(("word", "rules"), [("same", []), ("own_seeds", ["weights-disagree"])])
+def test_replicas_are_held_against_each_other(tmp_path, word, rules):
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
+
+    result = check(tmp_path, *launcher, JOB, word)
+
+    assert [rule for rule, _ in alarms(result)] == rules
+    assert [row["strayed"] for row in result.json["gradients"]] == [0, 0]
