@@ -6,8 +6,9 @@ from fp4audit.readers.run_folder import ProcessRecord
 
 
 def sketches(record: ProcessRecord, layers: dict[int, Layer]) -> list[Sketch]:
+    """Those of start-up are left out."""
     return [
-        Sketch(record.rank, layer.module, each.step, each.gradient, each.weights, each.data)
+        Sketch(record.rank, layer.module, step, each.gradient, each.weights, each.data)
         for each in record.of(events.Sketch)
-        if (layer := layers.get(each.layer))
+        if (layer := layers.get(each.layer)) and (step := record.as_counted(each.step)) > 0
     ]

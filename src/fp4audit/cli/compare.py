@@ -34,7 +34,7 @@ def compare(
     format_name: str,
     outputs: tuple[Path, ...],
 ) -> None:
-    """Set two audits side by side: where the speedup went, changed layers, memory and loss.
+    """Set two audits side by side: the speedup, changed layers, memory, loss and gradients.
 
     BASE and CANDIDATE are audit files, or folders that hold the audits of one job's nodes.
     """

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Audit, Gap
-from fp4audit.compare import diverged, no_memory_saving, numbers, slower, work
+from fp4audit.compare import diverged, gradient_differs, no_memory_saving, numbers, slower, work
+from fp4audit.compare.gradients import gradients
 from fp4audit.compare.kernels import kernel_changes
 from fp4audit.compare.layers import layer_changes
 from fp4audit.compare.memory import memory
@@ -49,6 +50,7 @@ def compare(
         unequal_work=unequal or [],
         has_comparable_steps=base.is_steady and candidate.is_steady and not obstacles,
         doubtful_savings=work.doubtful_savings(base, candidate),
+        gradients=gradients(base, candidate, settings.of(gradient_differs.RULE)),
     )
     if slower.is_gate(result):
         result.gaps += [*obstacles, *_partial_views(base, candidate, settings)]
@@ -58,6 +60,7 @@ def compare(
         _add_doubts(result, run)
     result.add(
         [
+            (gradient_differs.RULE, gradient_differs.check(result)),
             (diverged.RULE, diverged.check(result)),
             (slower.name(result), slower.check(result)),
             (no_memory_saving.RULE, no_memory_saving.check(result)),

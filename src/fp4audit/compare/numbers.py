@@ -3,7 +3,7 @@
 import statistics
 
 from fp4audit.audit.model import OPERANDS, Audit
-from fp4audit.compare.results import PassError, Side
+from fp4audit.compare.results import Comparison, PassError, Side
 from fp4audit.verdict.coverage import percent
 
 
@@ -24,11 +24,13 @@ def errors(audit: Audit) -> dict[str, PassError]:
     return found
 
 
-def absent(base: Side, candidate: Side) -> str | None:
+def absent(comparison: Comparison) -> str | None:
+    base, candidate, gradients = comparison.base, comparison.candidate, comparison.gradients
     figures = {
         "losses": base.losses or candidate.losses,
         "gradient norms": base.gradient_norms or candidate.gradient_norms,
         "errors of quantized GEMMs": base.errors or candidate.errors,
+        "sketches of gradients": gradients.layers or gradients.why_not,
     }
     names = [name for name, known in figures.items() if not known]
     return f"Neither run has {' or '.join(names)}." if names else None

@@ -113,6 +113,28 @@ class Memory:
         return self.weights_saved_bytes + self.inputs_saved_bytes
 
 
+@dataclass(frozen=True)
+class LayerGradient:
+    """A layer's gradient against the base's, on the rank where they differ most."""
+
+    module: str  # with * for the number of an expert
+    rank: int
+    error: float  # the length of their difference, over that of the base's
+    gain: float  # how much of the base's it holds
+    length: float  # over that of the base's
+    stands_out: bool
+
+
+@dataclass(frozen=True)
+class Gradients:
+    step: int | None = None  # None if they are not compared
+    common_factor: float | None = None  # which all layers share; errors and gains are without it
+    median_error: float | None = None
+    layers: tuple[LayerGradient, ...] = ()
+    left_out: tuple[str, ...] = ()
+    why_not: str | None = None  # what stood against all steps, or against those after `step`
+
+
 @dataclass
 class Comparison(Judgement):
     base: Side
@@ -129,9 +151,10 @@ class Comparison(Judgement):
     has_comparable_steps: bool = False  # steady, of equal work and on one kind of GPU
     # What may be less work rather than more speed, with the time that it saves.
     doubtful_savings: dict[str, float] = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=Gradients)
 
     def __post_init__(self) -> None:
-        super().__init__(self.settings, has_layers=False)
+        super().__init__(self.settings, has_layers=True)
 
     @property
     def speedup(self) -> float | None:

@@ -1,10 +1,10 @@
-"""Describes a comparison: findings, the waterfall, kernels, layers, loss and memory."""
+"""Describes a comparison: findings, the waterfall, kernels, layers, loss, gradients and memory."""
 
 import math
 from collections.abc import Iterator
 
 from fp4audit.compare import numbers
-from fp4audit.compare.results import Comparison, KernelChange, LayerChange, Memory, Side
+from fp4audit.compare.results import Comparison, Gradients, KernelChange, LayerChange, Memory, Side
 from fp4audit.render.commands import differing
 from fp4audit.render.document import (
     Bar,
@@ -15,6 +15,7 @@ from fp4audit.render.document import (
     Segment,
     Table,
     TableRow,
+    Tag,
     single_bar,
 )
 from fp4audit.render.facts import work
@@ -34,7 +35,7 @@ def describe(comparison: Comparison) -> Document:
         f"{role}: {side.constructed}" for role, side in sides.items() if side.constructed
     )
     errors = [TableRow(label, both) for label, *both in numbers.table(base, candidate)]
-    notes = [*comparison.notes, numbers.absent(base, candidate)]
+    notes = [*comparison.notes, numbers.absent(comparison)]
     return Document(
         "fp4audit compare",
         [f"{base.name} -> {candidate.name}"],
@@ -46,6 +47,7 @@ def describe(comparison: Comparison) -> Document:
             _kernels(comparison.kernels),
             _layers(comparison.layers),
             _losses(sides),
+            _gradients(comparison.gradients),
             Section(
                 "Numbers",
                 "Of the linear layers; errors are against exact products.",
@@ -91,6 +93,8 @@ def _tiles(comparison: Comparison, sides: dict[str, Side]) -> Iterator[Fact]:
         limit = comparison.max_slowdown
         gate = "of the whole step" if limit is None else f"may be {limit:g}% slower at most"
         yield Fact("speedup", gate, figure=_speedup(comparison))
+    if (error := comparison.gradients.median_error) is not None:
+        yield Fact("gradient error", "of the median layer", figure=f"{error:.2f}")
     for peak in comparison.memory.peaks[:1]:
         yield Fact("peak memory", f"by {peak.meter}", figure=f"{_growth(peak.saved_bytes)} MiB")
 
@@ -170,6 +174,27 @@ def _loss_chart(sides: dict[str, Side]) -> LineChart | None:
     x = Axis(min(steps), max(steps), lambda step: f"step {step:g}", finest_step=1)
     y = Axis(min(losses) - margin, max(losses) + margin, lambda loss: f"{loss:.5g}")
     return LineChart("Loss against step", x, y, series)
+
+
+def _gradients(gradients: Gradients) -> Section:
+    rows = []
+    for each in sorted(gradients.layers, key=lambda each: (not each.stands_out, -each.error)):
+        mark = [Tag("stands out", "fault")] if each.stands_out else []
+        cells = (f"{each.error:.3f}", f"{each.gain:.3f}", mark)
+        rows.append(TableRow(each.module, cells, single_bar("candidate", each.error)))
+    if not rows:
+        return Section("Gradients")
+    table = Table(("", "Error", "Gain", ""), rows, left=(2,), terminal_rows=6, full_bar=1)
+    table.note = f"the median error is {gradients.median_error:.3f}"
+    factor = gradients.common_factor
+    common = f"all are {factor:.3g} times the base's, as by clipping or loss scaling; "
+    facts = [
+        Fact("scale", None if factor == 1 else f"{common}the figures are without that"),
+        Fact("left out", some(fold(gradients.left_out))),
+        Fact("not later", gradients.why_not),
+    ]
+    lead = f"Against the base's in step {gradients.step}, on the same weights and data."
+    return Section("Gradients", lead, table.cut(_MOST_ROWS), facts)
 
 
 def _memory(memory: Memory) -> Section:

@@ -21,6 +21,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
         "max_slowdown": comparison.max_slowdown,
         "findings": [
             {key: value for key, value in asdict(finding).items() if key not in _LEFT_OUT}
+            | {"modules": finding.where.modules}
             for finding in comparison.findings
         ],
         "gaps": [{"message": gap.message, "fix": gap.fix} for gap in comparison.gaps],
@@ -39,6 +40,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
             asdict(change) | {"changed_precision": change.changed_precision}
             for change in comparison.layers
         ],
+        "gradients": asdict(comparison.gradients),
         "memory": asdict(memory) | {"predicted_bytes": memory.predicted_bytes},
     }
     out.write(to_json(document, indent=2) + "\n")
