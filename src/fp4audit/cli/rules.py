@@ -33,10 +33,11 @@ def rules(name: str | None, config: Path | None, preset: str | None) -> None:
 
 def manual_pages(settings: "Settings") -> dict[str, str]:
     from fp4audit.checks import RULES
-    from fp4audit.compare import diverged, no_memory_saving, slower
+    from fp4audit.compare import diverged, gradient_differs, no_memory_saving, slower
     from fp4audit.render.manual import description
 
     pages = {rule.RULE: description(rule) for rule in RULES}
     pages |= {plugin.RULE: description(plugin) for plugin in settings.plugins}
-    pages |= {rule.RULE: description(rule) for rule in (no_memory_saving, diverged, slower)}
+    of_compare = (no_memory_saving, diverged, gradient_differs, slower)
+    pages |= {rule.RULE: description(rule) for rule in of_compare}
     return {name: pages[name] for name in settings.rule_names}
