@@ -56,7 +56,7 @@ class Model(torch.nn.ModuleDict):
 def loss_of(model):
     x = torch.randn(64, WIDTH, dtype=torch.bfloat16, requires_grad=True)
     loss = (model(x).float() - x.detach().roll(1, 1)).square().mean()
-    return loss + model["penalized"].weight.float().norm() if "penalized" in model else loss
+    return loss + model["penalized"].weight.float().norm() if "penalized" in KINDS else loss
 
 
 def microbatch(number):
@@ -67,10 +67,8 @@ def microbatch(number):
     (1024 * loss_of(replica)).backward()
     for kind in {"moved", "assigned"} & masters.keys():
         earlier = masters[kind].grad if number and kind == "moved" else 0
-        masters[kind].grad, model[kind].weight.grad = (
-            model[kind].weight.grad.float() + earlier,
-            None,
-        )
+        masters[kind].grad = model[kind].weight.grad.float() + earlier
+        model[kind].zero_grad()
 
 
 def update():

@@ -8,15 +8,15 @@ scale and the scaled sums in base64. compare/sketches.py reads that.
 import array
 import base64
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
 
 from .. import events
 from ..instrument import Instrument, Step, Window
+from ..layers.masters import find_masters
 from ..layers.owners import LINEAR, Layer, Layers
-from ..layers.weights import local, weights_of
+from ..layers.weights import gradient_of, local, weights_of
 from ..numerics.samples import is_readable
 from ..record import Record
 from .batches import Batches
@@ -60,7 +60,7 @@ class Sketches(Instrument):
         try:
             data = self._batches.digest(m for root in self._layers.roots() for m in root.modules())
             with torch.no_grad():
-                sketcher = _Sketcher(optimizer)
+                sketcher = _Sketcher(optimizer, layers)
                 # Of several optimizers, the last to step has the gradients of this step's data.
                 self._unwritten = [
                     events.Sketch(layer.id, step.number, *both, data)
@@ -87,16 +87,16 @@ class Sketches(Instrument):
 
 
 class _Sketcher:
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, layers: list[Layer]) -> None:
         # A generator of its own leaves the job's alone, and on the CPU it is the same everywhere.
         generator = torch.Generator().manual_seed(_SEED)
         draws = torch.randint(1 << 40, (2, _GRADIENT_VALUES), generator=generator, device="cpu")
         self._draws = {draws.device: (draws[0], (draws[1] % 2 * 2 - 1).float())}
         parts = getattr(optimizer, "chained_optimizers", [optimizer])
         self._distributed = [each for each in parts if hasattr(each, "model_param_gbuf_map")]
-        groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
-        self._held = {id(each): each for group in groups for each in group["params"]}
-        self._masters: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+        is_plain = isinstance(optimizer, torch.optim.Optimizer)
+        weights = {id(each): each for layer in layers for each in weights_of(layer)}
+        self._masters = find_masters([*weights.values()], [optimizer] if is_plain else [])
 
     def of(self, layer: Layer) -> tuple[str, str] | None:
         """The sketches of a layer's gradient and of its weights, if both can be read."""
@@ -115,22 +115,10 @@ class _Sketcher:
         return gradient, _encoded(kind, self._weight_sums(values), "h")
 
     def _gradient(self, weight: Any) -> Any:
-        if id(weight) not in self._held and (master := self._master(weight)) is not None:
-            return master.grad
-        # Where Wgrad accumulates into main_grad, .grad is a placeholder.
-        gradient = getattr(weight, "main_grad", None)
-        return local(weight.grad if gradient is None else gradient)
-
-    def _master(self, weight: Any) -> Any:
-        """The copy that the optimizer holds in this weight's place, known by its values."""
-        if not (self._held and is_readable(weight)):
-            return None
-        if not self._masters:
-            for each in self._held.values():
-                if is_readable(each) and each.dim() > 1 and each.grad is not None:
-                    self._masters[(each.shape, *self._weight_sums(each))].append(each)
-        found = self._masters[(weight.shape, *self._weight_sums(weight))]
-        return found[0] if len(found) == 1 else None
+        master = self._masters.get(id(weight))
+        if master and master.tensor.shape == weight.shape and master.tensor.grad is not None:
+            return local(master.tensor.grad)
+        return gradient_of(weight)
 
     def _reduced_parts(self, weights: list[Any]) -> str:
         """Megatron's distributed optimizer reduces only this rank's part of main_grad."""

@@ -1,19 +1,23 @@
 """Holds the weights of quantized layers against their masters, and keeps what ranks compare."""
 
 import weakref
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import events
 from ..backends.te_storage import read_operand, storage_of
-from ..instrument import Instrument, Step
+from ..instrument import Instrument, Step, Window
 from ..layers.masters import Master, find_masters, has_values, holders, rows_of
 from ..layers.owners import LINEAR, Layer
+from ..layers.tape import in_custom_function
 from ..layers.weights import gradient_of, local, weights_of
 from ..numerics.samples import WEIGHT, is_readable, spread
+from ..patching import Patches
 from ..record import Record
-from .gemms import Gemms
+from .gemms import Gemms, Placed
 
 _MOST_EXPERTS = 4
 # The widest gap between neighbouring values: relative to them, and to the tensor's largest.
@@ -30,23 +34,35 @@ class StoredWeights(Instrument):
         self._with_gradient: set[Layer] = set()
         self._stepped: set[int] = set()
         self._has_updated = False  # an optimizer with a closure is heard of only afterwards
+        self._resting: set[int] = set()  # modules that have run only under no_grad
+        self._module_hooks = Patches()
+
+    def attach(self, window: Window, step: Step) -> None:
+        # An autograd.Function hides from its GEMMs whether gradients were on.
+        layers = {x.forward.layer for x in self._quantized() if x.call.backend != "te"}
+        modules = [layer.owner() for layer in layers if not layer.compiled]
+        self._resting, self._module_hooks = set(map(id, modules)), Patches()
+        hook = self.hooks.wrap(lambda *_: None, self._before_module)
+        for module in modules:
+            self._module_hooks.hold(partial(module.register_forward_pre_hook, hook))
+        self._module_hooks.apply()
 
     def before_update(self, step: Step, optimizer: Any) -> None:
         has_updated, self._has_updated = self._has_updated, False
         self._stepped.add(id(optimizer))
-        # Whether each is meant to get a gradient.
-        layers: dict[Layer, bool] = {}
-        for call, forward, _ in self._gemms.kinds.values():
-            if call.is_low and forward.layer.kind == LINEAR and forward.layer.owner() is not None:
-                is_training = not (forward.no_grad or forward.evaluating)
-                layers[forward.layer] = is_training or layers.get(forward.layer, False)
+        layers: dict[Layer, bool] = {}  # whether each is meant to get a gradient
+        for _, forward, _ in self._quantized():
+            is_training = not (forward.no_grad or forward.evaluating)
+            is_training &= id(forward.layer.owner()) not in self._resting
+            layers[forward.layer] = is_training or layers.get(forward.layer, False)
         trained = {x: [w for w in weights_of(x) if w.requires_grad] for x in layers}
         sampled = {id(w): w for own in trained.values() for w in own[:_MOST_EXPERTS]}
         with torch.no_grad(), torch._C._DisableAutocast(), self._gemms.unseen():
             masters = {} if has_updated else find_masters([*sampled.values()], self._optimizers)
             held = holders(self._optimizers) | {k: x.optimizer for k, x in masters.items()}
             for layer, weights in trained.items():
-                if any(gradient_of(weight) is not None for weight in weights):
+                copies = [masters[id(each)].tensor for each in weights if id(each) in masters]
+                if any(gradient_of(each) is not None for each in (*weights, *copies)):
                     self._with_gradient.add(layer)
                 if weights and has_values(weights[0]):
                     look = self._looks[layer] = _look(layer, weights[:_MOST_EXPERTS], masters)
@@ -65,6 +81,17 @@ class StoredWeights(Instrument):
         self._with_gradient.clear()
         self._stepped.clear()
         self._has_updated = False
+        self._module_hooks.undo()
+
+    def _quantized(self) -> Iterator[Placed]:
+        for each in self._gemms.kinds.values():
+            layer = each.forward.layer
+            if each.call.is_low and layer.kind == LINEAR and layer.owner() is not None:
+                yield each
+
+    def _before_module(self, module: Any, _args: Any) -> None:
+        if torch.is_grad_enabled() or in_custom_function():
+            self._resting.discard(id(module))
 
 
 def _look(layer: Layer, weights: list[Any], masters: dict[int, Master]) -> events.Weights:

@@ -37,7 +37,9 @@ def find_masters(weights: list[Any], optimizers: Iterable[Any]) -> dict[int, Mas
         ends = [rows_of(w, _last_or_first(w, end))[0, part] for w in weights]
         others = [local(tensor).detach().view(-1)[part].to(ends[0].device) for _, tensor in copies]
         directions = (torch.nn.functional.normalize(torch.stack(x).cpu()) for x in (ends, others))
-        is_alike = torch.inner(*directions) > _ALIKE
+        # Not a matmul, which the probe might take for the job's.
+        first, second = directions
+        is_alike = torch.stack([(second * each).sum(1) for each in first]) > _ALIKE
         is_alike &= (is_alike.sum(0) == 1) & (is_alike.sum(1, keepdim=True) == 1)
         for row, column in is_alike.nonzero().tolist():
             optimizer, tensor = copies[column]
