@@ -328,6 +328,7 @@ class Numbers:
     outdated: float | None = field(default=None, metadata=_V5)
     # In compiled code: the distance of the real result from that of the same code, uncompiled.
     compiled_error: float | None = field(default=None, metadata=_V5)
+    compiled_noise: float | None = field(default=None, metadata=_V5)  # what rounding makes of that
 
     @property
     def operands(self) -> tuple["Operand", "Operand"]:
