@@ -43,6 +43,7 @@ def check(case: Case) -> Results:
         if cause.topic == "stale-weights" and (staleness := max(r.staleness or 0 for r in rows)):
             evidence.append(f"a cached weight is {staleness:.1f} times as far off as a new cast")
         names = {"harm": cause.harm, "margin": diagnosis.margin, "gain": f"{worst.gain or 0:.3g}"}
+        names["history"] = diagnosis.history
         yield Finding(
             RULE,
             f"the results of {count(len(where.modules), 'quantized layer')} are not the recipe's",

@@ -27,6 +27,8 @@ class Diagnosis:
         self.margin = next(
             (r.options["margin"] for r in audit.recipes if r.options.get("margin")), 0
         )
+        histories = (recipe.options.get("amax_history_len") for recipe in audit.recipes)
+        self.history = min(filter(None, histories), default=0)
         self._audit, self._limits = audit, settings.of(RULE)
         self._stale = {
             (row.rank, row.module)
@@ -64,14 +66,19 @@ class Diagnosis:
                 way = "backward" if operand.name == "gradient" else "forward"
                 return Cause(f"{way}-scales-stuck", harm)
             is_margin = self.margin and (self.margin < 0) == (harm == "clipped")
-            return Cause("margin" if is_margin else "scales-lag", harm)
+            if is_margin:
+                return Cause("margin", harm)
+            return Cause(
+                "short-history" if self._forgets_within_a_step(row) else "scales-lag", harm
+            )
         if row.pass_ == "dgrad" and (row.rank, row.module) in self._stored_low_and_right:
             return Cause("stale-transpose")
         rest = math.sqrt(max(error**2 - (1 - gain) ** 2, 0))
         if rest < abs(gain) * self._limits["max_ratio"] * (row.recipe_error or 0):
             return Cause("scaled-result")
-        gemm = self.gemm(row)
-        return Cause("kernel" if gemm and gemm.backend == "te" else "own-layer")
+        if (gemm := self.gemm(row)) is None:
+            return Cause("attention")
+        return Cause("kernel" if gemm.backend == "te" else "own-layer")
 
     def gemm(self, row: Numbers) -> Gemm | None:
         return self._gemms.get((row.rank, row.module, row.pass_))
@@ -92,6 +99,10 @@ class Diagnosis:
         stored = {(x.rank, x.module) for x in self._audit.layers if x.quantized_weight}
         others = (row for row in self.judged if row.pass_ != "dgrad")
         return stored - {(row.rank, row.module) for row in others if self.is_wrong(row)}
+
+    def _forgets_within_a_step(self, row: Numbers) -> bool:
+        gemm, steps = self.gemm(row), max(rank.steps for rank in self._audit.ranks)
+        return bool(gemm and 0 < self.history * steps <= gemm.calls)
 
     def _reads_stale_weight(self, row: Numbers) -> bool:
         return row.pass_ != "wgrad" and (row.rank, row.module) in self._stale
