@@ -114,7 +114,6 @@ def update():
 if "RANK" in os.environ:
     dist.init_process_group("nccl")
 if "overlap" in WORDS:
-    os.environ |= {"UB_SKIPMC": "1"}
     in_fp8 = [te.UserBufferQuantizationMode.FP8]
     te.initialize_ub([2 * TOKENS, WIDTH], 2, quantization_modes=in_fp8, bootstrap_backend="gloo")
 plant_faults_in_the_library()

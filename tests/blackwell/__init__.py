@@ -21,6 +21,8 @@ _SUBSTITUTES = (
     ("transformer_engine_torch", "te_gemms", "install"),
     (f"{_TE}.quantization", "gates", "open_recipes"),
     (f"{_TE}.module.base", "gates", "claim_blackwell"),
+    ("transformer_engine_torch", "userbuffers", "install_gemm"),
+    (f"{_TE}.module.base", "userbuffers", "install_communicators"),
     (f"{_TE}.module.grouped_linear", "gates", "open_grouped_tensors"),
     (f"{_TE}.ops.basic.grouped_linear", "gates", "open_grouped_tensors"),
     (f"{_TE}.ops.fused.grouped_mlp", "cudnn", "install"),

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from support import JOBS, fp4audit, needs_torch
+from support import JOBS, fp4audit, free_port, needs_torch
 from traffic import moved, two_ranks
 
 pytestmark = needs_torch
@@ -74,3 +74,34 @@ def test_fsdp2_names_the_layers_that_it_serves(tmp_path):
     }
     assert all(row["modules"] == ["blocks.0", "blocks.1"] for row in result.json["collectives"])
     assert {g["module"] for g in result.json["gemms"]} == {"blocks.0.linear", "blocks.1.linear"}
+
+
+BY_DTENSOR = """
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+class Gather(torch.nn.Module):
+    def forward(self, shard):
+        return shard.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+dist.init_process_group("gloo")
+layer = torch.nn.Linear(128, 128, bias=False)
+shard = distribute_tensor(layer.weight.detach(), init_device_mesh("cpu", (2,)), [Shard(0)])
+layer.weight = torch.nn.Parameter(shard)
+torch.nn.utils.parametrize.register_parametrization(layer, "weight", Gather(), unsafe=True)
+optimizer = torch.optim.SGD(layer.parameters())
+for _ in range(12):
+    layer(torch.randn(128, 128)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_weight_that_dtensor_gathers_is_no_activation(tmp_path):
+    (tmp_path / "job.py").write_text(BY_DTENSOR)
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
+    options = ("--profiler", "torch", "--format", "json")
+
+    result = fp4audit("check", *options, "--", sys.executable, *launcher, "job.py", cwd=tmp_path)
+
+    assert {row["purpose"] for row in result.json["collectives"]} == {"weights", "gradients"}

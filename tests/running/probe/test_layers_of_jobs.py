@@ -366,3 +366,34 @@ def test_a_scripted_model_keeps_its_layers(check):
     # The first layer's input needs no gradient.
     wanted = {(module, pass_): 5 for module in "02" for pass_ in PASSES}
     assert calls(audit) == Counter(wanted) - Counter({("0", "dgrad"): 5})
+
+
+PADDED = """
+import torch
+from torch.nn.functional import pad
+
+class Padded(torch.nn.Linear):
+    def forward(self, x):  # constructed: what Inductor does on a GPU where that is faster
+        return (pad(x, (0, 4)) @ pad(self.weight, (0, 4, 0, 4)).T)[:, :12]
+
+model = torch.nn.Sequential(torch.nn.Linear(32, 12), Padded(12, 12, bias=False))
+compiled, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.SGD(model.parameters())
+for _ in range(12):
+    compiled(torch.randn(64, 32)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_gemm_that_the_compiler_pads_keeps_its_layer(tmp_path):
+    (tmp_path / "job.py").write_text(PADDED)
+
+    result = fp4audit("check", "--profiler", "torch", "--format", "json", "job.py", cwd=tmp_path)
+
+    passes = {(gemm["module"], gemm["pass"]) for gemm in result.json["gemms"]}
+    assert passes == {
+        ("0", "fprop"),
+        ("0", "wgrad"),
+        ("1", "fprop"),
+        ("1", "dgrad"),
+        ("1", "wgrad"),
+    }

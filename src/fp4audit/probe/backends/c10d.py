@@ -87,6 +87,7 @@ def _observe(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object)
         "max": "small" in loads[0].traits and any(map(_is_maximum, reduction)),
         "uneven": name == "alltoall_base_" and bool(args[3]),
         "parameter": op == "all_gather" and _is_parameter(_listed(args[1])[0]),
+        "shard": op == "all_gather" and probe.layers.is_shard(_listed(args[1])[0]),
     }
     leave = probe.collectives.open(op, loads, group, [t for t in traits if traits[t]])
     # Only `async_op` can be False. Such a caller waits next, and no kernel shows for how long.

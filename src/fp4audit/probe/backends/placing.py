@@ -9,6 +9,7 @@ from ..core import Probe
 from ..instruments.gemms import Call
 from ..layers.callers import Callers
 from ..layers.owners import LINEAR, OPTIMIZER, PRODUCT
+from ..layers.regions import padded
 from ..layers.tape import Forward
 from ..layers.weights import is_frozen
 from ..patching import After
@@ -44,6 +45,9 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
         swapped = call._replace(m=call.n, n=call.m)
         if layer := layers.with_parameter(where, a, swapped.k, swapped.n):
             return gemms.forward(swapped, layer, where)
+    if where.compiled and where.module is not None:
+        k, n = layers.unpadded(where.module, call.k, call.n)
+        call = call._replace(k=k, n=n)
     layer = layers.with_weight(where, b, call.k, call.n, call.precision not in _HIGH)
     # A fused loss works out the head's gradients in its forward pass.
     earlier = None if where.compiled else gemms.tape.of_running_function()
@@ -68,6 +72,8 @@ def _backward(
     forwards = gemms.tape.of_node(node)
     candidates = [(f, pass_) for f in forwards for pass_ in passes if _is_pass_of(call, f, pass_)]
     if where.compiled:
+        pairs = ((f, pass_) for f in forwards for pass_ in passes)
+        candidates = candidates or [pair for pair in pairs if _is_padded_pass_of(call, *pair)]
         candidates = _in_compiled_code(call, operands, forwards, candidates)
     if not candidates and len(forwards) == 1:
         candidates = [(forwards[0], pass_) for pass_ in passes]
@@ -102,6 +108,11 @@ def _in_compiled_code(
         return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass
 
     return sorted(repeats + gradients, key=unlikeness)
+
+
+def _is_padded_pass_of(call: Call, forward: Forward, pass_: str) -> bool:
+    m, k, n = map(padded, forward.shape_of(pass_))
+    return padded(call.k) == k and {padded(call.m), padded(call.n)} == {m, n}
 
 
 def _is_pass_of(call: Call, forward: Forward, pass_: str) -> bool:

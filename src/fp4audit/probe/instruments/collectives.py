@@ -92,6 +92,7 @@ class Collectives(Instrument):
             "module": module is not None,
             "backward": torch._C._current_graph_task_id() != -1,
             "cast": gemms.thread.in_range,
+            "shard": node is not None and _redistributes_a_parameter(node),
         }
         if module is None and node is not None:
             owners = {each.layer.owner() for each in gemms.tape.of_node(node, only_inside=True)}
@@ -114,6 +115,12 @@ class Collectives(Instrument):
                 names.append(known[1])
             frame = frame.f_back
         return names
+
+
+def _redistributes_a_parameter(node: Any) -> bool:
+    return node.name() == "RedistributeBackward" and isinstance(
+        getattr(node.next_functions[0][0], "variable", None), torch.nn.Parameter
+    )
 
 
 def _stride(group: Any) -> int | None:

@@ -59,7 +59,8 @@ class StoredWeights(Instrument):
         sampled = {id(w): w for own in trained.values() for w in own[:_MOST_EXPERTS]}
         with torch.no_grad(), torch._C._DisableAutocast(), self._gemms.unseen():
             masters = {} if has_updated else find_masters([*sampled.values()], self._optimizers)
-            held = holders(self._optimizers) | {k: x.optimizer for k, x in masters.items()}
+            held = holders(sorted(self._optimizers, key=lambda each: id(each) in self._stepped))
+            held |= {weight: master.optimizer for weight, master in masters.items()}
             for layer, weights in trained.items():
                 copies = [masters[id(each)].tensor for each in weights if id(each) in masters]
                 if any(gradient_of(each) is not None for each in (*weights, *copies)):

@@ -10,7 +10,7 @@ import torch
 from .callers import Callers
 from .lineage import is_made_of_weights, leaf_of
 from .regions import Regions
-from .weights import features, fits, matrices, stacks_of
+from .weights import features, fits, local, matrices, stacks_of
 
 T = TypeVar("T")
 LINEAR, PRODUCT, OPTIMIZER = "linear", "product", "optimizer"
@@ -49,6 +49,8 @@ class Layers:
         self._roots: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stores_transposed: dict[int, bool] = {}
         self._regions = Regions()
+        self.unpadded = self._regions.unpadded
+        self._shards: dict[int, set[int]] = {}  # the addresses of each root's DTensors
 
     def add_root(self, root: Any) -> None:
         if root is not None:
@@ -56,6 +58,14 @@ class Layers:
 
     def roots(self) -> list[Any]:
         return list(self._roots.values())
+
+    def is_shard(self, tensor: Any) -> bool:
+        """Whether this is a rank's part of a parameter that is a DTensor."""
+        for key, root in list(self._roots.items()):
+            if key not in self._shards:
+                parts = (local(each) for each in root.parameters() if local(each) is not each)
+                self._shards[key] = {x.data_ptr() for x in parts if type(x) is torch.Tensor}
+        return any(tensor.data_ptr() in each for each in self._shards.values())
 
     def get(self, kind: str, module: Any, suffix: str, k: int, n: int) -> Layer:
         key = (kind, id(module), suffix)

@@ -7,6 +7,7 @@ they get no names of their own.
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -26,6 +27,17 @@ class Regions:
     def __init__(self) -> None:
         self._queues: dict[_Key, _Queue] = {}
         self._uneven: set[_Key] = set()
+        self._sizes: WeakKeyDictionary[Any, dict[tuple[int, int], tuple[int, int]]]
+        self._sizes = WeakKeyDictionary()
+
+    def unpadded(self, region: Any, k: int, n: int) -> tuple[int, int]:
+        """The sizes of the layer behind a GEMM that the compiler may have padded."""
+        sizes = self._sizes.setdefault(region, {})
+        if (k, n) not in sizes:
+            own = {pair for pair in map(features, region.modules()) if all(pair)}
+            near = [(a, b) for a, b in own if k in (a, padded(a)) and n in (b, padded(b))]
+            sizes[k, n] = near[0] if len(near) == 1 else (k, n)
+        return sizes[k, n]
 
     def next(self, region: Any, k: int, n: int, is_quantized: bool) -> Any:
         key = (id(region), k, n, is_quantized)
@@ -49,6 +61,11 @@ class Regions:
         if queue.turn % (len(queue.modules) or 1):
             self._uneven.add(key)
         queue.turn = 0
+
+
+def padded(size: int) -> int:
+    """Inductor pads a 16-bit GEMM where it has timed that to be faster."""
+    return -(-size // 8) * 8
 
 
 def _candidates(region: Any, k: int, n: int, is_quantized: bool) -> list[Any]:

@@ -133,7 +133,8 @@ class GradientSums:
         followed = {layer: each for layer, each in self._followed.items() if each}
         # FSDP has put its shard in the place of the weight that the GEMMs read.
         weights = {layer: weight_of(layer, each.group) for layer, each in followed.items()}
-        held = holders(self._optimizers)
+        # A container may hold the same parameters as the optimizers inside it.
+        held = holders(sorted(self._optimizers, key=lambda each: each is optimizer))
         apart = [each for each in weights.values() if each is not None and id(each) not in held]
         masters = find_masters(apart, self._optimizers)
         for layer, each in followed.items():

@@ -1,0 +1,37 @@
+"""The rules on gradients and weights, on recordings of the jobs in examples/gradients."""
+
+import pytest
+from gradient_cases import AUDITS, CASES, assert_expected
+from support import fp4audit
+
+
+def report(name):
+    return fp4audit("report", "--format", "json", AUDITS / f"{name}.fp4audit.xz")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_fault_fails_and_its_twin_passes(name):
+    assert_expected(name, report(name))
+
+
+def test_only_the_layers_whose_masters_are_not_copied_are_named():
+    (finding,) = report("masters_half_copied").findings("weights-disagree")
+
+    assert finding["modules"] == ["layers.1.up", "layers.1.down"]
+
+
+@pytest.mark.parametrize("name", ["production", "nanochat", "torchtitan"])
+def test_graphed_and_compiled_frameworks_pass_with_all_numbers_judged(name):
+    result = report(name)
+
+    assert (result.code, result.json["numbers_judged"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("margin_in_graphs", "a margin of 16"), ("nanochat_no_abs", "casts")]
+)
+def test_their_faults_are_found(name, cause):
+    errors = [each for each in report(name).json["findings"] if each["severity"] == "error"]
+
+    assert {each["rule"] for each in errors} == {"wrong-result"}
+    assert cause in errors[0]["cause"]
