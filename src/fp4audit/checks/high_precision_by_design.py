@@ -12,9 +12,10 @@ What a framework does on purpose counts too, such as Megatron's `first_last_laye
 
 A head is the last linear layer if it maps to the vocabulary or to the classes of a cross entropy,
 or a layer named like one. No layer inside a block is one. A single layer between the last block and
-the head is part of it, as in BERT. A router narrows to the number of experts beside it, or narrows
-and is named like one. Names and sizes are in `rules/layers.toml`. Nothing else is exempt: a name
-filter, `enabled=False` and a layer outside the autocast are how real faults come about.
+the head is part of it if the two make up one module, as in BERT, or if its name says so. A router
+narrows to the number of experts beside it, or narrows and is named like one. Names and sizes are in
+`rules/layers.toml`. Nothing else is exempt: a name filter, `enabled=False` and a layer outside the
+autocast are how real faults come about.
 """
 
 from collections import defaultdict

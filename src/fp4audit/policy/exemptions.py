@@ -69,7 +69,13 @@ def first_of_head(last: Layer, ran: list[Layer]) -> Layer | None:
     block, layer = ran[-3:-1]
     is_between = _is_in_block(block.module, ran) and not _is_in_block(layer.module, ran)
     has_width = layer.in_features in (block.out_features, layer.out_features)
-    return layer if is_between and has_width and layer.out_features == last.in_features else None
+    if not (is_between and has_width and layer.out_features == last.in_features):
+        return None
+    # A projection that ends the trunk has the same shape, but lies with the blocks or by itself.
+    parent = last.module.rpartition(".")[0] + "."
+    is_one_module = [x for x in ran if x.module.startswith(parent)] == [layer, last]
+    is_named = re.fullmatch(load_rules("layers")["head"]["first_names"], layer.module)
+    return layer if is_one_module or is_named else None
 
 
 def _is_in_block(module: str, every: list[Layer]) -> bool:
