@@ -1,6 +1,7 @@
 """The real command line, but for the GPU: a task's run is constructed from a real recording.
 
 RECORDINGS names an audit of one rank for each task, the last for all further ones, or `dies`.
+A task's run lasts until the file in its GATE0, GATE1, ... exists.
 """
 
 import os
@@ -24,7 +25,7 @@ def as_rank(audit, rank, world_size):
     return audit
 
 
-def replay(_command, plan, *options):
+def replay(command, plan, *options):
     meeting, deadline = options[-1], time.monotonic() + 5
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     recording = os.environ["RECORDINGS"].split()[: rank + 1][-1]
@@ -34,6 +35,10 @@ def replay(_command, plan, *options):
         time.sleep(0.1)  # as real ranks wait for each other
     size = int(os.environ.get("RANKS", size))
     audit = as_rank(store.load(Path(recording)), rank % size, size)
+    audit.run.command = " ".join([audit.run.command, *command[1:]])
+    audit.run.settings |= {name: os.environ[name] for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")}
+    while (gate := os.environ.get(f"GATE{rank}")) and not Path(gate).exists():
+        time.sleep(0.1)
     store.save(audit, Path(plan.folder, "run.fp4audit"))
     Path(plan.folder, "job.log").touch()
     return [Path(plan.folder)]

@@ -114,6 +114,14 @@ class Meeting:
     def is_called_off(self) -> bool:
         return time.monotonic() > self._failure_seen_at + _LAST_WORDS_S
 
+    def hold(self, path: Path) -> Path:
+        """A second name for a file, under which no other job in the folder moves or replaces it."""
+        try:
+            os.link(path, self._home / path.name)
+        except OSError:  # the judge then tells another job's audit by its launch
+            return path
+        return self._home / path.name
+
     def arrive(self, arrival: Arrival) -> None:
         self.has_arrived = True
         with written_whole(self._home / _ARRIVED / self._name) as draft:

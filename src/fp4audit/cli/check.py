@@ -141,5 +141,6 @@ def check(
             is_wanted = audit.run.profiler or has_company
             saved = keeper.keep(audit, folder, runs, steps, has_company) if is_wanted else None
         if meeting:
-            together.conclude(meeting, judging, settings, audit, saved)
+            together.conclude(meeting, judging, settings, audit, saved, keeper.delete_replaced)
+        keeper.delete_replaced()
         judging.conclude(audit, settings)

@@ -24,7 +24,7 @@ from fp4audit.probe.events import RANK_VARIABLES
 from fp4audit.wording import say
 
 if TYPE_CHECKING:
-    from fp4audit.audit.model import Audit
+    from fp4audit.audit.model import Audit, Run
 
 
 class Keeper:
@@ -35,6 +35,8 @@ class Keeper:
         self._task, self._say = task, speaker(task)
         self._earlier = Earlier()
         self._audits: list[Path] = []  # those that were set aside
+        self._overtaken = Earlier()  # what another job saved under this one's name while it ran
+        self._replacement: tuple[Run, set[Path]] | None = None  # a whole run, and what it spares
         self.stem = f"{socket.gethostname()}-rank"
 
     def set_earlier_audits_aside(self, inputs: Iterable[Path]) -> None:
@@ -66,11 +68,12 @@ class Keeper:
 
     def tell_of_earlier(self) -> None:
         self._earlier.tell()
+        self._overtaken.tell()
 
     def keep(
         self, audit: "Audit", folder: Path, runs: list[Path], steps: int, has_company: bool
     ) -> Path | None:
-        """Saves the audit, log and run. Earlier ones go only if all `steps` were measured."""
+        """Saves the audit, log and run. They replace earlier ones if all `steps` were measured."""
         from fp4audit.loading import scrub
 
         path = self._save(audit, has_company)
@@ -94,9 +97,21 @@ class Keeper:
                 say(f"could not keep the job's output or trace: {error}")
                 has_all = False
         if has_all and audit.has_measured(steps):
-            for replaced in self._earlier.places.keys() - held:
-                self._earlier.delete(replaced)
+            self._replacement = audit.run, held
         return path
+
+    def delete_replaced(self) -> None:
+        """Deletes the earlier files that this run makes good, and never those of another job."""
+        if self._replacement is None:
+            return
+        run, held = self._replacement
+        # A cluster's jobs share folders, and their audits have the same names.
+        if self._judging.saves_in_folder and "SLURM_JOB_ID" in os.environ:
+            for path in filter(self._earlier.places.__contains__, self._audits):
+                if not _is_attempt_at(run, self._earlier.places[path]):
+                    held.update(_files_of(path))
+        for replaced in self._earlier.places.keys() - held:
+            self._earlier.delete(replaced)
 
     def _save(self, audit: "Audit", has_company: bool) -> Path | None:
         """Saves the audit, anywhere if need be: a lost run would have to be paid for again."""
@@ -111,6 +126,9 @@ class Keeper:
             try:
                 path = place or Path(tempfile.mkdtemp(prefix="fp4audit-")) / dated
                 destinations.require_replaceable(path, destinations.AUDIT)
+                if self._judging.saves_in_folder and path.is_file():
+                    for file in _files_of(path):
+                        self._overtaken.set_aside(file)
                 store.save(audit, path)
                 return path
             except (InputError, OSError) as error:
@@ -136,7 +154,7 @@ class Keeper:
             return held
         ranks = {rank.rank for rank in audit.ranks}
         for path in filter(self._earlier.places.__contains__, self._audits):
-            files = (path, path.with_suffix(LOG_SUFFIX), path.with_suffix(KEPT_SUFFIX))
+            files = _files_of(path)
             try:
                 earlier = store.load(self._earlier.places[path])
             except InputError:
@@ -161,6 +179,20 @@ class Keeper:
             self._earlier.set_aside(target)
         kept = keep(folder, target, secrets)
         say(f"kept the run in {kept}; nsys's trace holds the environment, which --share leaves out")
+
+
+def _files_of(audit_path: Path) -> tuple[Path, ...]:
+    return audit_path, audit_path.with_suffix(LOG_SUFFIX), audit_path.with_suffix(KEPT_SUFFIX)
+
+
+def _is_attempt_at(run: "Run", audit_path: Path) -> bool:
+    from fp4audit.audit import store
+    from fp4audit.loading.same_job import is_repeat
+
+    try:
+        return is_repeat(store.load(audit_path).run, run)
+    except InputError:
+        return False
 
 
 def _save_log(logs: list[Path], audit_path: Path, secrets: set[str]) -> None:

@@ -2,13 +2,14 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from fp4audit.capture.meeting import Arrival, Meeting, Task
+from fp4audit.capture.run_folder import LOG_SUFFIX
 from fp4audit.cli.judging import Judging, pause_garbage_collection
 from fp4audit.cli.output import RUNS_FOLDER
 from fp4audit.errors import INTERRUPTED, USAGE_ERROR, InputError
@@ -61,10 +62,29 @@ def is_alone(meeting: Meeting, judging: Judging) -> bool:
 
 
 def conclude(
-    meeting: Meeting, judging: Judging, settings: "Settings", audit: "Audit", saved: Path | None
+    meeting: Meeting,
+    judging: Judging,
+    settings: "Settings",
+    audit: "Audit",
+    saved: Path | None,
+    once_decided: Callable[[], None],
 ) -> NoReturn:
     """Exit with the verdict on the whole job. A task that ran a whole job gives its own."""
+    try:
+        _conclude(meeting, judging, settings, audit, saved)
+    except SystemExit as ending:
+        if ending.code in (0, 1):  # a pass or a fail
+            once_decided()
+        raise
+
+
+def _conclude(
+    meeting: Meeting, judging: Judging, settings: "Settings", audit: "Audit", saved: Path | None
+) -> NoReturn:
     ranks, is_apart = [rank.rank for rank in audit.ranks], audit.has_all_ranks
+    if saved:
+        meeting.hold(saved.with_suffix(LOG_SUFFIX))
+        saved = meeting.hold(saved)
     arrival = Arrival(str(saved) if saved else None, ranks, audit.run.world_size, is_apart)
     meeting.arrive(arrival)
     if is_apart or is_alone(meeting, judging):

@@ -59,6 +59,14 @@ def other_jobs(origins: Sequence[Origin]) -> list[Gap]:
     return []
 
 
+def is_repeat(earlier: Run, later: Run) -> bool:
+    """Whether one job of Slurm ran the same program under the same settings both times."""
+    of_attempt = (*_TORCHRUN, "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+    names = {*earlier.settings, *later.settings}.difference(of_attempt)
+    is_alike = all(_agree(earlier, later, name) for name in names)
+    return "SLURM_JOB_ID" in names and is_alike and earlier.command == later.command
+
+
 def _differences(first: Origin, later: Origin) -> Iterator[str]:
     a, b = first.run, later.run
     if first.start and later.start:

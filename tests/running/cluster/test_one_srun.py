@@ -6,11 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from itertools import islice
 
 import pytest
 from scripts import CHECK, write
 from support import FP4AUDIT, JOBS, Result, fp4audit, free_port, needs_nsys, needs_torch, real
+
+from fp4audit.capture.earlier import EARLIER
 
 # The options with which NeMo-Run launches Megatron-Bridge.
 SRUN = ["srun", "--nodes=2", "--kill-on-bad-exit=1", "--wait=60"]
@@ -130,7 +133,53 @@ def test_a_second_attempt_never_mixes_with_the_first(tmp_path, slurm):
     result = srun(tmp_path, recorded(slurm, "clean_current"), *check_line("--save", "audits/"))
 
     assert (result.code, saved(tmp_path).code, ranks(saved(tmp_path))) == (0, 0, [0, 1])
-    assert len(names_in(tmp_path / "audits")) == 4
+    assert len(list((tmp_path / "audits").glob("[!.]*"))) == 4
+    assert len(set_aside(tmp_path)) == 5  # those of another job of Slurm
+
+
+def set_aside(folder):
+    return list((folder / "audits" / EARLIER).glob("*/*.fp4audit"))
+
+
+@pytest.mark.parametrize(
+    ("second", "arguments", "kept"),
+    [("clean_current", "", 0), ("clean_current", "--other-model", 2), ("dies", "", 2)],
+    ids=["the same again", "another program", "no verdict"],
+)
+def test_only_an_attempt_at_the_same_job_is_deleted_and_only_after_a_verdict(
+    tmp_path, slurm, second, arguments, kept
+):
+    line = shlex.join(check_line("--save", "audits/", "--timeout", "8"))
+    # Task 0 comes first, and so is the one that sets the earlier audits aside.
+    task = shlex.quote(f"sleep $SLURM_PROCID; {line} {arguments} || true")
+    recordings = recorded(slurm, "clean_current", second)["RECORDINGS"]
+    steps = f"srun {line} && RECORDINGS='{recordings}' srun sh -c {task}"
+    (tmp_path / ".git").mkdir()
+
+    allocation = ["salloc", "--nodes=2", "--ntasks=2", "sh", "-c", steps]
+    environment = recorded(slurm, "clean_current")
+    subprocess.run(allocation, cwd=tmp_path, env=environment, check=True, timeout=200)
+
+    assert len(set_aside(tmp_path)) == kept
+
+
+def test_two_jobs_at_once_in_one_folder_keep_their_audits_and_their_verdicts(tmp_path, slurm):
+    line = check_line("--save", "audits/")
+    environment = recorded(slurm, "outside_autocast") | {"GATE1": "go"}
+    (tmp_path / ".git").mkdir()
+    pipes = {"stdout": subprocess.PIPE, "text": True}
+
+    with subprocess.Popen([*SRUN, *line], cwd=tmp_path, env=environment, **pipes) as slow:
+        while slow.poll() is None and not list(tmp_path.glob("audits/.*/arrived/0")):
+            time.sleep(0.1)
+        quick = srun(tmp_path, recorded(slurm, "clean_current"), "--immediate=20", *line)
+        (tmp_path / "go").touch()
+        report = slow.communicate(timeout=100)[0]
+
+    first = Result(slow.returncode, report, "")
+    assert (quick.code, first.code, first.gaps) == (0, 1, "")
+    assert [each["ranks"] for each in first.findings("precision-fallback")] == [[0, 1]]
+    assert len([*set_aside(tmp_path), *tmp_path.glob("audits/*.fp4audit")]) == 4
 
 
 def test_two_checks_in_one_step_have_a_verdict_each(tmp_path, slurm):
