@@ -15,8 +15,9 @@ from fp4audit.capture.destinations import is_report
 from fp4audit.policy.loading import load_settings
 from fp4audit.preview.choice import choose
 from fp4audit.preview.results import PASSES, PreviewedLayer, Survey
-from fp4audit.preview.views import megatron, precision_map, torchtitan
+from fp4audit.preview.views import bionemo, megatron, precision_map, torchtitan
 from fp4audit.render import formats
+from fp4audit.wording import split_index
 
 
 def row(module, impact=1.0, flops=1, **fields):
@@ -178,3 +179,14 @@ def test_bad_input_starts_nothing(tmp_path, arguments, told):
 
     assert (result.code, settings.read_text()) == (2, "lr: 1")
     assert told in result.stderr
+
+
+def test_whole_blocks_are_kept_and_bionemo_counts_them_from_one():
+    survey = llama("layers.0.attn.wo", "layers.9.w1").survey
+
+    preview = choose(survey, 7 / 36, by_blocks=True)
+
+    assert [split_index(name)[1] for name in names(preview.kept)] == [0, 0, 0, 9, 9, 9]
+    assert [split_index(name)[1] for name in names(preview.last)] == [10, 10, 10, 11, 11, 11]
+    overrides = [line for line in written(bionemo, preview).splitlines() if line[0] != "#"]
+    assert overrides == ["fp4_config.enabled=true", "fp4_layers=[2,3,4,5,6,7,8,9,11,12]"]

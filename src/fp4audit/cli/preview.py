@@ -21,7 +21,7 @@ from fp4audit.probe.events import Plan
 from fp4audit.render import formats
 from fp4audit.wording import say
 
-_CHOICES = {"map": "precision_map", "megatron": "megatron", "torchtitan": "torchtitan"}
+_CHOICES = {"map": "precision_map"} | {name: name for name in ("megatron", "torchtitan", "bionemo")}
 _VIEWS = {**formats.views_of("preview"), **{k: f"preview.views.{v}" for k, v in _CHOICES.items()}}
 
 
@@ -39,6 +39,7 @@ _VIEWS = {**formats.views_of("preview"), **{k: f"preview.views.{v}" for k, v in 
     metavar="PERCENT",
     help="The share of GEMM work that may stay in high precision.",
 )
+@click.option("--blocks", is_flag=True, help="Keep whole blocks high, not single layers.")
 @output_options(_VIEWS)
 @path_option("--save", help="Save the preview as an audit, which `preview FILE` shows again.")
 @step_on_option
@@ -51,6 +52,7 @@ def preview(
     command: tuple[str, ...],
     recipe: str | None,
     keep: float,
+    blocks: bool,
     format_name: str,
     outputs: tuple[Path, ...],
     save: Path | None,
@@ -62,7 +64,8 @@ def preview(
 
     The job runs unmodified for one step, on any GPU or a CPU. This does not predict its final loss.
 
-    -o writes the choice too: .toml for `check --config`, .yaml for Megatron, .fqns for torchtitan.
+    -o writes the choice too: .toml for `check --config`, .yaml for Megatron, .fqns for torchtitan,
+    .overrides for BioNeMo.
     """
     from fp4audit.audit import store
     from fp4audit.capture.rehearsal import capture_all
@@ -92,7 +95,8 @@ def preview(
             plan = Plan(str(folder), "none", step_on=step_on, protected=not keep_writes)
             runs = capture_all(job, replace(plan, preview=recipe or "nvfp4"), None, timeout, None)
             audit = load_job(runs, Classifier())
-    result = choose(survey_of(audit), keep / 100)
+    written = {format_name, *(formats.format_of(path, _VIEWS) for path in choices)}
+    result = choose(survey_of(audit), keep / 100, blocks or "bionemo" in written)
     if save and not result.survey.ranked and save.exists():
         say(f"no layer was judged, so {save} stays as it was")
     elif save:

@@ -52,7 +52,7 @@ class Survey:
 
     @cached_property
     def ranked(self) -> list[PreviewedLayer]:
-        judged = (row for row in self.candidates if row.impact is not None)
+        judged = (row for row in self.candidates if row.impact is not None and self.impact)
         return sorted(judged, key=lambda row: -(row.impact or 0))
 
     @cached_property

@@ -45,6 +45,11 @@ def _gaps(survey: Survey, audit: Audit) -> Iterator[Gap]:
     if audit.gaps and not audit.steps:
         return  # they tell why the job took no step
     yield from _unjudged(survey.candidates)
+    if not survey.impact and any(row.impact is not None for row in survey.candidates):
+        yield Gap(
+            "Every layer's impact is zero, as in a model whose output projections start at zero.",
+            "Preview a job that loads a checkpoint; one of a few steps is enough.",
+        )
     if not survey.candidates:
         reasons = some(row.by_design or "" for row in survey.rows)
         yield Gap(

@@ -23,6 +23,7 @@ REPORT: Writers = {
 _SUFFIXES = {".txt": "text", ".json": "json", ".sarif": "sarif", ".xml": "junit"}
 _SUFFIXES |= {".md": "markdown", ".html": "html", ".htm": "html"}
 _SUFFIXES |= {".toml": "map", ".yaml": "megatron", ".yml": "megatron", ".fqns": "torchtitan"}
+_SUFFIXES |= {".overrides": "bionemo"}
 
 
 def format_of(path: Path, writers: Writers) -> str:

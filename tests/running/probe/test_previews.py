@@ -236,3 +236,25 @@ def test_an_activation_in_a_freed_weights_memory_is_no_weight(tmp_path):
     found = layers(preview(tmp_path, write(tmp_path, "train.py", dedent(script))))
 
     assert found["first"]["flops"] == found["second"]["flops"]
+
+
+def test_a_model_whose_impacts_are_all_zero_is_not_ranked(tmp_path):
+    script = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256, False))
+        torch.nn.init.zeros_(model[1].weight)
+        tokens = torch.randn(256, 256)
+        (tokens + model(tokens)).square().mean().backward()
+    """
+    result = preview(tmp_path, "-o", "keep.toml", write(tmp_path, "train.py", dedent(script)))
+
+    assert (result.code, (tmp_path / "keep.toml").exists()) == (3, False)
+    assert "Every layer's impact is zero" in result.gaps
+
+
+def test_bionemos_list_makes_the_choice_one_of_whole_blocks(tmp_path):
+    result = preview(tmp_path, "--keep", 40, "-o", "keep.overrides", MODEL, "never_stepped")
+
+    (block,) = {int(name.split(".")[1]) for name in result.json["kept"]["modules"]}
+    low = ",".join(str(number + 1) for number in range(3) if number != block)
+    assert (tmp_path / "keep.overrides").read_text().splitlines()[-1] == f"fp4_layers=[{low}]"

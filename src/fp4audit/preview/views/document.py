@@ -12,7 +12,7 @@ from fp4audit.render.summary import notices
 from fp4audit.wording import count, fold, some
 
 _TERMINAL_ROWS = 12
-_FILES = "-o keep.toml (for check), -o keep.yaml (Megatron) or -o keep.fqns (torchtitan)"
+_FILES = "-o keep.toml (for check), .yaml (Megatron), .fqns (torchtitan) or .overrides (BioNeMo)"
 _KEPT = Mark("kept high", "*", is_fault=False)
 # Shares of the worst layer's impact. They keep lesser layers apart beside one that has most of it.
 _STEPS = (0.02, 0.1, 0.3, 0.6)
