@@ -134,6 +134,9 @@ other                         | triton_per_fused_add_mm_mul_39
 other                         | void at::native::elementwise_kernel<128, gemm_helper>(int)
 other                         | gemma_rmsnorm_kernel
 other                         | void cudnn::bn_bw_1C11_kernel_new<float, float, float2, 128>(float)
+other                         | cutlass__5x_cudnn::Kernel<cutlass__5x_cudnn::conv::kernel::I<1>>()
+other                         | cutlass__5x_cudnn::Kernel<cutlass__5x_cudnn::reduction::kernel::R>()
+attention                     | cudnn::fusion::qkv_tma_setup(unsigned int)
 other                         | bn_fw_tr_1C11_kernel_NCHW
 other                         | void cudnn::ops::pooling_fw_4d_kernel<float, float>(int)
 quantization                  | void cuda::per_channel_cast_and_transpose<256, 128>(void const*)

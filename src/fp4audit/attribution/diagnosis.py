@@ -160,7 +160,7 @@ def _crash(folder: RunFolder, when: str) -> Gap:
         row = next(r for r in load_rules("crashes")["crash"] if re.search(r["match"], error, re.I))
         advice = crash_advice(folder.manifest, error) or row["advice"]
         topic = LOST_PEER if row.get("lost_peer") else None
-        return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:300]}", advice, topic)
+        return Gap(f"The job {row.get('verb', 'crashed')} {when}: {error[:1000]}", advice, topic)
     if ending.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
         advice = "That is how the system ends a process that runs out of memory; see dmesg."
         return Gap(f"The job was killed {when}.", advice)

@@ -17,9 +17,14 @@ _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)
 _ASSERTION = re.compile(r"(?:\[\w+\]:\s*)*(assert .*)")
 _COMPLAINT = re.compile(r"error|fail|unable|unrecog|not found", re.IGNORECASE)
 # A launcher's own report only says that a rank failed.
-_LAUNCHER_REPORT = re.compile(r"ChildFailedError|torch[/.]distributed[/.]elastic")
+_LAUNCHER_REPORT = re.compile(
+    r"ChildFailedError|torch[/.]distributed[/.]elastic|accelerate/commands/|CalledProcessError.*\.py'"
+)
+_RANK_PREFIX = re.compile(r"^(?:\[\w+\]: ?)+")
 _TAIL_BYTES, _TAIL_LINES = 1 << 22, 2000
-_MOST_LINES_AFTER_A_CRASH = 20
+_MOST_LINES_AFTER_A_CRASH, _MOST_LINES_OF_AN_ERROR = 20, 6
+# A traceback, or a line of a log.
+_NO_LONGER_THE_ERROR = re.compile(r"Traceback|\[|[A-Z]\d{4} |USDT")
 
 
 def read_ending(folder: Path, reason: str, exit_code: int | None, command: list[str]) -> Ending:
@@ -56,12 +61,19 @@ def _cause(lines: list[str], uncaught: set[str]) -> str | None:
         if _LAUNCHER_REPORT.search(errors.get(at, "")):
             continue
         if lines[at] in endings or (at in errors and lines[at].endswith(endings)):
-            return errors.get(at, lines[at])
+            return _whole(errors.get(at, lines[at]), lines[at + 1 :])
         if at in errors:
             after = list(takewhile(lambda line: not _LAUNCHER_REPORT.search(line), lines[at + 1 :]))
             if len(after) <= _MOST_LINES_AFTER_A_CRASH:
                 return f"{errors[at][:180]} (then: {after[-1]})" if after else errors[at]
     return next((error for error in errors.values() if _LAUNCHER_REPORT.search(error)), None)
+
+
+def _whole(error: str, after: list[str]) -> str:
+    """An error, with the lines that its colon announces."""
+    rest = (_RANK_PREFIX.sub("", line) for line in after[:_MOST_LINES_OF_AN_ERROR])
+    own = takewhile(lambda line: not _NO_LONGER_THE_ERROR.match(line), rest)
+    return " ".join([error, *own]) if error.endswith(":") else error
 
 
 def _uncaught(folder: Path) -> Iterator[str]:
@@ -71,7 +83,8 @@ def _uncaught(folder: Path) -> Iterator[str]:
             with suppress(ValueError):
                 if isinstance(event := decode_event(line.encode()), Uncaught):
                     # An exception without a message is printed without a colon.
-                    yield from filter(None, [event.error.strip().removesuffix(":")])
+                    error = event.error.strip()
+                    yield from filter(None, [error, error.removesuffix(":")])
 
 
 def _errors(lines: list[str]) -> Iterator[tuple[int, str]]:

@@ -10,9 +10,10 @@ from fp4audit.readers.lines import Quote
 
 _MOST_LINES = 50
 _LONGEST_LINE = 400
-# Launchers and Python's warnings put a rank or a file's path in front of the message.
+# Launchers, loggers and warnings put a rank, a time or a file's path in front of the message.
 _PREFIX = re.compile(
-    r".*?(?=\b\w*Warning: |\[(?:INFO|DEBUG|WARNING) +\| )|.*?/(?=[\w.]+:\d+ in function)"
+    r".*?(?=\b\w*Warning: |\[(?:INFO|DEBUG|WARNING) +\| |\[\w+\]\[[A-Z]+\] - )"
+    r"|.*?/(?=[\w.]+:\d+ in function)"
 )
 
 

@@ -4,23 +4,26 @@ import re
 import textwrap
 
 _LONGEST = 100
-_FLAG = re.compile(r" (?=--?[A-Za-z])")
-_ON_PRECISION = re.compile(r"fp[48]|float8|quantiz|precision|compile|transformer-impl|layers-bf16")
+# A flag with its values, or an override such as Hydra's.
+_FLAG = re.compile(r" (?=--?[A-Za-z]|'?[+~]*[A-Za-z][\w.]*=)")
+_ON_PRECISION = re.compile(
+    r"fp(?:4|8|16|32)|bf16|float8|quant|precision|compile|transformer-impl|--config_file"
+)
 _SCRIPT = re.compile(r"\S+\.(?:py|sh)(?!\S)|(?<!\S)-m \S+")
+_PACKAGES = re.compile(r"(?<==)(?:\w+\.){2,}(?=[A-Z])")  # of a class that an override names
 
 
 def short_command(command: str | None) -> str | None:
-    """The program, its script and the flags on precision."""
+    """The program, its scripts and the flags on precision."""
     if not command or len(command) <= _LONGEST:
         return command
     start, *flags = _FLAG.split(command)
-    script = _SCRIPT.search(command)
-    kept = [start, *([script[0]] if script and script[0] not in start else [])]
-    kept += [
-        flag
-        for flag in flags
-        if _ON_PRECISION.search(flag.partition(" ")[0]) or "quantize." in flag
-    ]
+    kept = [start]
+    for flag in flags:
+        if _ON_PRECISION.search(re.split("[ =]", flag)[0]) or "quantize." in flag:
+            kept.append(_PACKAGES.sub("...", flag))
+        else:
+            kept += _SCRIPT.findall(flag)
     return (
         textwrap.shorten(" ".join(kept), 2 * _LONGEST, placeholder="", break_on_hyphens=False)
         + " ..."
