@@ -45,8 +45,8 @@ def test_a_failure_reads_as_layer_cause_evidence_and_fix():
         "cause called outside te.autocast, at outside_autocast.py:12",
         "dispatched with bf16 x bf16 operands executed as nvjet_",
         "cuBLASLt: [cublasLtMatmul] Adesc=[type=R_16BF",
-        "fix widen the autocast; or if this is meant, give fp4audit.toml an [[allow]] table with",
-        'modules = ["layers.3.*"], rule = "precision-fallback" and a reason',
+        "fix widen the autocast [[precision]] # if this is meant, add to fp4audit.toml",
+        'modules = ["layers.3.*"] expect = "bf16"',
         "FAIL: 1 error",
     ):
         assert line in result.text

@@ -14,11 +14,11 @@ HEALTHY, FAULTY = (RECORDINGS / f"{n}.fp4audit" for n in ("clean_current", "outs
 
 
 def uncommented(text):
-    before, _, waiver = text.partition("# [[allow]]")
-    return before + "[[allow]]" + waiver.replace("\n# ", "\n")
+    before, _, entry = text.partition("# [[precision]]")
+    return before + "[[precision]]" + entry.replace("\n# ", "\n")
 
 
-def test_a_new_user_sees_a_fallback_maps_it_waives_it_and_takes_that_back(tmp_path):
+def test_a_new_user_sees_a_fallback_maps_it_accepts_it_and_takes_that_back(tmp_path):
     def gate():
         return fp4audit("report", FAULTY, cwd=tmp_path)
 
@@ -31,15 +31,22 @@ def test_a_new_user_sees_a_fallback_maps_it_waives_it_and_takes_that_back(tmp_pa
     assert gate().code == 1
 
     settings.write_text(uncommented(text))
-    assert "needs a 'reason'" in gate().stderr
-
-    settings.write_text(uncommented(text).replace('""', '"diverges in FP8"'))
-    passed = gate()
-    assert passed.code == 0
-    assert "4 layers waived (diverges in FP8)" in passed.text
+    assert gate().code == 0
 
     settings.write_text(text)
     assert gate().code == 1
+
+
+def test_a_map_of_what_ran_passes_that_run_and_fails_the_opposite_mistake(tmp_path):
+    written = fp4audit("init", "--as-run", FAULTY, cwd=tmp_path)
+
+    opposite = fp4audit("report", "--format", "json", HEALTHY, cwd=tmp_path)
+
+    assert "accepted as it ran: 4 linear layers ran in BF16" in written.stderr
+    assert "fails" not in written.stderr
+    assert (fp4audit("report", FAULTY, cwd=tmp_path).code, opposite.code) == (0, 1)
+    (finding,) = opposite.findings("unexpected-quantization")
+    assert {name.split(".")[1] for name in finding["modules"]} == {"3"}
 
 
 def test_a_map_in_a_subfolder_does_not_hide_the_projects_settings(tmp_path):

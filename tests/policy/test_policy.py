@@ -1,7 +1,5 @@
 """Waivers, the precision map and presets. A recording that a test changes is constructed."""
 
-import re
-
 import pytest
 from constructed import QKV, lose_kernel, lose_rank, on_blackwell, row
 from support import recording, report_on
@@ -68,14 +66,24 @@ def test_what_a_waiver_does_not_name_still_fails(judge, name, waiver, passes, la
 
 
 @pytest.mark.parametrize("name", ["unconverted_mlp", "bf16_backward", "with_hugging_face"])
-def test_the_waiver_in_a_fix_covers_that_finding_and_no_other_layer(judge, name):
+def test_the_entry_in_a_fix_covers_that_finding_and_no_other_layer(judge, name):
     (finding,) = judge(name, "").findings("precision-fallback")
-    keys = re.findall(r'\w+ = (?:\[.*?\]|".*?")', finding["fix"])
-    waiver = "\n".join(["[[allow]]", *keys, 'reason = "it is meant"'])
+    entry = finding["fix"].partition("\n")[2]
 
-    assert judge(name, waiver).code == 0
-    note = judge(run_as(recording(name), "", "bf16"), waiver).findings("precision-fallback")[-1]
-    assert (note["modules"], note["passes"]) == (finding["modules"], finding["passes"])
+    assert (entry.split()[0], judge(name, entry).code) == ("[[precision]]", 0)
+    opposite = judge(run_as(recording(name), "", "fp8"), entry).findings("unexpected-quantization")
+    assert [(f["modules"], f["passes"]) for f in opposite] == [
+        (finding["modules"], finding["passes"])
+    ]
+
+
+def test_layers_that_ranks_ran_differently_are_offered_a_waiver(judge):
+    (finding,) = judge("two_ranks", "").findings("precision-fallback")
+    waiver = finding["fix"].partition("\n")[2]
+
+    assert judge("two_ranks", waiver).code == 2
+    (note,) = judge("two_ranks", waiver.replace('""', '"meant"')).findings("precision-fallback")
+    assert (note["severity"], note["modules"]) == ("note", finding["modules"])
 
 
 def test_part_of_another_rules_finding_can_be_waived(judge):

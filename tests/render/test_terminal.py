@@ -61,7 +61,7 @@ def test_a_thousand_ranks_fit_in_sixty_lines(tmp_path):
     assert result.code == 1
     assert len(result.stdout.splitlines()) <= 60
     assert "error[rank-mismatch]" in result.text
-    assert "layers.1.self_attention on rank 5, 13, 21 and 125 more" in result.text
+    assert "layers.1.layernorm_mlp on rank 5, 13, 21 and 125 more" in result.text
 
 
 @pytest.mark.parametrize("columns", [20, 41, 57, 80])

@@ -3,6 +3,7 @@
 A recipe's `fp8_dpa` can be undone without a word by `NVTE_DPA_FP8_RECIPE=F16`, and for the backward
 pass by `NVTE_FP8_DPA_BWD=0`. And if Transformer Engine rules out both flash and cuDNN attention, it
 multiplies out the whole score matrix, which costs time and memory in the square of the sequence.
+FP32 activations always rule them out.
 
 Attention that the script writes out by hand is its own choice and is not flagged.
 """
@@ -17,28 +18,31 @@ _LOG_KINDS = ("attention-backend", "attention-disabled")
 
 def check(case: Case) -> Results:
     audit = case.audit
-    yield from _unfused(audit)
+    yield from _unfused(case)
     if not audit.run.is_probed:
         yield Unjudged("needs the recipe that `check` records, to judge FP8 attention")
     if any(r.options.get("fp8_dpa") or r.options.get("fp8_mha") for r in audit.recipes):
         yield from _not_fp8(audit)
 
 
-def _unfused(audit: Audit) -> Results:
+def _unfused(case: Case) -> Results:
+    audit = case.audit
     unfused = {
         layer.module for layer in audit.layers if layer.type == "te.UnfusedDotProductAttention"
     }
     is_logged = any("UnfusedDotProductAttention backend" in line.text for line in audit.log_lines)
     # With the probe, the measured steps tell; the log also covers warm-up and evaluation.
     if unfused or (is_logged and not audit.run.is_probed):
+        gemms = [gemm for gemm in audit.gemms if gemm.module in unfused]
+        is_fp32 = gemms and all(gemm.executed in ("fp32", "tf32") for gemm in gemms)
+        words = case.stack.words("fp32-attention" if is_fp32 else "unfused-attention")
         yield Finding(
             RULE,
             "attention ran unfused",
-            Where.of(gemm for gemm in audit.gemms if gemm.module in unfused),
-            cause=_settings(audit, "_ATTN")
-            or "TE found no fused backend for this mask, bias or shape",
+            Where.of(gemms),
+            cause=(not is_fp32 and _settings(audit, "_ATTN")) or words["text"],
             evidence=quoted_lines(audit, *_LOG_KINDS),
-            fix="run with NVTE_DEBUG_LEVEL=2 to see why TE rules out each backend",
+            fix=words["fix"],
         )
 
 

@@ -42,6 +42,8 @@ def check(case: Case) -> Results:
         for module, dgrad in {gemm.module: gemm for gemm in low if gemm.pass_ == "dgrad"}.items():
             if module and (fprop := fprops.get(module)) and (blame := _blame(fprop, dgrad, limits)):
                 slow[blame].append((fprop, dgrad))
+    if case.stack.has_compiled_casts:
+        slow.pop("casts", None)
     for blame, pairs in slow.items():
         yield _finding(blame, pairs, steps, _words(case, blame, pairs[0][1]))
 
@@ -105,4 +107,5 @@ def _finding(
         ),
         cost=f"{duration(lost / steps[rank])} a step (measured)",
         fix=words["fix"],
+        lost_us=lost / steps[rank],
     )

@@ -46,5 +46,5 @@ def check(case: Case) -> Results:
             RULE,
             "attention: not quantized, as the recipe has no fp8_dpa",
             Where(ranks=tuple(sorted({call.rank for call in audit.attention}))),
-            evidence=quoted_lines(audit, "attention-backend"),
+            evidence=quoted_lines(audit, "attention-backend")[-1:],
         )

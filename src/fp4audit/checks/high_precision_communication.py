@@ -173,4 +173,5 @@ def _finding(
         cost=cost,
         fix=excesses[0].fix,
         severity=severity,
+        lost_us=time,
     )

@@ -36,4 +36,5 @@ def check(case: Case) -> Results:
                 f"untraced step of {duration(pace.step_us)}",
             ),
             fix=case.stack.words(case.stack.idle_topic)["fix"],
+            lost_us=pace.idle_us,
         )

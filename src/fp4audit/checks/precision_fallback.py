@@ -68,6 +68,7 @@ def _by_cause(case: Case) -> Results:
     for (cause, executed, requested, _), gemms in groups.items():
         where, words = Where.of(gemms), case.stack.words(cause)
         facts = _facts(case, gemms, where, requested)
+        lost_us, cost = fallback_cost(audit, gemms, requested, case.timed_steps)
         yield Finding(
             RULE,
             f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}"
@@ -75,10 +76,11 @@ def _by_cause(case: Case) -> Results:
             where,
             cause=words["text"].format(**facts),
             evidence=_evidence(audit, gemms, intent),
-            cost=fallback_cost(audit, gemms, requested, case.timed_steps),
-            fix=f"{words['fix'].format(**facts)}; {case.waiver_advice.sentence(RULE, where)}",
+            cost=cost,
+            fix=f"{words['fix'].format(**facts)}\n{case.waiver_advice.offer(RULE, where)}",
             brief_fix=words["brief_fix"].format(**facts),
             step=first_step(gemms),
+            lost_us=lost_us,
         )
 
 

@@ -10,6 +10,8 @@ shapes in BF16. Otherwise it is *estimated* from the nominal rate, which flatter
 whose GEMMs run beside communication is judged by its casts alone.
 
 torchao's casts are slow even for wide layers until `torch.compile` fuses them; the finding says so.
+The compiler shares casts among layers and fuses them with other work, so compiled layers are judged
+only together, by `min_speedup`.
 
 Each cast is counted once, for the pass that launches it: the input's and the weight's for Fprop,
 and the gradient's for Dgrad, although Wgrad uses them too. A cast that is fused into a norm or an
@@ -24,6 +26,7 @@ from collections import defaultdict
 
 from fp4audit.figures.costs import LayerCost, layer_costs
 from fp4audit.figures.whole_step import WholeStep
+from fp4audit.precision import is_low
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count, duration, fold
@@ -34,9 +37,34 @@ TIMED = True
 
 
 def check(case: Case) -> Results:
-    yield from _in_layers(case)
-    if isinstance(step := case.whole_step, WholeStep):
+    step = case.whole_step
+    if not case.stack.has_compiled_casts:
+        yield from _in_layers(case)
+    elif isinstance(step, WholeStep):
+        yield from _in_compiled_layers(case, step)
+    else:
+        yield step
+    if isinstance(step, WholeStep):
         yield from _outside_layers(case, step)
+
+
+def _in_compiled_layers(case: Case, step: WholeStep) -> Results:
+    limits, casts_us = case.settings.of(RULE), step.casts_us.expected
+    if not step.low_gemm_us or casts_us < limits["min_step_share"] * step.pace.busy_us:
+        return
+    speedup = (step.low_gemm_us + step.saved_us.expected) / (step.low_gemm_us + casts_us)
+    if speedup < limits["min_speedup"]:
+        words = case.stack.words("held-back-by-casts")
+        yield Finding(
+            RULE,
+            "quantization eats the gain of the compiled layers",
+            Where.of(gemm for gemm in case.by_rank[step.rank.rank] if is_low(gemm.executed)),
+            cause=case.stack.words("small-gemms")["text"],
+            evidence=(f"together they run at {speedup:.2f}x BF16 (estimated)",),
+            fix=words["fix"],
+            brief_fix=words["brief_fix"],
+            lost_us=casts_us,
+        )
 
 
 def _outside_layers(case: Case, step: WholeStep) -> Results:
@@ -64,6 +92,7 @@ def _outside_layers(case: Case, step: WholeStep) -> Results:
             cause=words["text"],
             fix=words["fix"],
             brief_fix=words["brief_fix"],
+            lost_us=outside_us,
         )
 
 
@@ -88,9 +117,10 @@ def _in_layers(case: Case) -> Results:
         where,
         cause=words["text"],
         evidence=_evidence(by_rank[worst]),
-        cost=f"{duration(casts[worst])} of casts in {duration(busy[worst])} of kernels a step",
+        cost=f"these layers' casts take {casts[worst] / busy[worst]:.0%} of the kernels' time",
         fix=words["fix"],
         brief_fix=words["brief_fix"],
+        lost_us=casts[worst],
     )
 
 

@@ -60,7 +60,7 @@ def check(case: Case) -> Results:
             f"ranks ran {count(len(where.modules), 'layer')} in different precisions",
             where,
             evidence=tuple(
-                f"{precision.upper()} on rank {spans(ranks)}" for precision, ranks in split
+                f"{precision.upper()} on rank {spans(ranks, 8)}" for precision, ranks in split
             ),
             fix="give every rank the same recipe, NVTE_* variables and library versions",
         )

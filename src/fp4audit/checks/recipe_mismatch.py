@@ -4,8 +4,13 @@ Delayed and current scaling are both FP8, and a margin changes no kernel, so onl
 a change. The `[recipe]` table of the settings holds a `name` and any options, spelled as the report
 shows them; `fp4audit init` drafts it. Every recipe that was in force must agree with it.
 
+A framework's own settings are a pin too: the rule fires if no recipe that ran has the options of
+accelerate's `fp8_config` or `TERecipeKwargs`. Those that are at accelerate's default do not count.
+
 An option that the run did not record makes the verdict inconclusive.
 """
+
+from collections.abc import Mapping
 
 from fp4audit.audit.model import Gap
 from fp4audit.verdict.case import Case
@@ -16,19 +21,15 @@ RULE = "recipe-mismatch"
 
 
 def check(case: Case) -> Results:
-    pinned = case.settings.recipe
+    pinned, asked = case.settings.recipe, case.stack.asked_recipe
     ran = [{"name": recipe.name, **recipe.options} for recipe in case.audit.recipes]
-    wrong = {
-        key: some(str(recipe[key]) for recipe in ran if key in recipe)
-        for key, value in pinned.items()
-        if any(_differs(recipe.get(key, value), value) for recipe in ran)
-    }
-    if wrong:
-        yield Finding(
-            RULE,
-            "; ".join(f"the recipe's {key} is {wrong[key]}, not {pinned[key]}" for key in wrong),
-            fix=f"{_fix(case, list(wrong))}, or change [recipe] in the settings",
-        )
+    # A model may open an autocast of its own beside the framework's.
+    if ran and all(_departures([recipe], asked) for recipe in ran):
+        words, message = case.stack.words("recipe-dropped"), _departures(ran, asked).values()
+        yield Finding(RULE, "; ".join(message), cause=words["text"], fix=words["fix"])
+    if wrong := _departures(ran, pinned):
+        fix = f"{_fix(case, list(wrong))}, or change [recipe] in the settings"
+        yield Finding(RULE, "; ".join(wrong.values()), fix=fix)
     elif unknown := [key for key in pinned if not ran or any(key not in each for each in ran)]:
         yield Gap(
             f"The settings pin the recipe's {some(unknown)}, which this run did not record.",
@@ -36,8 +37,13 @@ def check(case: Case) -> Results:
         )
 
 
-def _differs(ran: object, pinned: object) -> bool:
-    return str(ran).lower() != str(pinned).lower()
+def _departures(ran: list[dict[str, object]], wanted: Mapping[str, object]) -> dict[str, str]:
+    """In words, for each option that some recipe has otherwise."""
+    return {
+        key: f"the recipe's {key} is {some(str(r[key]) for r in ran if key in r)}, not {value}"
+        for key, value in wanted.items()
+        if any(str(recipe.get(key, value)).lower() != str(value).lower() for recipe in ran)
+    }
 
 
 def _fix(case: Case, keys: list[str]) -> str:

@@ -63,6 +63,7 @@ def check(case: Case) -> Results:
                 ),
                 cost=f"{duration(lost)} of a traced step of {duration(steps[worst])}",
                 fix=fix,
+                lost_us=lost,
             )
 
 

@@ -50,7 +50,8 @@ def check(case: Case) -> Results:
                 f"dispatched with {some(gemm.operands or 'unknown' for gemm in gemms)} operands",
                 f"executed as {some((short_kernel(gemm.kernel) for gemm in gemms), 1)}",
             ),
-            fix=f"{fix}; {advice.sentence(RULE, where)}" if is_named else fix,
+            fix=f"{fix}\n{advice.offer(RULE, where)}" if is_named else fix,
+            brief_fix=fix,
             step=first_step(gemms),
         )
 

@@ -67,6 +67,7 @@ def _in_layers(case: Case, classifier: Classifier) -> Results:
             ),
             cost=f"their casts take {duration(casts / (rank.steps or 1))} a step (measured)",
             fix=f"pad {paddings}" if paddings else otherwise,
+            lost_us=casts / (rank.steps or 1),
         )
 
 
@@ -90,8 +91,8 @@ def _outside_layers(case: Case, classifier: Classifier) -> Results:
         worst = ranks[max(slow, key=times.__getitem__)]
         words = case.stack.words("generic-optimizer-casts" if in_optimizer else "loose-casts")
         own = kernels[worst.rank]
-        time = duration(sum(t.us for t in kernel_times(audit, worst.rank) if t.kernel in own))
-        cost = f"{time} of {duration(worst.step_busy_us)} of kernels a step (measured)"
+        time = sum(t.us for t in kernel_times(audit, worst.rank) if t.kernel in own)
+        cost = f"{duration(time)} of {duration(worst.step_busy_us)} of kernels a step (measured)"
         yield Finding(
             RULE,
             f"casts {'in the optimizer' if in_optimizer else 'outside the layers'} "
@@ -102,6 +103,7 @@ def _outside_layers(case: Case, classifier: Classifier) -> Results:
             cost=None if worst.shares_gpu else cost,
             fix=words["fix"],
             brief_fix=words["brief_fix"],
+            lost_us=time,
         )
 
 

@@ -18,6 +18,7 @@ _ELSEWHERE = "Nothing was written. To see a new map, pass -o FILE, or -o - for s
 @expect_option
 @preset_option
 @allowance_option
+@click.option("--as-run", is_flag=True, help="Ask of each layer the precision in which it ran.")
 @click.option(
     "-o",
     "--output",
@@ -33,12 +34,13 @@ def init(
     expect: str | None,
     preset: str | None,
     allow_high_precision: float | None,
+    as_run: bool,
     output: Path,
 ) -> None:
     """Write a precision map from a saved audit, to review and commit.
 
-    A layer that fell back is written as it was requested, so the gate fails until it is mended
-    or waived. No file is ever replaced.
+    Without --as-run, a layer that fell back is written as it was requested, so the gate fails
+    until it is mended or accepted. No file is ever replaced.
     """
     from fp4audit.checks import RULES
     from fp4audit.kernels.classifier import Classifier
@@ -61,12 +63,16 @@ def init(
             say(printable(f"missing evidence: {gap.message} {gap.fix or ''}".strip()))
         say("wrote nothing: a map needs a run that shows every layer")
         sys.exit(EXIT_CODES["inconclusive"])
-    _write(draft(report, preset), output)
+    _write(draft(report, preset, as_run), output)
     if audit.rehearsal and report.missing_ranks:
         say(f"the map lacks other stages' layers; --rehearse auto/{audit.run.world_size} shows all")
-    for finding in departures(report):
-        say(f"not accepted: {finding.message}. A waiver for it is written as a comment.")
-    if report.verdict == "fail":
+    refused = departures(report, as_run)
+    pinned = [finding for finding in departures(report, as_run=False) if finding not in refused]
+    for finding in pinned:
+        say(f"accepted as it ran: {finding.message}.")
+    for finding in refused:
+        say(f"not accepted: {finding.message}. The table that would accept it is a comment.")
+    if any(f.severity in settings.failing_severities for f in report.findings if f not in pinned):
         say("this run fails under the map; `fp4audit report` shows why")
 
 

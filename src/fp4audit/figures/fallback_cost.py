@@ -12,17 +12,17 @@ _REALISED_SPEEDUP = 0.8
 
 def fallback_cost(
     audit: Audit, gemms: list[Gemm], requested: str, timed: dict[int, int]
-) -> str | None:
-    """Words what these GEMMs cost on their first rank. `timed` holds each steady rank's steps."""
+) -> tuple[float, str | None]:
+    """What these GEMMs cost their first rank, and that in words. `timed` has the steady ranks."""
     rank = gemms[0].rank
     step = step_times(audit, "measured").get(rank)
     steps = timed.get(rank)
     if not (step and steps):
-        return None
+        return 0.0, None
     lost, basis = lost_time(audit, gemms, requested, steps)
     if lost <= 0:
-        return f"no time: {requested.upper()} would not be faster here ({basis})"
-    return f"about {duration(lost)} of a {duration(step)} step ({basis})"
+        return 0.0, f"no time: {requested.upper()} would not be faster here ({basis})"
+    return lost, f"about {duration(lost)} of a {duration(step)} step ({basis})"
 
 
 def lost_time(audit: Audit, gemms: list[Gemm], requested: str, steps: int) -> tuple[float, str]:

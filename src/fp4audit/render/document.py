@@ -24,6 +24,7 @@ class Fact(NamedTuple):
     is_code: bool = False
     in_full: str = ""  # what a page has in place of a shortened text
     figure: str = ""  # set large where the fact is a tile
+    is_one_line: bool = False  # it is there to be pasted, so it is never wrapped
 
 
 class Notice(NamedTuple):
@@ -72,7 +73,7 @@ class TableRow(NamedTuple):
     cells: Sequence[str | list[Tag]] = ()
     bar: Bar | None = None
     is_inner: bool = False  # a part of the row or subheading above
-    urgency: int = 0  # the least urgent rows are the first to be left out
+    urgency: float = 0  # the least urgent rows are the first to be left out
     split_label: tuple[str, str] | None = None  # a start that rows may share, and the rest
     key: Sequence[str] = ()  # explains its signs, below the table
 

@@ -35,6 +35,8 @@ def facts(report: Report) -> Iterator[Fact]:
         yield Fact("memory", f"peak {by_meter}", MINOR, figure=gib(max(peaks.values())))
     yield Fact("clock", _clock(audit), MINOR)
     yield from (Fact("unjudged", line) for line in _unjudged(report))
+    if report.stack.has_compiled_casts and report.timed_steps:
+        yield Fact("note", "Compiled layers share their casts, so no single one has a speedup.")
     yield from (Fact("note", line) for line in _notes(audit))
 
 
@@ -56,7 +58,8 @@ def _recipe(recipe: Recipe) -> str:
     options = [
         key if value is True else f"{key} {value}"
         for key, value in sorted(recipe.options.items(), key=lambda item: item[0] != "fp8_format")
-        if value
+        # Under NVFP4 that is only the format of its scales.
+        if value and (key, recipe.precision) != ("fp8_format", "nvfp4")
     ]
     return ", ".join([recipe.name, *options])
 

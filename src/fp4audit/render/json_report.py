@@ -67,7 +67,7 @@ def write_error(message: str, out: TextIO) -> None:
 
 def _finding(finding: Finding) -> dict[str, object]:
     fields = asdict(finding)
-    del fields["brief_fix"]
+    del fields["brief_fix"], fields["lost_us"]
     return {"rule": finding.rule, "severity": finding.severity, **fields.pop("where"), **fields}
 
 

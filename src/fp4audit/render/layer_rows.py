@@ -70,19 +70,25 @@ class LayerGroup:
     def ran(self) -> list[PassTimes]:
         return [ran for alike in self.passes.values() for ran in alike]
 
+    @property
+    def gemm_us(self) -> float:
+        return len(self.modules) * sum(ran.gemm_us or 0 for ran in self.ran)
+
 
 def layer_table(groups: list[LayerGroup]) -> Table:
     passes = [name for name in PASSES if any(name in group.passes for group in groups)]
     is_timed = any(ran.gemm_us for group in groups for ran in group.ran)
+    longest_us = max((group.gemm_us for group in groups), default=0) or 1
     return Table(
         ["Layer", *map(str.title, passes), "Casts", "vs BF16"],
-        [_row(group, passes) for group in groups],
+        [_row(group, passes, group.gemm_us / (2 * longest_us)) for group in groups],
         details_key="times are for one call" if is_timed else "",
         terminal_rows=14,
     )
 
 
-def _row(group: LayerGroup, passes: list[str]) -> TableRow:
+def _row(group: LayerGroup, passes: list[str], weight: float) -> TableRow:
+    """`weight` is below 1, and so decides only among rows whose marks are as urgent."""
     gain, tags = group.gain, [[ran.tag for ran in group.passes.get(name, [])] for name in passes]
     key = {
         "casts are for one step": gain,
@@ -94,7 +100,7 @@ def _row(group: LayerGroup, passes: list[str]) -> TableRow:
     return TableRow(
         group.label,
         [*tags, *((duration(gain.quantize_us), gain.text) if gain else ("", ""))],
-        urgency=max(urgency(ran.mark) for ran in group.ran),
+        urgency=max(urgency(ran.mark) for ran in group.ran) + weight,
         split_label=(parent + group.on_ranks, f".{leaf}") if parent else None,
         key=[entry for entry, applies in key.items() if applies],
     )
@@ -122,7 +128,8 @@ def layer_groups(
             alike = replicas[looks] = ranks[module, way]
         alike.append(rank)
     shown = ((gemms[0].rank, gemms[0].module or "", gemms) for gemms in examples.values())
-    timed = layer_costs(shown, report.timed_steps, report.audit.run.gpu)
+    steps = {} if report.stack.has_compiled_casts else report.timed_steps
+    timed = layer_costs(shown, steps, report.audit.run.gpu)
     costs = {(cost.rank, cost.module): cost for cost in timed}
     ways = Counter(gemms[0].module for gemms in examples.values())
     rows = []

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.checks import precision_fallback
 from fp4audit.render.commands import short_command
-from fp4audit.render.document import ESSENTIAL, MISSING, Fact, Notice
+from fp4audit.render.document import ESSENTIAL, MINOR, MISSING, Fact, Notice
 from fp4audit.render.escaping import printable
 from fp4audit.render.manual import description
 from fp4audit.verdict.coverage import percent
@@ -99,12 +99,14 @@ def _notice(finding: Finding, has_ranks: bool) -> Notice:
         place.append(Fact("ranks", spans(where.ranks, 12), in_full=spans(where.ranks, 120)))
     if finding.severity == "note":  # it takes one line
         message, place = f"{message} in {some(layers, 4)}" if layers else message, []
+    fix, *settings = (finding.fix or "").split("\n")
     facts = [
         *place,
-        Fact("cause", finding.cause),
+        Fact("cause", finding.cause, ESSENTIAL),
         *(Fact("evidence", line, is_code=True) for line in finding.evidence),
         Fact("cost", finding.cost),
-        Fact("fix", finding.fix, ESSENTIAL),
+        Fact("fix", fix, ESSENTIAL),
+        *(Fact("fix", line, MINOR, is_code=True, is_one_line=True) for line in settings),
     ]
     return Notice(finding.severity, message, finding.rule, [fact for fact in facts if fact.text])
 

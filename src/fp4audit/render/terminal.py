@@ -36,11 +36,12 @@ _SHORTENED = Section(
 
 
 class _Length(NamedTuple):
-    """How much of a document is drawn. The worst findings are never shortened."""
+    """How much of a document is drawn. The worst findings lose only their lines of TOML."""
 
     table_rows: int | None = None
     lesser_weight: int = MINOR  # the lightest facts that lesser findings keep
     section_weight: int = MINOR
+    worst_weight: int = MINOR
 
 
 _NO_FACTS = ESSENTIAL + 1
@@ -50,6 +51,7 @@ _LENGTHS = (
     *(_Length(rows, ESSENTIAL) for rows in (None, 8)),
     *(_Length(rows, _NO_FACTS) for rows in (8, 4, 2)),
     *(_Length(2, _NO_FACTS, weight) for weight in (USEFUL, USUAL)),
+    _Length(2, _NO_FACTS, USUAL, USEFUL),
 )
 
 
@@ -79,7 +81,7 @@ def _lines(console: Console, document: Document, length: _Length) -> Iterator[Te
     if document.constructed:
         yield from _wrapped(console, plain(document.constructed, "bold magenta"))
     yield Text()
-    notices, is_shortened = _notices(console, document, length.lesser_weight)
+    notices, is_shortened = _notices(console, document, length)
     yield from notices
     sections = [*document.text_sections, _SHORTENED] if is_shortened else document.text_sections
     for section, following in zip_longest(sections, sections[1:]):
@@ -94,20 +96,24 @@ def _lines(console: Console, document: Document, length: _Length) -> Iterator[Te
         yield plain(document.summary, "bold")
 
 
-def _notices(console: Console, document: Document, lesser_weight: int) -> tuple[list[Text], bool]:
+def _notices(console: Console, document: Document, length: _Length) -> tuple[list[Text], bool]:
     """Returns the lines of the notices, and whether any was shortened."""
     lines: list[Text] = []
     is_shortened = False
+    costliest = next((each for each in document.notices if each.severity == "warning"), None)
     for severity, alike in groupby(document.notices, key=lambda notice: notice.severity):
         is_whole = severity in (document.notices[0].severity, MISSING)
-        weight = MINOR if is_whole else lesser_weight
+        weight = length.worst_weight if is_whole else length.lesser_weight
         is_spaced = severity != "note" and weight != _NO_FACTS
         by_rule: dict[str, list[Notice]] = {}
         for notice in alike:
             by_rule.setdefault(notice.rule, []).append(notice)
         for rule, notices in by_rule.items():
             shown = notices[:_MOST_FINDINGS_OF_A_RULE] if rule else notices
-            blocks = [_notice(console, notice, weight) for notice in shown]
+            blocks = [
+                _notice(console, notice, min(weight, ESSENTIAL) if notice is costliest else weight)
+                for notice in shown
+            ]
             if hidden := len(notices) - len(shown):
                 blocks.append([plain(f"and {count(hidden, f'more {rule} finding')}")])
             is_shortened |= hidden > 0 or weight != MINOR
@@ -144,7 +150,8 @@ def _facts(console: Console, facts: Iterable[Fact], indent: int) -> Iterator[Tex
     width = max(console.width - indent - _LABEL_WIDTH, 20)
     previous = None
     for fact in facts:
-        lines = list(plain(fact.text or "").wrap(console, width))
+        text = plain(fact.text or "")
+        lines = [text] if fact.is_one_line else list(text.wrap(console, width))
         if fact.is_code and len(lines) > _MOST_LINES_OF_CODE:
             del lines[_MOST_LINES_OF_CODE:]
             lines[-1] = Text(lines[-1].plain[: width - 4].rstrip() + " ...")

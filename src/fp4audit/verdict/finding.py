@@ -40,6 +40,7 @@ class Finding:
     severity: str = "warning"  # replaced by the rule's setting
     brief_fix: str | None = None  # `fix` without its caveats and its waiver, where room is short
     step: int | None = None  # the first in which it was seen, if it began during the run
+    lost_us: float = 0.0  # the time that it costs in a step, if that is known
 
 
 @dataclass(frozen=True)

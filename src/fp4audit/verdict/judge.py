@@ -12,6 +12,7 @@ from fp4audit.verdict.finding import AT_LEAST_WARNING, Finding, Results, Unjudge
 from fp4audit.verdict.waivers import Waivers
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+EXPECT_OPTION = "fp4audit.expect"  # an audit's option, which holds the `--expect` of its check
 
 
 class Rule(Protocol):
@@ -32,7 +33,7 @@ class Judgement:
     def __init__(self, settings: Settings, has_layers: bool) -> None:
         self.settings = settings
         self.waivers = Waivers(settings.waivers, has_layers)
-        self.findings: list[Finding] = []  # the most severe first
+        self.findings: list[Finding] = []  # the most severe first, and of those the costliest
         self.waived: list[Finding] = []  # the notes in `findings` on waivers
         self.gaps: list[Gap] = []
         self.unjudged: dict[str, str] = {}  # the reason for each rule
@@ -59,7 +60,7 @@ class Judgement:
                     self.unjudged[rule] = result.reason
         self.findings += self.waivers.notes[len(self.waived) :]
         self.waived = list(self.waivers.notes)
-        self.findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
+        self.findings.sort(key=lambda each: (-SEVERITIES.index(each.severity), -each.lost_us))
 
 
 class Report(Case, Judgement):
@@ -79,6 +80,9 @@ class Report(Case, Judgement):
 
 def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:
     """Runs `rules` over an audit, and then the settings' plugins."""
+    remembered = next((each.value for each in audit.options if each.name == EXPECT_OPTION), None)
+    if remembered and not settings.expect:
+        settings = replace(settings, expect=remembered, expected_by="--expect of its check")
     report = Report(audit, settings, rules)
     report.gaps += missing_evidence(report)
     spoken = [(rule.RULE, _results(rule, report)) for rule in rules]

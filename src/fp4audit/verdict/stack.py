@@ -86,9 +86,26 @@ class Stack:
         files = [load_rules(f"frameworks/{name}") for name in self.frameworks]
         return msgspec.convert(reduce(_merged, files, Table()), Terms)
 
+    @cached_property
+    def asked_recipe(self) -> dict[str, str]:
+        """The options of a recipe that a framework's own settings name."""
+        audit, options = self._audit, self.options.items()
+        asked = {k.removeprefix("recipe."): v for k, v in options if k.startswith("recipe.")}
+        # Audits from before these options have the launcher's format, unless the script took over.
+        launched = audit.run.settings.get("ACCELERATE_FP8_FORMAT", "HYBRID").upper()
+        is_unread = all(request.origin != "framework" for request in audit.requests)
+        return {"fp8_format": launched} if is_unread and launched != "HYBRID" else asked
+
     def table(self, file: str, name: str) -> Table:
         """A table of a file in `rules/`, with the frameworks' changes."""
         return _merged(load_rules(file)[name], getattr(self.terms, file).get(name, {}))
+
+    @cached_property
+    def has_compiled_casts(self) -> bool:
+        """Whether most are a compiler's, which shares them among layers and fuses them."""
+        casts = [kernel for kernel in self._audit.kernels if kernel.role == "quantization"]
+        compiled = (each for each in casts if re.match(r"triton_(poi|red|per)_", each.name))
+        return 2 * sum(each.total_us for each in compiled) > sum(each.total_us for each in casts)
 
     @cached_property
     def has_eager_casts(self) -> bool:

@@ -1,4 +1,4 @@
-"""Applies the user's waivers to findings, and words the waiver that a finding would need."""
+"""Applies the user's waivers to findings, and words the settings that would accept one."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from fp4audit.audit.model import Audit
 from fp4audit.patterns import Pattern, short_patterns
+from fp4audit.policy.schema import MAPPABLE
 from fp4audit.policy.settings import Waiver
 from fp4audit.toml_text import toml_list, toml_string
 from fp4audit.verdict.finding import Finding, Where
@@ -94,28 +95,38 @@ class Waivers:
 
 
 class WaiverAdvice:
-    """Writes the waiver that covers a finding and no other layer."""
+    """Writes the table of the settings that accepts a finding, and covers no other layer."""
 
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
 
     @cached_property
-    def _passes(self) -> dict[str, set[str]]:
-        passes = defaultdict(set)
-        for module, pass_ in set(map(attrgetter("module", "pass_"), self._audit.gemms)):
+    def _ran(self) -> dict[str, dict[str, set[str]]]:
+        """The precisions of each module's passes."""
+        ran: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        calls = set(map(attrgetter("module", "pass_", "executed"), self._audit.gemms))
+        for module, pass_, executed in calls:
             if module is not None:
-                passes[module].add(pass_)
-        return passes
+                ran[module][pass_].add(executed)
+        return ran
 
-    def lines(self, rule: str, where: Where) -> list[str]:
-        """The keys of an `[[allow]]` table, but for its reason."""
-        has_more_passes = any(self._passes[module] - set(where.passes) for module in where.modules)
-        modules = f"modules = {toml_list(short_patterns(where.modules, self._passes))}"
-        passes = [f"passes = {toml_list(where.passes)}"] if has_more_passes else []
-        return [modules, *passes, f"rule = {toml_string(rule)}"]
+    def precision_of(self, where: Where) -> str | None:
+        """The one precision in which all of these passes ran, if a map can ask for it."""
+        ran = {
+            p for name in where.modules for at in where.passes for p in self._ran[name].get(at, ())
+        }
+        return ran.pop() if len(ran) == 1 and ran <= set(MAPPABLE) else None
 
-    def sentence(self, rule: str, where: Where) -> str:
-        keys = ", ".join(self.lines(rule, where))
-        return (
-            f"or if this is meant, give fp4audit.toml an [[allow]] table with {keys} and a reason"
-        )
+    def table(self, rule: str, where: Where) -> list[str]:
+        """An entry of the map if one fits, since unlike a waiver it fails the opposite mistake."""
+        has_more_passes = any(self._ran[name].keys() - set(where.passes) for name in where.modules)
+        keys = [f"modules = {toml_list(short_patterns(where.modules, self._ran))}"]
+        keys += [f"passes = {toml_list(where.passes)}"] if has_more_passes else []
+        if rule == "precision-fallback" and (precision := self.precision_of(where)):
+            return ["[[precision]]", *keys, f"expect = {toml_string(precision)}"]
+        return ["[[allow]]", *keys, f"rule = {toml_string(rule)}", 'reason = ""']
+
+    def offer(self, rule: str, where: Where) -> str:
+        """The lines of TOML that end a fix."""
+        name, *keys = self.table(rule, where)
+        return "\n".join([f"{name}  # if this is meant, add to fp4audit.toml", *keys])

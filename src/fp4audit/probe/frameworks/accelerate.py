@@ -1,14 +1,15 @@
-"""accelerate: `mixed_precision="fp8"` asks for FP8, whether or not a layer is then converted."""
+"""accelerate: its settings ask for FP8 and a recipe, whether or not a layer is then converted."""
 
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..adapter import Adapter, Hook, leave_out_misaligned
-from ..events import Layer
+from ..events import Layer, Option
 from ..patching import FAILED, After, Call
 from ..protection.remote_files import is_remote
 from ..protection.skipping import Saver
@@ -17,26 +18,54 @@ if TYPE_CHECKING:
     from ..core import Probe
     from ..layers.naming import Placement
 
+# Each option's variable, and its default, which the launcher exports whether it was asked or not.
+_RECIPE = {
+    "fp8_format": ("FORMAT", "hybrid"),
+    "margin": ("MARGIN", "0"),
+    "amax_history_len": ("AMAX_HISTORY_LEN", "1024"),
+    "amax_compute_algo": ("AMAX_COMPUTE_ALGO", "most_recent"),
+}
+
 
 def _attach(probe: Probe, module: Any) -> None:
+    # The Trainer's bf16=True overrides the launcher, and some releases overwrite the variable.
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+
     def building(accelerator: Any, *_: Any, **kwargs: Any) -> After:
         def built(result: Any) -> None:
             if result is FAILED:
                 return
             # On a GPU without FP8, accelerate changes its own setting and only warns.
-            asked = (kwargs.get("mixed_precision"), accelerator.mixed_precision)
+            asked = (launched, kwargs.get("mixed_precision"), accelerator.mixed_precision)
             if "fp8" in asked or getattr(accelerator, "fp8_enabled", False):
                 describe = functools.partial(leave_out_misaligned, "accelerate")
                 probe.descriptions.describers.append(describe)
-                handler = getattr(accelerator, "te_recipe_handler", None)
-                is_mx = getattr(handler, "use_mxfp8_block_scaling", False)
-                probe.request(
-                    "mxfp8" if is_mx else "fp8", "framework", "accelerate's mixed_precision"
-                )
+                _request(probe, vars(accelerator))
 
         return built
 
     probe.descriptions.hooks.observe(module.Accelerator, "__init__", building)
+
+
+def _request(probe: Probe, attributes: dict[str, Any]) -> None:
+    """Record the script's own recipe, or else that of the launcher's config."""
+    handler = attributes.get("te_recipe_handler") or attributes.get("fp8_recipe_handler")
+
+    def setting(name: str, variable: str) -> str:
+        given = getattr(handler, name, None)
+        return str(os.environ.get(f"ACCELERATE_FP8_{variable}", "") if given is None else given)
+
+    backend = "TE" if attributes.get("te_recipe_handler") else setting("backend", "BACKEND")
+    is_te = backend.upper().endswith("TE") and not attributes.get("ao_recipe_handler")
+    is_mx = setting("use_mxfp8_block_scaling", "USE_MXFP8_BLOCK_SCALING").lower() in ("true", "1")
+    probe.request(
+        "mxfp8" if is_te and is_mx else "fp8", "framework", "accelerate's mixed_precision"
+    )
+    if is_te:
+        probe.record.write(Option("accelerate.backend", "TE"))
+        for name, (variable, default) in _RECIPE.items():
+            if (value := setting(name, variable)).lower() not in ("", default):
+                probe.record.write(Option(f"recipe.{name}", value))
 
 
 def _attach_torchao(probe: Probe, module: Any) -> None:
