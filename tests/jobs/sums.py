@@ -75,7 +75,7 @@ def update():
     for kind in {"mastered", "uncopied"} & masters.keys():
         masters[kind].grad = model[kind].weight.grad.float()
     if "masked" in model:
-        model["masked"].weight.grad[:, ::2] = 0
+        model["masked"].weight.grad[:, ::3] = 0
     if "by_value" in WORDS:
         torch.nn.utils.clip_grad_value_(held, model["plain"].weight.grad.float().std().item())
     torch.nn.utils.clip_grad_norm_(held, 1.0 if "uncleared" not in model else torch.inf)
