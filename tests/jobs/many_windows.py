@@ -19,7 +19,6 @@ from fp4audit.probe.backends import BACKENDS
 from fp4audit.probe.core import Probe
 from fp4audit.probe.events import INSPECTED, MEASURED, UNTRACED, Plan
 from fp4audit.probe.instrument import Window
-from fp4audit.probe.numerics.instrument import Numerics
 from fp4audit.probe.record import Record
 
 ROUTINES = (FunctionType, BuiltinFunctionType, classmethod, staticmethod)
@@ -75,7 +74,7 @@ def windows():
     yield Window(UNTRACED, 2, [])
     before = libraries()
     usual = [probe.gemms, probe.facts, probe.descriptions, probe.clock]
-    numbers = [Numerics(probe.record, probe.gemms, probe.tap), probe.tap]
+    numbers = [probe.numerics, probe.tap]
     for number in range(count):
         if number % 2:
             yield Window(INSPECTED, 1, [*numbers, *usual])
@@ -100,7 +99,7 @@ def multiply():
 
 
 results = {"graphs": 0}
-plan = Plan(folder, "none", preview="no profiler", wraps_launcher=False)
+plan = Plan(folder, "none", preview="no profiler", wraps_launcher=False, numerics=True)
 probe = Probe(plan, Record(plan), [])
 for name, file, function in BACKENDS:
     if name in sys.modules:

@@ -36,7 +36,8 @@ def check(case: Case) -> Results:
         if rows := [x for x in outdated if x.pass_ == pass_ and (x.rank, x.module) not in wrong]:
             worst = max(rows, key=lambda row: row.outdated or 0)
             evidence = f"{worst.module}: {worst.outdated:.2%} of the copy's values are out of date"
-            words = case.stack.words(topic, "numerics")
+            is_graphed = pass_ == "fprop" and (gemm := diagnosis.gemm(worst)) and gemm.captured
+            words = case.stack.words("stale-in-graph" if is_graphed else topic, "numerics")
             yield _finding(case, rows, "their parameters", words, evidence)
     astray = [each for each in audit.weights if (each.astray or 0) > limit]
     stuck = stuck_layers(case) if astray else {}

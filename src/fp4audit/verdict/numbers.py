@@ -33,7 +33,8 @@ class Diagnosis:
         self._stale = {
             (row.rank, row.module)
             for row in self.judged
-            if (row.staleness or 0) > self._limits["max_staleness"]
+            # A copy that is up to date may be far off too, through its scale.
+            if (row.staleness or 0) > self._limits["max_staleness"] and row.outdated != 0
         }
 
     def is_wrong(self, row: Numbers) -> bool:

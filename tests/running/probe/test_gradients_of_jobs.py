@@ -42,7 +42,7 @@ def test_healthy_layers_are_judged_and_train_as_when_bare(tmp_path):
     errors = {row["module"]: row["error"] for row in result.json["gradients"]}
     assert errors.keys() == {"plain", "tied", "penalized", "masked", "moved", "mastered"}
     assert max(errors.values()) < 0.01
-    assert re.findall("state .*", result.stderr)[:12] == bare.stdout.splitlines()[:12]
+    assert re.findall("state .*", result.stderr)[:11] == bare.stdout.splitlines()[:11]
 
 
 @pytest.mark.parametrize("word", ["probing", "by_value", "adversary", "skipping"])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.te_storage import storage_of
-from ..numerics.decoding import decoded
+from ..numerics.decoding import decoded, is_decodable
 from ..numerics.samples import is_readable
 from .weights import local
 
@@ -52,7 +52,8 @@ def has_values(weight: Any) -> bool:
     """Whether `rows_of` can read it."""
     weight = _unwrapped(weight)
     if storage := storage_of(weight):
-        return weight.dim() == 2 and is_readable(getattr(weight, storage.row_buffer))
+        has_rows = is_readable(getattr(weight, storage.row_buffer))
+        return weight.dim() == 2 and has_rows and is_decodable(weight)
     return is_readable(weight) and weight.dim() == 2 and weight.is_floating_point()
 
 

@@ -108,14 +108,15 @@ def drift(left: Side, right: Side) -> Any:
     return coherence * min(a.shape[1] * _LOSS_OF_A_TERM, _MOST_LOSS)
 
 
-def staleness(weight: Side, cached: Any) -> Figures:
+def staleness(weight: Side, values: Any, scales: Any) -> Figures:
     """How much further a cached copy is from the weight than a new one, and in how many values."""
     weight = weight._replace(scheme=weight.scheme._replace(hadamard=False, stochastic=False))
-    exact, new = weight.slab.values.float(), weight.emulated()
+    exact, cached = weight.slab.values.float(), values * scales
     # Weights that lie on the grid already lose nothing to a new cast, but some to an older scale.
     least = 0.08 if weight.scheme.element == "e2m1" else 0.025
-    ratio = distance(cached, exact) / distance(new, exact).clamp(min=least)
-    new = new if weight.scale is None else weight.as_scaled()
+    ratio = distance(cached, exact) / distance(weight.emulated(), exact).clamp(min=least)
+    # With the copy's own scales, so that it does not matter how the job chooses them.
+    new = nearest(exact / scales, weight.scheme.element) * scales
     # A value halfway between two others may go either way.
     is_outdated = (cached - exact).abs() > (new - exact).abs() + _TIE * exact.abs()
     return {"staleness": ratio, "outdated": is_outdated.float().mean()}

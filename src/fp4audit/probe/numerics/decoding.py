@@ -16,6 +16,22 @@ _BLOCKS = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}
 
 def decoded(quantized: Any, index: Any, by_column: bool) -> Any:
     """An FP32 row for each index. A Hadamard transform is not undone."""
+    values, scales = values_and_scales(quantized, index, by_column)
+    return values * scales
+
+
+def is_decodable(quantized: Any) -> bool:
+    """Not NVFP4 with other scales than E4M3 beneath one amax."""
+    amaxes = [getattr(quantized, f"_amax_{side}", 0) for side in ("rowwise", "columnwise")]
+    is_usual = "E4M3" in getattr(getattr(quantized, "_scale_dtype", None), "name", "E4M3")
+    is_usual &= not getattr(quantized, "_row_scaled_nvfp4", False)
+    return is_usual and any(each is not None for each in amaxes)
+
+
+def values_and_scales(quantized: Any, index: Any, by_column: bool) -> tuple[Any, Any]:
+    """The same rows as the elements' own values, and what each is multiplied by."""
+    if not is_decodable(quantized):
+        raise UnseenError("scheme")
     format_, rows, columns = read_operand(quantized)
     if hasattr(quantized, "_scale_inv"):
         return _with_one_scale(quantized, index, by_column)
@@ -35,13 +51,14 @@ def decoded(quantized: Any, index: Any, by_column: bool) -> Any:
     else:
         scales = (scales.T if is_turned else scales).view(torch.uint8)[index]
     if format_.precision == "nvfp4":
-        values = _e2m1(data[index]) * getattr(quantized, f"_amax_{side}")
-        scales = scales.view(DTYPES["e4m3"]).float() / (LARGEST["e2m1"] * LARGEST["e4m3"])
+        largest = LARGEST["e2m1"] * (getattr(quantized, "_nvfp4_e4m3_max", 0) or LARGEST["e4m3"])
+        values, amax = _e2m1(data[index]), getattr(quantized, f"_amax_{side}")
+        scales = scales.view(DTYPES["e4m3"]).float() * amax / largest
     else:
         values = data[index].view(DTYPES[format_.element]).float()
     if format_.precision == "mxfp8":
         scales = (scales.int() << 23).view(torch.float32)
-    return values * scales[:, :count, None].expand(-1, -1, block).flatten(1)[:, :length]
+    return values, scales[:, :count, None].expand(-1, -1, block).flatten(1)[:, :length]
 
 
 def copies(quantized: Any) -> tuple[Any, Any] | None:
@@ -59,7 +76,7 @@ def copies(quantized: Any) -> tuple[Any, Any] | None:
     return pair[0].reshape(rows, columns), pair[1].reshape(columns, rows).T
 
 
-def _with_one_scale(quantized: Any, index: Any, by_column: bool) -> Any:
+def _with_one_scale(quantized: Any, index: Any, by_column: bool) -> tuple[Any, Any]:
     format_, rows, columns = read_operand(quantized)
     has_transpose = quantized._transpose is not None and not quantized._transpose_invalid
     if quantized._data is None or (by_column and has_transpose):
@@ -67,7 +84,7 @@ def _with_one_scale(quantized: Any, index: Any, by_column: bool) -> Any:
     else:
         data = quantized._data.reshape(rows, columns)
     values = (data.T if by_column else data)[index].view(DTYPES[format_.element])
-    return values.float() * quantized._scale_inv
+    return values.float(), quantized._scale_inv
 
 
 def _unswizzled(scales: Any, rows: Any, count: int) -> Any:

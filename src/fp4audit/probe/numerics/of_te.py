@@ -11,7 +11,7 @@ from ..layers.weights import weight_of
 from ..operands.tap import Tap
 from ..operands.te import Product, TeGemm, largest_groups, run_of, scheme_of, shares_memory
 from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, staleness
-from .decoding import copies, decoded
+from .decoding import copies, decoded, values_and_scales
 from .emulation import hadamard
 from .samples import GRADIENT, INPUT, WEIGHT, Slab, UnseenError, as_matrix, sample_of, spread
 
@@ -118,7 +118,8 @@ class TeSampler:
         self._originals.keep(used, sample_of(weight, WEIGHT, run))
         if self._pass == "fprop":
             side = self._side(used, False, WEIGHT)
-            for name, value in staleness(side, decoded(used, side.slab.index, False)).items():
+            cached = values_and_scales(used, side.slab.index, False)
+            for name, value in staleness(side, *cached).items():
                 self._note(name, value)
 
     def _note(self, name: str, value: Any) -> None:
