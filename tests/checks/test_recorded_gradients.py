@@ -31,7 +31,16 @@ def test_graphed_and_compiled_frameworks_pass_with_all_numbers_judged(name):
     ("name", "cause"), [("margin_in_graphs", "a margin of 16"), ("nanochat_no_abs", "casts")]
 )
 def test_their_faults_are_found(name, cause):
-    errors = [each for each in report(name).json["findings"] if each["severity"] == "error"]
+    (finding,) = report(name).findings("wrong-result")
 
-    assert {each["rule"] for each in errors} == {"wrong-result"}
-    assert cause in errors[0]["cause"]
+    assert cause in finding["cause"]
+
+
+def test_megatrons_fp8_gradients_lie_near_those_of_its_bf16_twin():
+    audits = (AUDITS / f"twin_{name}.fp4audit.xz" for name in ("bf16", "fp8"))
+
+    result = fp4audit("compare", *audits)
+
+    assert "on the same weights and data" in result.text
+    assert "the median error is 0.09" in result.text
+    assert "gradient-differs" not in result.text

@@ -33,7 +33,7 @@ def test_doctor_proves_every_recipe_of_this_gpu(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "code"),
-    [("--warmup 9", 3), ("--warmup 9 --no-numerics", 0), ("--warmup 12 --no-numerics", 3)],
+    [("--warmup 9", 0), ("--warmup 9 --no-numerics", 0), ("--warmup 12 --no-numerics", 3)],
 )
 def test_script_that_ends_before_the_audit_does(tmp_path, options, code):
     result = fp4audit(

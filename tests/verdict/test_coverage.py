@@ -97,7 +97,7 @@ def test_the_share_is_of_work_and_never_rounded_up(rows, code, share, shown, tmp
     assert outcome(report_on(changed, tmp_path)) == (code, share, False)
     text = fp4audit("report", saved(changed, tmp_path)).text
     assert f"numbers judged for {shown} of the quantized work" in text
-    assert text.count("without sequence parallelism") == 1
+    assert text.count("could not judge those") == 1
 
 
 def test_a_recomputation_counts_with_its_fprop(tmp_path):

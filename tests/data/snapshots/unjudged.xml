@@ -1,6 +1,6 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<testsuites name="fp4audit" tests="22" failures="0" errors="1">
-  <testsuite name="fp4audit" tests="22" failures="0" errors="1" skipped="21">
+<testsuites name="fp4audit" tests="25" failures="0" errors="1">
+  <testsuite name="fp4audit" tests="25" failures="0" errors="1" skipped="24">
     <properties>
       <property name="verdict" value="inconclusive" />
       <property name="summary" value="evidence is missing, numbers judged for 0% of the quantized work" />
@@ -30,6 +30,15 @@
     </testcase>
     <testcase classname="fp4audit" name="wrong-result">
       <skipped message="the GEMMs run in a CUDA graph; check once with graphs turned off: drop `--cuda-graph-impl` and its options" />
+    </testcase>
+    <testcase classname="fp4audit" name="wrong-gradient">
+      <skipped message="needs evidence that this older audit lacks; run `check` again" />
+    </testcase>
+    <testcase classname="fp4audit" name="lossy-accumulation">
+      <skipped message="needs evidence that this older audit lacks; run `check` again" />
+    </testcase>
+    <testcase classname="fp4audit" name="weights-disagree">
+      <skipped message="needs evidence that this older audit lacks; run `check` again" />
     </testcase>
     <testcase classname="fp4audit" name="weights-not-updated">
       <skipped message="evidence is missing" />

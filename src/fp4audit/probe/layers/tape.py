@@ -56,6 +56,7 @@ class Tape:
         self._forward_entries: list[tuple[int, Forward]] = []
         self._latest: dict[int, dict[Layer, Forward]] = {}
         self._begins_late, self._step_began = begins_late, 0
+        self._opener, self._first_number = self.thread.entries, torch.autograd._get_sequence_nr()
         self.spans_steps = False  # a backward pass has followed a forward pass of an earlier step
 
     def end_step(self) -> None:
@@ -67,6 +68,9 @@ class Tape:
         if self._is_nested() or not self._begins_late:
             return False
         entries = self._forward_entries
+        if entries is self._opener:
+            return bool(node._sequence_nr() < self._first_number)
+        # Another thread's numbers are known only by its first GEMM.
         return not entries or bool(node._sequence_nr() + 1 < entries[0][0])
 
     def add(self, forward: Forward, owner: Any) -> None:
