@@ -128,7 +128,14 @@ def test_start_up_and_capture_are_not_measured_and_each_step_has_a_loss(tmp_path
 def test_ten_steps_give_every_verdict_but_on_numbers_and_the_true_peak():
     report = judged("titan_fp8").json
 
-    assert report["unjudged"].keys() == {"wrong-result", "weights-not-updated", "out-of-range"}
+    assert report["unjudged"].keys() == {
+        "wrong-result",
+        "weights-not-updated",
+        "wrong-gradient",
+        "lossy-accumulation",
+        "weights-disagree",
+        "out-of-range",
+    }
     # torchtitan resets the allocator's peak in each step; what is left at the end is 160 MiB.
     assert (
         2**30 < report["ranks"][0]["allocator_peak_bytes"] < report["ranks"][0]["nvml_peak_bytes"]

@@ -74,8 +74,14 @@ def test_losses_gradients_and_random_state_are_those_of_the_bare_job(result):
     assert re.findall("state .*", result.stderr) == bare.splitlines()
 
 
+def test_a_job_that_ends_before_the_inspected_step_is_judged_by_the_first_look(tmp_path):
+    result = check(tmp_path, "--steps=9", JOB, "doubled")
+
+    assert [each["modules"] for each in result.findings("wrong-result")] == [["doubled"]]
+
+
 @pytest.mark.parametrize(
-    ("option", "reason"), [("--no-numerics", "--no-numerics"), ("--steps=9", "job ended before")]
+    ("option", "reason"), [("--no-numerics", "--no-numerics"), ("--warmup=13", "job ended before")]
 )
 def test_what_was_not_looked_at_is_unjudged(tmp_path, option, reason):
     result = check(tmp_path, option, JOB, "doubled")
