@@ -37,6 +37,8 @@ class Grafts:
         self._kept: WeakSet[Any] = WeakSet()  # those that keep their graph only on our account
         self._added: dict[Any, list[int]] = {}
         self._last_stream: Any = None
+        self.room = 0.0  # the bytes that grafts may still keep until they are removed
+        self.has_skipped = False
 
     @property
     def is_recording(self) -> bool:
@@ -73,8 +75,14 @@ class Grafts:
 
     def before_replay(self, graph: Any, last: _Work) -> None:
         """Add the graph's grafts, unless it has them. `last` follows them all."""
-        if points := self._waiting.pop(graph, None):
+        points = self._waiting.pop(graph, None)
+        # A pipeline has forward graphs for each microbatch, and each would keep its own samples.
+        if points and self.room < 0 and torch._C._current_autograd_node() is None:
+            self.has_skipped = True
+        elif points:
+            before = torch.cuda.memory_allocated()
             self._graft(graph, points, last)
+            self.room -= torch.cuda.memory_allocated() - before
         if graph in self._added:
             # The grafts of all graphs share their memory.
             stream = torch.cuda.current_stream()
@@ -85,7 +93,7 @@ class Grafts:
     def remove(self) -> None:
         for graph in list(self._added):
             self._restore(graph)
-        self._last_stream = None
+        self._last_stream, self.has_skipped = None, False
         scratch.release()
 
     def _note(self, work: _Work) -> None:

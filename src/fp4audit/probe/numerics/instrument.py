@@ -64,6 +64,7 @@ class Numerics(Instrument):
         if (room := _room() if results.wanted else 0) is None:
             results.give_up(results.wanted, _SHORT_OF_MEMORY)
         self._worst = WorstCalls(_KEPT_SHARE * (room or 0) if self._is_thorough else 0)
+        self._tap.grafts.room = room or 0
         modules = self._functions.attach()
         self.experts.attach(self._quantized & self._tap.without_operands)
         if results.wanted:
@@ -92,7 +93,7 @@ class Numerics(Instrument):
             self._tap.quietly(self._sums.before_backward, outputs)
 
     def before_update(self, step: Step, optimizer: Any) -> None:
-        if self._adds_up:
+        if self._adds_up and not self._tap.grafts.has_skipped:
             self._tap.quietly(self._sums.before_update, optimizer)
 
     def on_error(self, error: Exception) -> None:
