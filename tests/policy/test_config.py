@@ -1,7 +1,7 @@
 """Finding and reading the settings, plugins among them."""
 
 import pytest
-from support import EXAMPLES, RECORDINGS, fp4audit
+from support import EXAMPLES, RECORDINGS, ROOT, fp4audit
 
 from fp4audit.data import tomllib
 
@@ -21,6 +21,18 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
     (note,) = report(tmp_path).findings("precision-fallback")
 
     assert note["message"] == "4 layers waived (Überlauf in FP8)"
+
+
+def test_utf8_is_never_taken_for_another_encoding(tmp_path):
+    reason = "方肺懂襟" * 5
+    settings = (ROOT / "tests" / "data" / "formats" / "v1.toml").read_text()
+    (tmp_path / "fp4audit.toml").write_text(settings.replace("rank 1 has no recipe", reason))
+
+    (note,) = report(tmp_path, audit=RECORDINGS / "two_ranks.fp4audit").findings(
+        "precision-fallback"
+    )
+
+    assert note["message"] == f"8 layers waived ({reason})"
 
 
 def test_settings_are_found_above_but_not_beyond_the_repository(tmp_path):

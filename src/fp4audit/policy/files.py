@@ -150,7 +150,9 @@ def _read_text(path: Path) -> str:
         data = limits.read_small_file(path, limits.SETTINGS_BYTES, "settings")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    # What is valid UTF-8 is that, however odd its words look.
+    decoded = next((x for x in readings if "utf_8" in x.could_be_from_charset), readings.best())
     if decoded is None or "\0" in str(decoded):
         raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", str(decoded))
