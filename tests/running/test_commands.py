@@ -87,7 +87,7 @@ def test_with_keep_writes_the_old_files_that_were_lost_are_named():
 
 @pytest.mark.parametrize(
     ("options", "share", "precision_only"),
-    [("", 1, False), ("--no-numerics", None, True), ("--steps 50", 0, False)],
+    [("", 1, False), ("--no-numerics", None, True), ("--warmup 50", 0, False)],
 )
 def test_check_records_whether_it_was_to_look(options, share, precision_only, tmp_path):
     job = ("--profiler", "torch", "--save", "run.fp4audit", JOBS / "own_layer.py", "plain")

@@ -30,11 +30,11 @@ def find_masters(weights: list[Any], optimizers: Iterable[Any]) -> dict[int, Mas
     """By the weight's id. A shard from the middle of a weight is not found, nor one of twins."""
     own = set(map(id, weights))
     copies = [each for each in _copies(optimizers) if id(each[1]) not in own]
-    weights = [each for each in weights if has_values(each) and each.shape[1] >= _COMPARED]
+    weights = [each for each in weights if has_values(each) and local(each).numel() >= _COMPARED]
     found: dict[int, Master] = {}
     for end in (0, -1) if copies and weights else ():
         part = slice(-_COMPARED, None) if end else slice(_COMPARED)
-        ends = [rows_of(w, _last_or_first(w, end))[0, part] for w in weights]
+        ends = [rows_of(w, _rows_at(w, end)).flatten()[part] for w in weights]
         others = [local(tensor).detach().view(-1)[part].to(ends[0].device) for _, tensor in copies]
         directions = (torch.nn.functional.normalize(torch.stack(x).cpu()) for x in (ends, others))
         # Not a matmul, which the probe might take for the job's.
@@ -67,8 +67,11 @@ def _unwrapped(weight: Any) -> Any:
     return getattr(local(weight), "_tensor", local(weight))  # torchao's, for FSDP
 
 
-def _last_or_first(weight: Any, end: int) -> Any:
-    return torch.full((1,), end % local(weight).shape[0], device=weight.device)
+def _rows_at(weight: Any, end: int) -> Any:
+    """As many of its first or last rows as hold the compared values."""
+    rows, width = local(weight).shape
+    count = -(-_COMPARED // width)
+    return torch.arange(count, device=weight.device) + (rows - count if end else 0)
 
 
 def _copies(optimizers: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

@@ -10,7 +10,7 @@ import torch
 from .callers import Callers
 from .lineage import is_made_of_weights, leaf_of
 from .regions import Regions
-from .weights import features, fits, local, matrices, stacks_of
+from .weights import features, fits, local, matrices, parametrizations, stacks_of
 
 T = TypeVar("T")
 LINEAR, PRODUCT, OPTIMIZER = "linear", "product", "optimizer"
@@ -202,7 +202,7 @@ def _is_still_at(address: int, module: Any, name: str) -> bool:
 def _is_linear(module: Any, k: int, n: int) -> bool:
     if features(module) == (k, n):
         return True
-    if "weight" in (made := module._modules.get("parametrizations") or {}):
+    if "weight" in (made := parametrizations(module)):
         original = made["weight"]._parameters.get("original")
         return original is not None and original.dim() == 2 and fits(original, k, n)
     # An output layer with a tied weight has a place for one, and is handed the embedding's.

@@ -11,6 +11,11 @@ def matrices(module: Any) -> dict[str, Any]:
     return {name: p for name, p in module._parameters.items() if p is not None and p.dim() > 1}
 
 
+def parametrizations(module: Any) -> dict[str, Any]:
+    # A scripted module's children are no dict.
+    return dict(dict(module._modules.items()).get("parametrizations") or {})
+
+
 def features(module: Any) -> tuple[Any, Any]:
     return vars(module).get("in_features"), vars(module).get("out_features")
 

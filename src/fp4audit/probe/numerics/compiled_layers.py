@@ -98,8 +98,13 @@ class CompiledLayers:
         # One graph serves many blocks, so only the weights that it is given tell the layers.
         places, modules = {id(each): place for place, each in enumerate(inputs)}, {}
         for module in self._members:
-            if (place := places.get(id(module._parameters.get("weight")))) is not None:
-                modules[place] = module, places.get(id(module._parameters.get("bias")))
+            if (
+                place := places.get(id(dict(module._parameters.items()).get("weight")))
+            ) is not None:
+                modules[place] = (
+                    module,
+                    places.get(id(dict(module._parameters.items()).get("bias"))),
+                )
         keys = self._keys([x for module, _ in modules.values() for x in self._members[module]])
         if not keys:
             return None
@@ -209,7 +214,7 @@ def _members_of(layer: Layer) -> list[Any]:
     return [
         module
         for module in modules
-        if (weight := module._parameters.get("weight")) is not None
+        if (weight := dict(module._parameters.items()).get("weight")) is not None
         and (not layer.coarse or tuple(weight.shape[-2:]) == sizes)
     ]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..layers.weights import local
+from ..layers.weights import local, parametrizations
 from ..numerics.samples import UnseenError
 from ..patching import Patches
 from .tap import Tap
@@ -50,13 +50,13 @@ class Parametrized:
             if torch.is_grad_enabled():
                 self._made[id(parametrization)] = result
 
-        for each in _parametrizations(module).values():
+        for each in parametrizations(module).values():
             hook = self._tap.hooks.wrap(lambda *_: None, keep)
             self._hooks.hold(partial(each.register_forward_hook, hook))
         self._hooks.apply()
 
     def take(self, module: Any) -> Weights:
-        made = {name: self._made.pop(id(x), None) for name, x in _parametrizations(module).items()}
+        made = {name: self._made.pop(id(x), None) for name, x in parametrizations(module).items()}
         if any(each is None for each in made.values()):
             return Weights(None, None)
         return Weights(
@@ -111,7 +111,7 @@ def is_linear(module: Any) -> bool:
 
 def is_one_product(module: Any) -> bool:
     """The same, or it holds experts in one tensor, or works its weight out as it is called."""
-    made = _parametrizations(module)
+    made = parametrizations(module)
     own = {name: x for name, x in module.named_parameters() if "parametrizations." not in name}
     if not made.keys() | own.keys() <= {"weight", "bias"}:
         return False
@@ -133,10 +133,6 @@ def leads_to(output: Any, tensor: Any) -> bool:
             visited.add(node)
             pending += [before for before, _ in node.next_functions]
     return output is tensor
-
-
-def _parametrizations(module: Any) -> dict[str, Any]:
-    return dict(module._modules.get("parametrizations") or {})
 
 
 def _function_of(output: Any, has_bias: bool) -> Any:
