@@ -18,7 +18,6 @@ OPERANDS = {
 }
 ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kernel
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
-CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The topics of a job's early end: by a cause of its own, or because a peer had gone.
 EARLY_END, LOST_PEER = "early end", "lost peer"
 _V2, _V3, _V4, _V5 = ({"since": number} for number in (2, 3, 4, 5))

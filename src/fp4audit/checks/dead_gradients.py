@@ -23,8 +23,9 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from fp4audit.audit.model import CUT, Audit, Gemm, Step
+from fp4audit.audit.model import Audit, Gemm, Step
 from fp4audit.precision import is_low
+from fp4audit.probe.events import CUT
 from fp4audit.verdict import numbers
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, Where

@@ -41,6 +41,7 @@ SMALL_BYTES = 4096
 WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspected"
 # Until this step, delayed scaling may still have the first scales, which flush small gradients.
 DELAYED_SCALING_STEPS = 4
+CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
 

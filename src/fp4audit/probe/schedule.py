@@ -135,8 +135,7 @@ class Schedule:
 
     def _close_early(self) -> None:
         instruments, self._early = self._early or (), ()
-        for instrument in reversed(instruments):
-            self._guarded(instrument.hooks.undo)
+        self._undo_hooks(instruments)
         _synchronize()
         self._tell(instruments, "flush")
         self._tell(instruments, "detach")
@@ -144,9 +143,12 @@ class Schedule:
     def _unhook(self) -> Sequence[Instrument]:
         instruments = [*self.window.instruments, *(self._early or ())]
         self.window, self._early = _BETWEEN, ()
+        self._undo_hooks(instruments)
+        return instruments
+
+    def _undo_hooks(self, instruments: Sequence[Instrument]) -> None:
         for instrument in reversed(instruments):
             self._guarded(instrument.hooks.undo)
-        return instruments
 
     def _close(self) -> None:
         is_traced, instruments = self.window.is_traced, self._unhook()

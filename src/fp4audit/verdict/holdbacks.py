@@ -66,11 +66,8 @@ def _parts(report: Report, step: WholeStep) -> Iterator[tuple[str, float, str]]:
         name = _largest(groups["optimizer-casts"])
         yield "optimizer-casts", in_optimizer_us, f"of casts in the optimizer ({name})"
     has_fused = step.casts_us.low < step.casts_us.high
-    yield (
-        "casts",
-        times.get("quantization", 0.0),
-        "of casts" + has_fused * " and work fused with them",
-    )
+    words = "of casts and work fused with them" if has_fused else "of casts"
+    yield "casts", times.get("quantization", 0.0), words
     launches_us = step.launches_us.expected
     is_material = launches_us >= _LEAST_STEP_SHARE * step.pace.step_us
     share = (

@@ -98,13 +98,8 @@ class CompiledLayers:
         # One graph serves many blocks, so only the weights that it is given tell the layers.
         places, modules = {id(each): place for place, each in enumerate(inputs)}, {}
         for module in self._members:
-            if (
-                place := places.get(id(dict(module._parameters.items()).get("weight")))
-            ) is not None:
-                modules[place] = (
-                    module,
-                    places.get(id(dict(module._parameters.items()).get("bias"))),
-                )
+            if (place := places.get(id(_parameter(module, "weight")))) is not None:
+                modules[place] = module, places.get(id(_parameter(module, "bias")))
         keys = self._keys([x for module, _ in modules.values() for x in self._members[module]])
         if not keys:
             return None
@@ -205,6 +200,11 @@ class CompiledLayers:
         return leave
 
 
+def _parameter(module: Any, name: str) -> Any:
+    # A scripted module's parameters are no dict.
+    return dict(module._parameters.items()).get(name)
+
+
 def _members_of(layer: Layer) -> list[Any]:
     """The modules that a layer stands for."""
     if (owner := layer.owner()) is None or (layer.suffix and not layer.coarse):
@@ -214,7 +214,7 @@ def _members_of(layer: Layer) -> list[Any]:
     return [
         module
         for module in modules
-        if (weight := dict(module._parameters.items()).get("weight")) is not None
+        if (weight := _parameter(module, "weight")) is not None
         and (not layer.coarse or tuple(weight.shape[-2:]) == sizes)
     ]
 

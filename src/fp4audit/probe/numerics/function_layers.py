@@ -87,7 +87,7 @@ class FunctionLayers:
         self._results.give_up(unused, "discarded")
         for layer in (layer for layer, is_cut in self._is_cut.items() if is_cut):
             self._results.wanted.pop((layer, "dgrad"), None)
-            self._tap.record.write(events.Numbers(layer.id, "dgrad", unjudged="cut"))
+            self._tap.record.write(events.Numbers(layer.id, "dgrad", unjudged=events.CUT))
         self._is_cut.clear()
         self._compiled.flush()
 

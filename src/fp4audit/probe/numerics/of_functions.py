@@ -7,13 +7,12 @@ import torch
 from ..instruments.gemms import Call
 from ..operands.aten import TorchGemm
 from ..operands.functions import Edges, Gradients, unwrapped
+from ..operands.te import largest_groups
 from .comparison import Figures, Result, Side, compare, distance, drift, exact_product
 from .emulation import RECIPES, Scheme
-from .samples import Sample, UnseenError, as_matrix, cut, sample_of, spread
+from .samples import GRADIENT, INPUT, WEIGHT, Sample, UnseenError, as_matrix, cut, sample_of, spread
 
-_INPUT, _WEIGHT, _GRADIENT = range(3)  # the seeds of their samples
 _BLOCK = 128
-_BUSIEST = 4  # experts that stand for a layer
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -61,16 +60,16 @@ class FunctionComparison:
             return
         is_fp8 = isinstance(operands, TorchGemm) and operands.a.dtype in _FP8
         if isinstance(operands, TorchGemm) and operands.b.dim() == 3:
-            groups = [Part(*each) for each in enumerate(operands.groups())]
-            groups.sort(key=lambda each: each.tokens.start - each.tokens.stop)
-            parts = [x for x in groups[:_BUSIEST] if x.tokens.stop > x.tokens.start]
+            groups = list(operands.groups())
+            busiest = largest_groups([tokens.stop - tokens.start for tokens in groups])
+            parts = [Part(expert, groups[expert]) for expert in busiest]
             if is_fp8 and parts:
                 self._signs = operands.b[parts[0].expert, :_BLOCK, :_BLOCK].float().sign()
         self._tokens = result.shape[:-1].numel()
         for part in parts:
             matrix, cast = part.of_tokens(result), None
-            rows = spread(matrix.shape[0], _INPUT, 1, result.device)
-            columns = spread(matrix.shape[1], _WEIGHT, self._run(), result.device)
+            rows = spread(matrix.shape[0], INPUT, 1, result.device)
+            columns = spread(matrix.shape[1], WEIGHT, self._run(), result.device)
             if is_fp8:
                 codes = part.of_tokens(operands.a).view(torch.uint8)
                 cast = codes[rows].view(operands.a.dtype).float()
@@ -89,8 +88,8 @@ class FunctionComparison:
         return [
             Sampled(
                 each,
-                sample_of(each.part.of_tokens(x), _INPUT),
-                sample_of(each.part.of_weight(weight), _WEIGHT, self._run()),
+                sample_of(each.part.of_tokens(x), INPUT),
+                sample_of(each.part.of_weight(weight), WEIGHT, self._run()),
             )
             for each in kernels
         ]
@@ -103,7 +102,7 @@ class FunctionComparison:
             raise UnseenError("hidden")
         found = []
         for (part, *_), inputs, weight in parts:
-            gradient = sample_of(part.of_tokens(gradients.output), _GRADIENT)
+            gradient = sample_of(part.of_tokens(gradients.output), GRADIENT)
             other, of = (weight, part.of_tokens) if pass_ == "dgrad" else (inputs, part.of_weight)
             found.append(self._compare(*self._sides(pass_, gradient, other), of(result)))
         return found

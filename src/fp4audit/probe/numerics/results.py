@@ -34,11 +34,8 @@ class Results:
         if key in self.wanted and not self._tap.quietly(finish):
             self.give_up([key], "failed")
 
-    def judge(self, key: Pass, measure: Callable[[], Iterable[Figures]]) -> None:
-        """Keep the figures of a call. Of all that a pass gets, the audit takes the worst."""
-        self.attempt(key, lambda: self.add(key, *measure()))
-
     def add(self, key: Pass, *calls: Figures) -> None:
+        """Keep the figures of these calls. Of all that a pass gets, the audit takes the worst."""
         if calls:
             self._measured.setdefault(key, []).extend(calls)
 
