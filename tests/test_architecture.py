@@ -13,7 +13,7 @@ SOURCE = ROOT / "src" / "fp4audit"
 # the verdict's findings the rules that make them.
 ORDER = """errors limits files data wording precision patterns toml_text sqlite_file marking
     probe guard capture readers audit kernels figures
-    attribution loading policy verdict checks render bench compare preview doctor api cli
+    attribution loading policy verdict checks render bench compare preview watch doctor api cli
     __main__""".split()  # noqa: SIM905
 JOB_LIBRARIES = {"torch", "transformer_engine", "nvtx"}
 

@@ -20,7 +20,7 @@ ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kerne
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
 # The topics of a job's early end: by a cause of its own, or because a peer had gone.
 EARLY_END, LOST_PEER = "early end", "lost peer"
-_V2, _V3, _V4, _V5 = ({"since": number} for number in (2, 3, 4, 5))
+_V2, _V3, _V4, _V5, _V6 = ({"since": number} for number in (2, 3, 4, 5, 6))
 
 
 @dataclass(slots=True)
@@ -149,6 +149,7 @@ class Gemm:
     window: int | None = field(default=None, metadata=_V4)
     # It is `forward_only`, but a kernel that the probe cannot see may run its Dgrad.
     may_train: bool = field(default=False, metadata=_V4)
+    output_type: str | None = field(default=None, metadata=_V6)
 
     @property
     def lost_its_layer(self) -> bool:
@@ -328,6 +329,11 @@ class Numbers:
     # In compiled code: the distance of the real result from that of the same code, uncompiled.
     compiled_error: float | None = field(default=None, metadata=_V5)
     compiled_noise: float | None = field(default=None, metadata=_V5)  # what rounding makes of that
+    # The share of the step's calls that were looked at, if that was not all of them.
+    seen_share: float | None = field(default=None, metadata=_V6)
+    kurtosis: float | None = field(default=None, metadata=_V6)  # of a Fprop's input
+    # The share of a Wgrad's values that are zero where the exact product's are not.
+    zeroed: float | None = field(default=None, metadata=_V6)
 
     @property
     def operands(self) -> tuple["Operand", "Operand"]:
@@ -452,6 +458,16 @@ class Timeline:
 
 
 @dataclass(slots=True)
+class IdleTime:
+    """A part of the time in a step for which a rank's GPU had nothing to do."""
+
+    rank: int
+    cause: str
+    step_us: float
+    source: str | None = None  # the job's line that is responsible
+
+
+@dataclass(slots=True)
 class RehearsedRank:
     """A rank that a rehearsal was to run, or that is a stage of a pipeline. A real run has none."""
 
@@ -516,6 +532,7 @@ class Audit:
     accumulations: list[Accumulation] = field(default_factory=list, metadata=_V5)
     weights: list[Weights] = field(default_factory=list, metadata=_V5)
     sketches: list[Sketch] = field(default_factory=list, metadata=_V5)
+    idle_times: list[IdleTime] = field(default_factory=list, metadata=_V6)
 
     @property
     def previewed_recipe(self) -> str | None:

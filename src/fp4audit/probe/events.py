@@ -214,6 +214,7 @@ class Site(Event):
     step: int | None = None  # the first in which it was called
     untraced: bool = False  # it was called after the trace had ended
     lacks: str | None = None
+    output_type: str | None = None
 
 
 @dataclass

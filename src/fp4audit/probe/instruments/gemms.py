@@ -34,6 +34,7 @@ class Call(NamedTuple):
     on_gpu: bool = True
     overlapped: bool = False
     lacks: str | None = None  # the parts of the NVFP4 recipe that its quantizers leave out
+    output_type: str | None = None
 
     @property
     def is_low(self) -> bool:
