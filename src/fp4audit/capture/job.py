@@ -43,6 +43,7 @@ _POLL_S = 0.05
 _SIGNAL_GRACE_S, _SIGNALLING_S = 5, 1
 # How long the profiler may neither compute nor write before it counts as hanging.
 _PROFILER_IDLE_S = 120
+_PROFILER_STARTS = 3
 # NVTE_DEBUG_LEVEL=2 would synchronize under FP8 attention. No release reads NVTE_LOG_LEVEL.
 _LOGGING = {
     "NVTE_DEBUG": "1",
@@ -77,16 +78,30 @@ def run_job(
         (folder / JOB_LOG).open("rb") as output,
     ):
         shell_command = ["/bin/sh", "-c", _SHELL, plan.folder, _umask(), *command]
-        root = _start([*profiler, *shell_command], plan, profiler_log, protection)
-        processes = JobProcesses(root.pid, plan.encode(), is_supervised=bool(protection))
+        deadline = time.monotonic() + timeout_s
 
         def root_code() -> int | None:
             """Of the profiler, or without one of the shell."""
             code = protection.exit_code() if protection else None
             return root.poll() if code is None else code
 
+        def has_begun() -> bool:
+            return (folder / _SHELL_PID).exists()
+
+        # nsys now and then fails as it starts. Nothing of the job has run by then.
+        for retries in reversed(range(_PROFILER_STARTS if profiler else 1)):
+            root = _start([*profiler, *shell_command], plan, profiler_log, protection)
+            processes = JobProcesses(root.pid, plan.encode(), is_supervised=bool(protection))
+            wait_until(
+                lambda: has_begun() or root_code() is not None or bool(interrupted), timeout_s
+            )
+            if has_begun() or not (retries and root_code()):
+                break
+            processes.end(signal.SIGKILL, _SIGNAL_GRACE_S, with_profiler=True)
+            _wait_for_exit(root)
+            if has_begun():
+                break
         dead_ends = DeadEnds(processes, progress, timeout_s, has_gpu)
-        deadline = time.monotonic() + timeout_s
 
         def look() -> str | None:
             if shell := _number_in(folder / _SHELL_PID):
@@ -166,7 +181,7 @@ def run_job(
         exit_code = root_code()
     if reason == "finished" and not progress.is_finished:  # a rank ended by itself
         reason, exit_code = "exited", 0
-    ending = read_ending(folder, reason, exit_code, command)
+    ending = read_ending(folder, reason, exit_code, command, bool(profiler and profiler_failure))
     if reason == "exited" and (failure := hidden_failure(progress)):
         ending.hidden_failure = without_paths(failure, command)
     ending.time = ended_at

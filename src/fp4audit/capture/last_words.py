@@ -27,12 +27,16 @@ _MOST_LINES_AFTER_A_CRASH, _MOST_LINES_OF_AN_ERROR = 20, 6
 _NO_LONGER_THE_ERROR = re.compile(r"Traceback|\[|[A-Z]\d{4} |USDT")
 
 
-def read_ending(folder: Path, reason: str, exit_code: int | None, command: list[str]) -> Ending:
+def read_ending(
+    folder: Path, reason: str, exit_code: int | None, command: list[str], has_profiler_failed: bool
+) -> Ending:
     lines = _last_lines(folder / JOB_LOG)
     error = _cause(lines, set(_uncaught(folder))) if exit_code and reason == "exited" else None
     if error:
         error = without_paths(error, secrets=secrets_of_job([folder / JOB_LOG], command))
-    complaint = next(filter(_COMPLAINT.search, _last_lines(folder / PROFILER_LOG)), None)
+    said = _last_lines(folder / PROFILER_LOG)
+    last = said[-1] if said and has_profiler_failed else None
+    complaint = next(filter(_COMPLAINT.search, said), last)
     return Ending(
         reason, exit_code, error, complaint and without_paths(complaint, command)[:300], not lines
     )

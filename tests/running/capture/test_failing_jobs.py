@@ -10,6 +10,7 @@ import pytest
 from support import FP4AUDIT, JOBS, fp4audit, needs_nsys, needs_torch
 
 from fp4audit.audit import store
+from fp4audit.capture.nsys import find_nsys
 from fp4audit.capture.processes import pid_is_alive
 
 pytestmark = needs_torch
@@ -65,15 +66,30 @@ def test_no_nsys(tmp_path):
     assert b"pids" not in done.stderr
 
 
-def test_nsys_that_fails(tmp_path):
+@pytest.mark.parametrize("words", ["unrecognised option '--wait'", "The agent went away."])
+def test_nsys_that_fails(tmp_path, words):
     broken = tmp_path / "nsys"
-    broken.write_text("#!/bin/sh\necho \"unrecognised option '--wait'\"; exit 1\n")
+    broken.write_text(f'#!/bin/sh\necho "{words}"; exit 1\n')
     broken.chmod(0o755)
 
     result = check(tmp_path, "--nsys", broken, JOBS / "tiny.py")
 
     assert result.code == 3
-    assert "nsys said: unrecognised option '--wait'" in result.gaps
+    assert f"nsys said: {words}" in result.gaps
+
+
+@needs_nsys
+def test_nsys_that_fails_once_as_it_starts_is_started_again(tmp_path):
+    # Its run folder is the one place in which a write lasts.
+    once = 'for w; do case $w in --output=*) mkdir "${w#*=}.tried" && exit 1;; esac; done'
+    flaky = tmp_path / "nsys"
+    flaky.write_text(f'#!/bin/sh\n[ "$1" = profile ] && {once}\nexec {find_nsys()} "$@"\n')
+    flaky.chmod(0o755)
+
+    result = check(tmp_path, "--nsys", flaky, JOBS / "tiny.py")
+
+    assert "profiler failed" not in result.gaps
+    assert_nothing_left_and_steps_kept(tmp_path, 12)
 
 
 @pytest.mark.parametrize(
