@@ -18,6 +18,8 @@ _DRAWS = 3
 _TIE = 2.0**-10
 # cuBLASLt's kernels lost at most 7% of sums of 4,096 to 65,536 terms.
 _LOSS_OF_A_TERM, _MOST_LOSS = 2.0**-16, 0.1
+# A term counts as missing from a sum only if it is this many times the sum's rounding.
+_VISIBLE = 16
 
 
 class Side(NamedTuple):
@@ -76,7 +78,7 @@ def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = Tru
         figures["scaled_error"] = error_of(cast[0] @ cast[1].T)
     for name, side, values in zip(("left", "right"), (left, right), cast, strict=True):
         figures |= {f"{name}_{key}": value for key, value in _range(side, values).items()}
-    return figures
+    return figures | _zeros(result, real, exact) | {"kurtosis": _kurtosis(left.slab.values)}
 
 
 def against_exact(real: Any, exact: Any, recipe_error: Any) -> Figures:
@@ -141,3 +143,24 @@ def _range(side: Side, cast: Any) -> Figures:
         figures["clipped"] = (exact.abs() > limit * 1.07).sum() / count
         figures |= {"headroom": limit / side.amax, "scale": 1 / side.scale}
     return figures
+
+
+def _zeros(result: Result, real: Any, exact: Any) -> Figures:
+    """The shares of values, and of whole channels, that only the real product has as zero.
+
+    `blank` values are zero in both. What a GEMM adds to may swallow a small term, which is no zero.
+    """
+    rounding = abs(result.base) * (torch.finfo(result.dtype).eps / abs(result.alpha or 1))
+    is_zero, is_due = real.abs() <= rounding / 2, exact.abs() > _VISIBLE * rounding
+    return {
+        "zeroed": (is_zero & is_due).float().mean(),
+        "silenced": (is_zero.all(0) & is_due.any(0)).float().mean(),
+        "blank": (is_zero & (exact == 0)).float().mean(),
+    }
+
+
+def _kurtosis(rows: Any) -> Any:
+    """The mean of the rows' own, about zero, so that it hardly matters which are sampled."""
+    rows = rows.float()
+    squares = (rows / rows.abs().amax(1, keepdim=True)).square()
+    return (squares.square().mean(1) / squares.mean(1).square()).nanmean()
