@@ -35,9 +35,11 @@ def manual_pages(settings: "Settings") -> dict[str, str]:
     from fp4audit.checks import RULES
     from fp4audit.compare import diverged, gradient_differs, no_memory_saving, slower
     from fp4audit.render.manual import description
+    from fp4audit.watch import slow_harm
 
     pages = {rule.RULE: description(rule) for rule in RULES}
     pages |= {plugin.RULE: description(plugin) for plugin in settings.plugins}
     of_compare = (no_memory_saving, diverged, gradient_differs, slower)
     pages |= {rule.RULE: description(rule) for rule in of_compare}
+    pages |= {rule.RULE: description(rule) for rule in slow_harm.RULES}
     return {name: pages[name] for name in settings.rule_names}
