@@ -27,6 +27,9 @@ from fp4audit.probe.events import Plan
 from fp4audit.render import formats
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge
+from fp4audit.watch import campaign_among
+from fp4audit.watch.report import campaign_report
+from fp4audit.watch.views import WRITERS
 
 StrPath = str | os.PathLike[str]
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -36,8 +39,8 @@ Pass = Literal["fprop", "recompute", "dgrad", "wgrad", "unknown"]
 class Result:
     """A judged run. It is true only for a pass, and `str` gives the report."""
 
-    def __init__(self, judged: Report) -> None:
-        self._judged = judged
+    def __init__(self, judged: Report, writers: formats.Writers = formats.REPORT) -> None:
+        self._judged, self._writers = judged, writers
         self.verdict = cast(Verdict, judged.verdict)
         # The share of the quantized GEMM work; None without any, or if `precision_only`.
         self.numbers_judged: float | None = judged.coverage.share
@@ -71,7 +74,7 @@ class Result:
         if format not in formats.REPORT:
             raise InputError(f"there is no format {format!r}; use {', '.join(formats.REPORT)}")
         out = io.StringIO()
-        formats.write(self._judged, formats.REPORT, format, out)
+        formats.write(self._judged, self._writers, format, out)
         return out.getvalue()
 
     def __bool__(self) -> bool:
@@ -89,6 +92,8 @@ def report(path: StrPath, *more_paths: StrPath, settings: Settings | None = None
     """Judge audits, runs, traces or logs as one job. `settings` default to `load_settings()`."""
     settings = settings or load_settings()
     paths = [Path(each) for each in (path, *more_paths)]
+    if campaign := campaign_among(paths):
+        return Result(campaign_report(campaign, settings), WRITERS)
     audit = load_job(paths, Classifier(settings.kernels))
     return Result(judge(audit, settings, RULES))
 

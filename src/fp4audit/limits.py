@@ -25,6 +25,7 @@ SIGNATURES = 1000
 # Files to judge
 AUDIT_BYTES = 16 * GIB
 RUN_FILE_BYTES = 256 * MIB  # a run's manifest
+WATCH_FILE_BYTES = 512 * MIB  # a campaign's state, or one look, unpacked
 LINE_BYTES = 32 * MIB  # one event of a run's record, or one value of a JSON trace
 TABLE_ROWS, TABLE_BYTES = 100_000, 32 * MIB
 # Real traces pack 5 to 80 times; a file made to fill a disk packs a thousand times and more.

@@ -25,10 +25,12 @@ from fp4audit.audit.model import Audit, Gap, Rank, Run
 from fp4audit.capture.redaction import known_secrets, without_paths, without_secrets
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
+from fp4audit.precision import UNKNOWN, executed_precision
 from fp4audit.probe import events
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
 from fp4audit.readers.trace import Trace
+from fp4audit.wording import fold, some
 
 _MOST_CALLS_WITHOUT_KERNELS = 0.05
 
@@ -72,6 +74,23 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit.log_lines = [model.LogLine(k, without_secrets(text, secrets), n) for k, text, n in quotes]
     add_rehearsal(audit, folder, trainers)
     diagnose(audit, folder, trainers)
+    return audit
+
+
+def audit_look(look: events.Look, record: ProcessRecord, step: int) -> Audit:
+    """The audit of one process's look under `watch`, whose last step is to be called `step`."""
+    record.add(events.Restart(after=look.number - step))
+    audit, plan = Audit(Run("probe")), events.Plan("", "none", numerics=True)
+    audit.options.append(model.NUMBERS_ASKED[True])
+    model.add_new(audit, _declarations(audit.run, record))
+    _add_rank(audit, record, Attributor(Trace.empty(), Classifier()), plan)
+    audit.ranks[0].steps = look.steps
+    # With no trace, only the operands tell what ran, and a GEMM that no hook saw leaves no mark.
+    for gemm in audit.gemms:
+        gemm.executed, gemm.inferred = executed_precision(UNKNOWN, gemm.dispatched)
+    if unseen := fold(each.module for each in audit.unused_weights):
+        message = f"No GEMM of {some(unseen)} was seen, though there are gradients."
+        audit.gaps.append(Gap(message, "Run `fp4audit check`, whose trace shows every kernel."))
     return audit
 
 

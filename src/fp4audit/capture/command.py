@@ -1,12 +1,14 @@
 """From the words after `check` to the command that starts the job."""
 
 import importlib.util
+import os
 import re
 import shutil
 import sys
 from itertools import pairwise
 from pathlib import Path
 
+import fp4audit.probe
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError
 
@@ -14,7 +16,7 @@ _PYTHON_SUFFIXES = {".py", ".pyc", ".pyw", ".pyz", ".zip"}
 _SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
 
 
-def job_command(words: list[str]) -> list[str]:
+def job_command(words: list[str], verb: str = "check") -> list[str]:
     program = Path(words[0])
     if program.suffix == ".py" or (program.is_file() and not shutil.which(words[0])):
         if not program.is_file():
@@ -24,9 +26,9 @@ def job_command(words: list[str]) -> list[str]:
     if program.name in load_rules("remote")["launchers"]:
         raise InputError(
             f"{program.name} starts the job where fp4audit cannot follow. Put fp4audit inside it: "
-            f"{program.name} ... fp4audit check ..."
+            f"{program.name} ... fp4audit {verb} ..."
         )
-    if program.name == "nsys":
+    if program.name == "nsys" and verb == "check":
         raise InputError("fp4audit starts nsys itself; give it the command without `nsys profile`")
     if not shutil.which(words[0]):
         raise InputError(f"{program}: no such script or command")
@@ -54,6 +56,12 @@ def job_python() -> str:
     if importlib.util.find_spec("torch"):
         return sys.executable
     return shutil.which("python3") or sys.executable
+
+
+def path_with_probe() -> str:
+    """The PYTHONPATH under which every interpreter starts the probe."""
+    boot = Path(fp4audit.probe.__file__).parent / "boot"
+    return os.pathsep.join(filter(None, (str(boot), os.environ.get("PYTHONPATH"))))
 
 
 def named_paths(command: list[str]) -> list[Path]:

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import fp4audit.probe
 from fp4audit.capture import nsys
+from fp4audit.capture.command import path_with_probe
 from fp4audit.capture.dead_ends import DeadEnds
 from fp4audit.capture.file_names import shareable_changes
 from fp4audit.capture.last_words import hidden_failure, read_ending
@@ -255,13 +255,11 @@ def _start(
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    boot = Path(fp4audit.probe.__file__).parent / "boot"
-    python_path = os.pathsep.join(filter(None, (str(boot), os.environ.get("PYTHONPATH"))))
     return (
         _LOGGING
         | os.environ
         | nsys.environment()
-        | {"PYTHONPATH": python_path, OUTER_VARIABLE: plan.encode()}
+        | {"PYTHONPATH": path_with_probe(), OUTER_VARIABLE: plan.encode()}
     )
 
 

@@ -20,6 +20,7 @@ from fp4audit.cli.init import init
 from fp4audit.cli.preview import preview
 from fp4audit.cli.report import report
 from fp4audit.cli.rules import rules
+from fp4audit.cli.watch import watch
 from fp4audit.errors import INTERRUPTED, USAGE_ERROR, InputError
 from fp4audit.render.escaping import printable
 
@@ -114,5 +115,5 @@ def main() -> None:
     """
 
 
-for command in (check, report, init, compare, preview, bench, classify, doctor, rules):
+for command in (check, watch, report, init, compare, preview, bench, classify, doctor, rules):
     main.add_command(command)

@@ -14,11 +14,13 @@ import click
 from fp4audit.capture import destinations
 from fp4audit.cli import options
 from fp4audit.cli.output import Outputs, claim, require_archive_name
+from fp4audit.errors import InputError
 from fp4audit.render import formats
 
 if TYPE_CHECKING:
     from fp4audit.audit.model import Audit
     from fp4audit.policy.settings import Settings
+    from fp4audit.verdict.judge import Report
 
 judging_options = options.together(
     options.expect_option,
@@ -31,7 +33,7 @@ judging_options = options.together(
         help="The least severity that fails. Default: error.",
     ),
     options.allowance_option,
-    click.option("--ranks", metavar="LIST", help="Only these were meant to be recorded: 0,8-15."),
+    options.ranks_option,
     click.option(
         "--links",
         metavar="SPEEDS",
@@ -110,12 +112,29 @@ class Judging:
         path = Path(self.save or ".")
         return path / f"{stem}{SUFFIX}" if self.saves_in_folder else path
 
+    def conclude_campaign(self, folder: Path, settings: "Settings") -> NoReturn:
+        from fp4audit.watch.report import campaign_report
+        from fp4audit.watch.views import WRITERS
+
+        for name in ("expect", "preset", "ranks", "allow_high_precision", "save", "share"):
+            if getattr(self, name) is not None:
+                raise InputError(
+                    f"--{name.replace('_', '-')} does not apply to {folder}: its looks were judged "
+                    "as they came, by the options of `watch`"
+                )
+        outputs = Outputs(WRITERS, self.format_name, self.outputs)
+        _show(campaign_report(folder, settings), outputs)
+
     def conclude(self, audit: "Audit", settings: "Settings") -> NoReturn:
         from fp4audit.checks import RULES
-        from fp4audit.render import github
         from fp4audit.verdict.judge import judge
 
-        report = judge(audit, settings, RULES)
-        self.reports.show(report)
-        github.publish(report)
-        sys.exit(report.exit_code)
+        _show(judge(audit, settings, RULES), self.reports)
+
+
+def _show(report: "Report", outputs: Outputs) -> NoReturn:
+    from fp4audit.render import github
+
+    outputs.show(report)
+    github.publish(report)
+    sys.exit(report.exit_code)

@@ -94,6 +94,9 @@ config_option = path_option(
     "--config",
     help="The settings' file. Default: the nearest fp4audit.toml, or pyproject.toml's table.",
 )
+ranks_option = click.option(
+    "--ranks", metavar="LIST", help="Only these were meant to be recorded: 0,8-15."
+)
 allowance_option = click.option(
     "--allow-high-precision",
     type=click.FloatRange(0, 100),

@@ -7,6 +7,7 @@ from fp4audit.capture.destinations import files_read
 from fp4audit.cli.judging import Judging, judging_options, pause_garbage_collection
 from fp4audit.cli.options import path_argument, path_option
 from fp4audit.cli.output import MERGED, with_settings
+from fp4audit.watch import campaign_among
 
 
 @click.command()
@@ -16,9 +17,9 @@ from fp4audit.cli.output import MERGED, with_settings
 def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> None:
     """Judge saved audits, runs, traces or logs. Several paths, or a folder, are one job.
 
-    Reads audits, runs that `check` kept or packed, Nsight Systems reports and SQLite exports,
-    PyTorch profiler traces, tables of `nsys stats` and torch.profiler, and cuBLASLt and Transformer
-    Engine logs, plain or compressed.
+    Reads audits, runs that `check` kept or packed, the folder of `watch`, Nsight Systems reports
+    and SQLite exports, PyTorch profiler traces, tables of `nsys stats` and torch.profiler, and
+    cuBLASLt and Transformer Engine logs, plain or compressed.
     """
     from fp4audit.audit import store
     from fp4audit.cli.progress import ProgressLine
@@ -32,6 +33,8 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     inputs = with_settings((path for path in files_read(paths) if path != merge), judging.config)
     judging.reports.remove_earlier_verdicts(inputs)
     settings = judging.prepare(inputs, MERGED)
+    if campaign := campaign_among(paths):
+        judging.conclude_campaign(campaign, settings)
     with ProgressLine() as progress:
         audit = load_job(paths, Classifier(settings.kernels), nsys_path, progress.begin)
     if judging.share:  # first, since it may still refuse

@@ -1,6 +1,6 @@
 """The probe of one process: its instruments, and the windows in which a run attaches them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -32,10 +32,12 @@ from .layers.owners import Layers
 from .numerics.gradient_sums import GradientSums
 from .numerics.instrument import Numerics
 from .operands.tap import Tap
-from .profilers import make_profiler
+from .profilers import Untraced, make_profiler
 from .record import Record
 from .schedule import Schedule
 from .stepless import Stepless
+from .watch.looks import Looks
+from .watch.record import LookRecord
 
 
 class Probe:
@@ -49,7 +51,7 @@ class Probe:
         # Those that find a step's end and its loss. All other hooks are an instrument's.
         self.step_hooks = Hooks(record)
         self.step_hooks.apply()
-        self.profiler = make_profiler(plan)
+        self.profiler = Untraced() if plan.every else make_profiler(plan)
         self.schedule = Schedule(record, self.step_hooks, self.profiler)
         self.boundaries = Boundaries(self.schedule.end_step, self.schedule.restart)
         self.layers = Layers()
@@ -66,10 +68,19 @@ class Probe:
         self.numerics = Numerics(record, self.gemms, self.tap, sums, self.boundaries)
         self.optimizer_depth = 0
         self.backward_depth = 0
+        self.backward_passes = 0
         self.is_finding_shapes = False
+        # Each gives a framework's own number of the step that is ending.
+        self.step_counters: list[Callable[[], int]] = []
+        self.looks: Looks | None = None
 
     def start(self) -> None:
-        self.schedule.run(self._preview() if self.plan.preview else self._check())
+        if isinstance(self.record, LookRecord):
+            setup = [*self._step_on(), BlindSpots(self.record, self.frameworks)]
+            self.looks = Looks(self, self.record, setup)
+            self.schedule.run(self.looks.windows(), is_endless=True)
+        else:
+            self.schedule.run(self._preview() if self.plan.preview else self._check())
 
     def runs_on_samples(self) -> bool:
         """Whether a library is trying the model out, on data that the job does not train on."""
@@ -80,13 +91,15 @@ class Probe:
         if self.gemms.thread.in_range or not (call.m and call.k and call.n):
             return False
         is_recorded = self.schedule.begin()
+        if is_recorded and self.looks:
+            return self.looks.has_room()
         if is_recorded and not self.schedule.count:
             self.stepless.note_gemm()
         return is_recorded
 
     def request(self, precision: str, origin: str, detail: str, source: str | None = None) -> None:
         """Record that the job asked for a precision, by default at the line that is running."""
-        if self.schedule.is_in_first_window:
+        if self.schedule.is_in_first_window or self.looks:
             self.record.write(Request(precision, origin, detail, source or callers().source))
 
     def _check(self) -> Iterator[Window]:

@@ -25,6 +25,11 @@ CUBLASLT_SUFFIX = ".cublaslt.log"
 KINETO_SUFFIX = ".kineto.json"
 # In a run folder, while the job runs: what it would have sent to remote storage or to a tracker.
 DIVERTED = "diverted"
+# In a watch folder: the looks that have yet to be judged, and the head of rank 0's latest.
+INBOX, PULSE, PULSE_BYTES = "looks", "pulse.json", 512
+LOOK_NAME = re.compile(r"(?P<time_us>\d+)-step(?P<step>\d+)-rank(?P<rank>\d+)of(?P<of>\d+)\.gz")
+# Among the reasons for a look.
+START, EVALUATION, SAVE, RESUME, END = "start", "evaluation", "save", "resume", "end"
 # The job's own MLflow server, from which it may still download.
 MLFLOW_SERVER = "FP4AUDIT_MLFLOW_SERVER"
 
@@ -89,6 +94,7 @@ class Plan:
     # The limits of the timing that follows the inspected step.
     further_steps: int = 0
     further_s: float = 10
+    every: int = 0  # under `watch`: the most steps from one look to the next
 
     @property
     def last_traced_step(self) -> int:
@@ -143,6 +149,28 @@ class Opened(Event):
 
     is_measurement = True
     window: int  # counted from 1
+
+
+@dataclass
+class Look(Event):
+    """Heads the events of one look of a watched process."""
+
+    rank: int
+    world_size: int
+    step: int  # its last
+    is_own_step: bool  # the job counts so. Otherwise `step` is `count`
+    count: int  # the steps of this process, without those of start-up
+    number: int  # and with them, as its events have it
+    steps: int
+    reasons: list[str]
+    is_whole: bool  # otherwise it may show a fault, but not that there is none
+    every: int
+    started: float  # the process
+    time: float
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.time * 1e6:.0f}-step{self.step}-rank{self.rank}of{self.world_size}.gz"
 
 
 @dataclass

@@ -16,6 +16,7 @@ from .frameworks import adapters
 from .imports import when_imported
 from .protection import losses, mlflow, remote_files, s3, savers, skipping, wandb
 from .record import Record
+from .watch.record import LookRecord
 
 # The attached probe, for `fp4audit.step()`.
 probe: Any = None
@@ -25,21 +26,11 @@ def install() -> None:
     plan = Plan.decode(os.environ[PLAN_VARIABLE])
     folder = Path(plan.folder)
     is_compile_worker = any("compile_worker" in argument for argument in sys.orig_argv[:3])
-    if is_compile_worker or not folder.is_dir():
+    if is_compile_worker or not (plan.every or folder.is_dir()):
         return
-    (folder / LOADED_MARKER).touch()
-    record, frameworks = Record(plan), adapters()
-    ending.watch(record, frameworks)
-    if plan.protected:
-        _protect(plan, record, frameworks)
-    else:
-        losses.note_losses(record)
-    if plan.rank is not None:
-        launch = import_module(".rehearsal.launch", __package__)
-        launch.assume_rank(plan)
-        launch.share_bytecode(plan)
-        import_module(".rehearsal.saves", __package__).do_without_peers(plan, record, frameworks)
-        import_module(".rehearsal.refusals", __package__).refuse_real_peers(record, frameworks)
+    record, frameworks = LookRecord(plan) if plan.every else Record(plan), adapters()
+    if not plan.every:
+        _take_charge(plan, record, frameworks)
 
     def attach(function: Callable[[Any, Any], None], module: Any) -> None:
         global probe
@@ -57,11 +48,28 @@ def install() -> None:
     # All at once: it may be one of these libraries that imports torch.
     for name, file, function in BACKENDS:
         wait_for(name, partial(_call, f".backends.{file}", function))
-    wait_for("torch", partial(_call, ".rehearsal.lone_rank", "attach"))
+    if not plan.every:
+        wait_for("torch", partial(_call, ".rehearsal.lone_rank", "attach"))
     wait_for("torch", lambda probe, _torch: probe.start())
     for hook in (hook for framework in frameworks for hook in framework.hooks):
         for name in hook.modules:
             wait_for(name, hook.attach)
+
+
+def _take_charge(plan: Plan, record: Record, frameworks: list[Adapter]) -> None:
+    """For a job that is run only to be audited: its end, its saves and its peers."""
+    (record.folder / LOADED_MARKER).touch()
+    ending.watch(record, frameworks)
+    if plan.protected:
+        _protect(plan, record, frameworks)
+    else:
+        losses.note_losses(record)
+    if plan.rank is not None:
+        launch = import_module(".rehearsal.launch", __package__)
+        launch.assume_rank(plan)
+        launch.share_bytecode(plan)
+        import_module(".rehearsal.saves", __package__).do_without_peers(plan, record, frameworks)
+        import_module(".rehearsal.refusals", __package__).refuse_real_peers(record, frameworks)
 
 
 def _call(module: str, function: str, *arguments: Any) -> None:

@@ -24,16 +24,17 @@ class Record:
 
     def write(self, event: Event) -> None:
         """Append an event. A declaration is written only once."""
-        if self.is_broken:
-            return
-        if not event.is_measurement:
-            if (key := repr((type(event), vars(event)))) in self._declared:
-                return
-            self._declared.add(key)
-        if not self._append(event.encode().encode()):
+        if not self.is_broken and self._is_new(event) and not self._append(event.encode().encode()):
             # Nothing more is written, so a record with a hole never looks finished.
             self.is_broken = True
             self.announce("broken")
+
+    def _is_new(self, event: Event) -> bool:
+        if not event.is_measurement:
+            if (key := repr((type(event), vars(event)))) in self._declared:
+                return False
+            self._declared.add(key)
+        return True
 
     def _append(self, line: bytes) -> bool:
         # A training process keeps its record open: opening it would cost every timed step.

@@ -35,13 +35,16 @@ class Schedule:
         self._opened_after = 0  # the count, as the latest one opened
         self._steps = 0  # finished steps in all
         self._rewinds = 0
-        self._has_begun = False
+        self._has_begun = self._is_endless = False
         self._early: Sequence[Instrument] | None = None  # empty once they have had their step
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def run(self, windows: Iterator[Window]) -> None:
-        """Open the first window. Each other is asked for as one closes, and then the job ends."""
-        self._windows = windows
+    def run(self, windows: Iterator[Window], *, is_endless: bool = False) -> None:
+        """Open the first window. Each other is asked for as one closes, and then the job ends.
+
+        An endless run never ends the job, and does no work as that exits.
+        """
+        self._windows, self._is_endless = windows, is_endless
         self._open(next(windows))
 
     @property
@@ -61,7 +64,8 @@ class Schedule:
             if torch.utils.data.get_worker_info() is not None:
                 self._record.is_of_worker = True
             else:
-                atexit.register(self._guarded, self._at_exit)
+                if not self._is_endless:
+                    atexit.register(self._guarded, self._at_exit)
                 self._record.write(events.Opened(self._opened))
                 self._profiler.on_first_gemm()
                 self.tell("begin")
@@ -98,14 +102,18 @@ class Schedule:
             self._profiler.pop()
         # An instrument may have begun the count again.
         if step.ends_window and self.count:
-            self._guarded(self._close)
-            if following := self._guarded(next, self._windows, None):
-                self._open(following)
-            else:
-                ending.end_job(self._record)
+            self.cut()
         elif self._early is None and self.count and self.step.ends_warmup:
             self._early = window.early
             self._attach(window.early)
+
+    def cut(self) -> None:
+        """Close the window, even in the middle of a step, and open the next."""
+        self._guarded(self._close)
+        if following := self._guarded(next, self._windows, None):
+            self._open(following)
+        elif not self._is_endless:
+            ending.end_job(self._record)
 
     def restart(self) -> None:
         """Begin the count again: the steps so far were start-up."""
@@ -152,7 +160,8 @@ class Schedule:
 
     def _close(self) -> None:
         is_traced, instruments = self.window.is_traced, self._unhook()
-        _synchronize()
+        if instruments:
+            _synchronize()
         self._tell(instruments, "flush")
         if is_traced:
             with pausing_together(None if self._record.is_rehearsal else world()):

@@ -30,6 +30,9 @@ class Episode:
     absent_step: int | None  # the last look before, in which it was not seen
     last_step: int
     cleared_step: int | None = None
+    absences: tuple[int, ...] = ()  # the looks since `last_step`, while it is not yet cleared
+    is_undone: bool = False  # the job has gone back to before it
+    is_told: bool = False  # to the user's command
 
 
 @dataclass
@@ -39,3 +42,4 @@ class Stretch:
     after_step: int
     before_step: int
     seconds: float
+    cause: str | None = None

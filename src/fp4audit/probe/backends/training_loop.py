@@ -23,7 +23,7 @@ def attach(probe: Probe, _torch: Any) -> None:
         observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
     observe(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
     observe(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
-    if not probe.plan.preview:
+    if not (probe.plan.preview or probe.plan.every):
         observe(torch.autograd.profiler.profile, "_prepare_trace", partial(_second_profiler, probe))
 
 
@@ -82,6 +82,7 @@ def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
     is_readable = is_training and not is_capturing()
     probe.schedule.tell("before_backward", outputs, loss if is_readable else None)
     probe.backward_depth += 1
+    probe.backward_passes += is_training
     thread.nested_backwards += 1
 
     def after(result: Any) -> None:
@@ -106,7 +107,9 @@ def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:
     probe.schedule.rewind()
     probe.boundaries.capturing_graph = weakref.ref(graph)
     step = probe.schedule.step.count
-    if probe.schedule.window.phase == UNTRACED and step < probe.plan.total_steps:
+    if probe.looks:
+        probe.looks.before_capture(graph)
+    elif probe.schedule.window.phase == UNTRACED and step < probe.plan.total_steps:
         probe.record.problem(
             f"a CUDA graph was captured in step {step}, where no GEMM is recorded; "
             f"give --warmup {step}"

@@ -68,6 +68,9 @@ def _attach_optimizer(probe: Probe, module: Any) -> None:
 def _attach_launcher(probe: Probe, _module: Any) -> None:
     """Take no backward pass for a step: start-up runs some to compile fused functions."""
     probe.boundaries.expect_optimizer()
+    probe.step_counters.append(
+        lambda: sys.modules["megatron.training.global_vars"].get_args().curr_iteration + 1
+    )
 
 
 def _attach_schedules(probe: Probe, module: Any) -> None:

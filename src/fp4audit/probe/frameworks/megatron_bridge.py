@@ -1,6 +1,7 @@
 """Megatron-Bridge: its saves, transports and ending. Its precision is read in Megatron-Core."""
 
 import sys
+import weakref
 from traceback import walk_stack
 from typing import Any
 
@@ -23,6 +24,16 @@ def _attach_ending(_probe: Any, module: Any) -> None:
 
     logging.getLogger(module.__name__).addFilter(lambda _record: not has_ended())
     substitute(f"{module.__name__}:_maybe_destroy_process_group", _unless_ended)
+
+
+def _attach_state(probe: Any, module: Any) -> None:
+    states: list[Any] = []  # the latest, since a restart in the process makes a new one
+
+    def building(state: Any, *_: Any, **__: Any) -> None:
+        states[:] = [weakref.ref(state)]
+
+    probe.step_hooks.observe(module.GlobalState, "__init__", building)
+    probe.step_counters.insert(0, lambda: states[0]().train_state.step + 1)
 
 
 def _unless_ended(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +67,10 @@ _CHECKPOINT = Saver(
 )
 ADAPTER = Adapter(
     ("megatron.bridge",),
-    hooks=(Hook([f"{_TRAINING}.pretrain"], _attach_ending),),
+    hooks=(
+        Hook([f"{_TRAINING}.pretrain"], _attach_ending),
+        Hook([f"{_TRAINING}.state"], _attach_state),
+    ),
     savers=[_CHECKPOINT],
     do_without_peers=_do_without_peers,
 )

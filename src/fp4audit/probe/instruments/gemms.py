@@ -66,7 +66,7 @@ class Gemms(Instrument):
         self._ids = itertools.count()
         self._sites: dict[tuple[Placed, bool], int] = {}
         self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
-        self._calls: Tally[int] = Tally(self.hooks)
+        self.calls: Tally[int] = Tally(self.hooks)
         self._backward_passes: Counter[int] = Counter()  # by step
 
     def attach(self, window: Window, step: Step) -> None:
@@ -130,7 +130,7 @@ class Gemms(Instrument):
                 untraced=not self._is_traced,
             )
             self.record.write(described)
-        self._calls.add(site, captured)
+        self.calls.add(site, captured)
         if self._is_traced:
             self._profiler.push(label("gemm", site, weight_casts))
         self.thread.in_range = True
@@ -150,7 +150,7 @@ class Gemms(Instrument):
 
     def end_step(self, step: Step) -> None:
         self._step = step.number + 1
-        self._calls.end_step(step.number)
+        self.calls.end_step(step.number)
         self.tape.end_step()
         self.layers.forget_addresses()
         # Setting up may call a layer from other lines than training does.
@@ -158,12 +158,15 @@ class Gemms(Instrument):
             self._sources.clear()
 
     def flush(self) -> None:
-        for step, sites in self._calls.take():
+        for step, sites in self.calls.take():
             self.record.write(Calls(step, dict(Counter(sites)), self._backward_passes.pop(step, 0)))
 
     def detach(self) -> None:
         self.spans_steps, self.tape = self.tape.spans_steps, Tape()
         self._sites.clear()
+        # A window may be cut in the middle of a step.
+        self.calls.running.clear()
+        self._backward_passes.clear()
 
     def _leave(self, _result: Any) -> None:
         self.thread.in_range = False

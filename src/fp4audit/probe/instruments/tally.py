@@ -17,7 +17,7 @@ class Tally(Generic[T]):
         self._steps: list[tuple[int, list[T]]] = []
         self._capturing: list[T] = []
         self._in_graphs: weakref.WeakKeyDictionary[Any, list[T]] = weakref.WeakKeyDictionary()
-        hooks.observe(torch.cuda.CUDAGraph, "capture_begin", self._capture)
+        hooks.observe(torch.cuda.CUDAGraph, "capture_begin", self.capture)
         hooks.observe(torch.cuda.CUDAGraph, "replay", self._replay)
 
     def add(self, call: T, is_captured: bool) -> None:
@@ -34,7 +34,7 @@ class Tally(Generic[T]):
         while self._steps:
             yield self._steps.pop(0)
 
-    def _capture(self, graph: Any, *_: object, **__: object) -> None:
+    def capture(self, graph: Any, *_: object, **__: object) -> None:
         self._capturing = self._in_graphs[graph] = []
 
     def _replay(self, graph: Any) -> None:

@@ -24,10 +24,16 @@ _PLAIN_OPTIMIZERS = ("torch.optim.", "transformer_engine.", "apex.")
 
 
 class Updates(Instrument):
-    """Compares the end of warm-up with the end of the run, where no step is timed."""
+    """Compares the end of warm-up with the end of the run, where no step is timed.
 
-    def __init__(self, record: Record, layers: Layers, optimizers: "weakref.WeakSet[Any]") -> None:
+    With a `span`, it instead compares each window with one at least so many steps before.
+    """
+
+    def __init__(
+        self, record: Record, layers: Layers, optimizers: "weakref.WeakSet[Any]", span: int = 0
+    ) -> None:
         super().__init__(record)
+        self._span, self._due, self._step = span, 0, 0
         self._layers, self._optimizers = layers, optimizers
         self._first: dict[Layer, Any] = {}
         self._copies: list[tuple[Any, Any]] = []
@@ -37,19 +43,17 @@ class Updates(Instrument):
         self._is_inspecting = False
 
     def attach(self, window: Window, step: Step) -> None:
-        self._is_inspecting = window.phase == events.INSPECTED
+        self._is_inspecting = window.phase == events.INSPECTED and step.number >= self._due
 
     def before_update(self, step: Step, optimizer: Any) -> None:
+        self._step = step.number
         if self._is_inspecting:
             waiting = [
                 x for x in self._first if x.id not in self._trained and x.owner() is not None
             ]
             self._trained |= {id_ for id_, state in states_of(waiting).items() if state == "alive"}
         if step.ends_warmup and not self._first:
-            owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
-            self._first = {layer: _sample(weights_of(layer)) for layer in owned}
-            largest = sorted(self._held_apart(), key=lambda copy: -copy.numel())[:_MOST_COPIES]
-            self._copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
+            self._remember()
 
     def before_optimizer(self, optimizer: Any) -> None:
         if (
@@ -70,7 +74,16 @@ class Updates(Instrument):
     def detach(self) -> None:
         if self._rates:
             self._write_updates()
-        self._rates, self._rates_of_copies = [], []
+            if self._span:
+                self._remember()
+        self._rates, self._rates_of_copies, self._trained = [], [], set()
+
+    def _remember(self) -> None:
+        owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
+        self._first = {layer: _sample(weights_of(layer)) for layer in owned}
+        largest = sorted(self._held_apart(), key=lambda copy: -copy.numel())[:_MOST_COPIES]
+        self._copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
+        self._due = self._step + self._span
 
     def _write_updates(self) -> None:
         holders = {

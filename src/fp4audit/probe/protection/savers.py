@@ -111,4 +111,5 @@ def _blank_card(_call: Call) -> Any:
     return sys.modules["huggingface_hub"].ModelCard("---\n{}\n---\n")
 
 
-SAVERS = (*_distributed_checkpoint(), *_hub())
+DISTRIBUTED_CHECKPOINTS = _distributed_checkpoint()
+SAVERS = (*DISTRIBUTED_CHECKPOINTS, *_hub())

@@ -1,0 +1,249 @@
+"""The windows of a watched process: a look now and then, and nothing in between."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import events
+from ..boundaries import is_capturing
+from ..events import INSPECTED, RESUME, START, UNTRACED, Event, Look
+from ..instrument import Instrument, Step, Window
+from ..instruments.backward_paths import BackwardPaths
+from ..instruments.gradients import Gradients
+from ..instruments.process import rank_and_world_size
+from ..instruments.stored_weights import StoredWeights
+from ..instruments.updates import Updates
+from .courier import Courier
+from .pacing import Pacing
+from .pauses import Pauses
+from .record import LookRecord
+
+if TYPE_CHECKING:
+    from ..core import Probe
+
+_IDLE = Window(UNTRACED, 1, [])
+# Loading a checkpoint may step an optimizer, to give it a state.
+_MOST_FALSE_STARTS = 3
+# A process that never ends a step must not keep its hooks, and their notes, for ever.
+_MOST_GEMMS_IN_A_STEP = 1_000_000
+_LEAVING_S = 3
+_SCHEDULE = "schedule"
+
+
+class Looks(Instrument):
+    """Is the first instrument of its own first window, to tell a false start from a step."""
+
+    def __init__(self, probe: Probe, record: LookRecord, setup: Sequence[Instrument]) -> None:
+        super().__init__(record)
+        self._probe, self._record, self._schedule = probe, record, probe.schedule
+        self._pacing = Pacing(probe.plan.every)
+        self._pauses = Pauses(probe.step_hooks, self._pause, self._go_on)
+        self._courier: Courier | None = None
+        gemms, layers, optimizers = probe.gemms, probe.layers, probe.optimizers
+        self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions]
+        updates = Updates(
+            record, layers, optimizers, span=probe.plan.total_steps - probe.plan.warmup
+        )
+        usual = [*self._placing, probe.facts, Gradients(record, layers), updates, probe.clock]
+        self._first = Window(INSPECTED, 1, [self, *setup, *usual])
+        numbers = [probe.numerics, probe.tap, StoredWeights(record, gemms, optimizers)]
+        self._instruments = [*numbers, *usual]
+        self._window = self._first
+        self._reasons = {START}  # for the look that is open or due
+        self._started, self._pid = time.time(), 0
+        self._opened_at = time.monotonic()
+        self._opened_after = self._false_starts = 0
+        self._offset: int | None = None  # from the count to the job's own steps
+        self._is_paused = self._wants_capture = self._is_retake = False
+        self._step_began: tuple[int, int] | None = None
+        self._takes_two_steps = False
+        self._known_kinds = 0
+        self._zero: events.Gradients | None = None  # the latest look's
+
+    def windows(self) -> Iterator[Window]:
+        probe = self._probe
+        self._pauses.observe(saver for each in probe.frameworks for saver in each.savers)
+        probe.tap.grafts.observe_captures(probe.step_hooks)
+        probe.descriptions.repeats = True
+        yield self._first
+        while True:
+            self._window = probe.step_hooks.guarded(self._following) or _IDLE
+            self._record.is_in_look = self._window.instruments is self._instruments
+            self._opened_at, self._opened_after = time.monotonic(), self._schedule.count
+            yield self._window
+
+    def end_step(self, step: Step) -> None:
+        if not self._probe.backward_passes and self._false_starts < _MOST_FALSE_STARTS:
+            self._false_starts += 1
+            self._schedule.restart()
+
+    def before_capture(self, graph: Any) -> None:
+        """A graph's GEMMs are seen only now. Whatever else this step runs may be a trial."""
+        if self._window is _IDLE or self._record.is_in_look:
+            self._wants_capture = True
+            self._schedule.cut()
+            self._probe.gemms.calls.capture(graph)
+        self._reasons.add("capture")
+
+    def has_room(self) -> bool:
+        """Whether one more GEMM is to be recorded. A wrapper may outlast its window."""
+        if len(self._probe.gemms.calls.running) > _MOST_GEMMS_IN_A_STEP:
+            self._is_paused = True
+            self._schedule.cut()
+        return self._window is not _IDLE
+
+    def _following(self) -> Window:
+        """Finish with the window that has closed, and choose the next."""
+        steps = self._schedule.count - self._opened_after
+        if steps > 0:
+            # A look that has lost one step to a pause gets the next, whatever comes.
+            self._step_began = None if self._is_paused else self._progress()
+            self._is_paused = False
+            self._pauses.end_step()
+        if self._window is _IDLE and steps and not self._pauses.seen:
+            self._pacing.note_step(time.monotonic() - self._opened_at)
+        if self._courier is None and steps > 0:
+            self._begin()
+        elif self._record.is_in_look and steps == self._window.steps:
+            self._hand_in(steps)
+            self._pacing.note_look(time.monotonic() - self._opened_at, steps)
+        else:
+            self._record.drop()
+        if self._wants_capture:
+            self._wants_capture, self._step_began = False, None
+            return Window(INSPECTED, 1, self._placing)
+        if self._is_paused or not self._is_due():
+            return _IDLE
+        self._known_kinds = self._quantized_kinds()
+        return Window(INSPECTED, 1 + self._takes_two_steps, self._instruments)
+
+    def _is_due(self) -> bool:
+        count, pacing = self._schedule.count + 1, self._pacing
+        step = count + (self._offset or 0)
+        is_early = count <= events.DELAYED_SCALING_STEPS and not self._is_resumed
+        has_time = pacing.has_time_for(step) and not (self._courier and self._courier.is_behind)
+        if pacing.requires(step) or has_time or count == self._probe.plan.total_steps:
+            self._reasons.add(_SCHEDULE)
+        if self._pauses.seen and not pacing.has_time_after_pause:
+            self._pauses.seen &= {RESUME}
+        return bool(self._reasons or self._pauses.seen) and not is_early
+
+    @property
+    def _is_resumed(self) -> bool:
+        return self._offset is not None and self._offset > 0
+
+    def _begin(self) -> None:
+        """After the first step, which has shown what there is to look at."""
+        self._courier, self._pid = Courier(self._record.folder), os.getpid()
+        atexit.register(self._probe.step_hooks.guarded, self._leave)
+        self._takes_two_steps = len(self._probe.optimizers) > 1
+        self._pauses.seen.clear()
+        self._hand_in(1)
+
+    def _hand_in(self, steps: int) -> None:
+        reasons = self._reasons | self._pauses.seen
+        self._reasons, self._pauses.seen = set(), set()
+        if (step := self._own_step(reasons)) is not None:
+            self._offset = step - self._schedule.count
+        if steps == 2:
+            self._takes_two_steps = self._probe.gemms.spans_steps
+        last = self._schedule.step.number - 1
+        found = self._record.take(range(last - steps + 1, last + 1))
+        has_new_zeros = self._add_earlier_zeros(found)
+        # It takes one look to learn of a layer, and two to call a gradient dead.
+        is_short = self._quantized_kinds() > self._known_kinds or has_new_zeros or START in reasons
+        self._is_retake = is_short and not self._is_retake
+        if self._is_retake and (self._is_resumed or START not in reasons):
+            self._reasons.add("again")
+        self._send(sorted(reasons), found, steps, is_whole=not self._is_retake)
+        self._is_retake &= bool(self._reasons)
+
+    def _send(self, reasons: list[str], found: list[Event], steps: int, is_whole: bool) -> None:
+        count, number = self._schedule.count, self._schedule.step.number - 1
+        look = Look(
+            *rank_and_world_size(),
+            step=count + (self._offset or 0),
+            is_own_step=self._offset is not None,
+            count=count,
+            number=number,
+            steps=steps,
+            reasons=reasons,
+            is_whole=is_whole,
+            every=self._probe.plan.every,
+            started=self._started,
+            time=time.time(),
+        )
+        if self._courier:
+            self._courier.send(look, found)
+
+    def _leave(self) -> None:
+        if self._courier and os.getpid() == self._pid:
+            self._send([events.END], [], 0, is_whole=False)
+            self._courier.finish(_LEAVING_S)
+
+    def _own_step(self, reasons: set[str]) -> int | None:
+        """The number that the job gives to the step which has just ended."""
+        counters: list[Callable[[], int | None]] = list(self._probe.step_counters)
+        if reasons & {START, RESUME}:
+            counters.append(self._updates_so_far)
+        for counter in counters:
+            with suppress(Exception):  # a fork of the framework may keep it elsewhere
+                if step := counter():
+                    return step
+        return None
+
+    def _updates_so_far(self) -> int | None:
+        """By the optimizers' count, unless they have begun afresh while the weights may not."""
+        counts = [
+            int(state["step"])
+            for optimizer in self._probe.optimizers
+            for state in (*optimizer.param_groups, *list(optimizer.state.values())[:8])
+            if "step" in state
+        ]
+        return max(counts) if max(counts) > self._schedule.count else None
+
+    def _add_earlier_zeros(self, found: list[Event]) -> bool:
+        """Whether a gradient is zero that was not in the look before."""
+        earlier = self._zero
+        looks = [each for each in found if isinstance(each, events.Gradients)]
+        zero = {
+            id_: state for each in looks for id_, state in each.states.items() if state == "zero"
+        }
+        self._zero = events.Gradients(zero)
+        if earlier:
+            found.insert(0, earlier)
+        return not zero.keys() <= (earlier.states.keys() if earlier else set())
+
+    def _quantized_kinds(self) -> int:
+        return sum(placed.call.is_low for placed in self._probe.gemms.kinds.values())
+
+    def _progress(self) -> tuple[int, int]:
+        """Changes with the first operation of a step that autograd records."""
+        return torch.autograd._get_sequence_nr(), self._probe.backward_passes
+
+    def _pause(self) -> None:
+        """Put a look off if its step has not begun, so that an evaluation runs without hooks."""
+        if self._step_began == self._progress() and self._may_cut:
+            self._is_paused = True
+            if self._record.is_in_look:
+                self._schedule.cut()
+
+    def _go_on(self) -> None:
+        """Look at the very next step, since what a pause has spoilt may heal in that one."""
+        began, was_paused, self._is_paused = self._step_began, self._is_paused, False
+        if was_paused and began and began[1] == self._probe.backward_passes and self._may_cut:
+            self._step_began = self._progress()
+            self._schedule.cut()
+
+    @property
+    def _may_cut(self) -> bool:
+        probe = self._probe
+        is_inside = probe.backward_depth or probe.optimizer_depth or is_capturing()
+        return self._window is not self._first and not is_inside

@@ -1,0 +1,104 @@
+"""The files of a watch folder. Each is written whole, and none needs a lock."""
+
+import gzip
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fp4audit import limits
+from fp4audit.audit import store
+from fp4audit.audit.model import Audit
+from fp4audit.capture.run_folder import decode_event
+from fp4audit.errors import InputError
+from fp4audit.files import written_whole
+from fp4audit.policy.loading import settings_from
+from fp4audit.policy.settings import Settings
+from fp4audit.policy.table import Table
+from fp4audit.probe.events import INBOX, PULSE, PULSE_BYTES, Look
+from fp4audit.watch import MANIFEST
+from fp4audit.watch.campaign import Campaign
+
+FORMAT_VERSION = 1
+_STATE, _LATEST = "campaign.msgpack.gz", "latest.fp4audit"
+
+
+@dataclass
+class Manifest:
+    """The latest launch. It holds the settings, so that looks are judged alike on any machine."""
+
+    command: str
+    config_name: str = ""
+    config: Any = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)
+    format: int = FORMAT_VERSION
+
+    def settings(self) -> Settings:
+        return settings_from(Table(self.config, self.config_name), **self.flags)
+
+
+class WatchFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.inbox = path / INBOX
+
+    def prepare(self, manifest: Manifest) -> None:
+        self.inbox.mkdir(parents=True, exist_ok=True)
+        with written_whole(self.path / MANIFEST) as draft:
+            draft.write_text(json.dumps(asdict(manifest), indent=2) + "\n", encoding="utf-8")
+        with suppress(FileExistsError), (self.path / PULSE).open("xb") as file:
+            file.write(b" " * PULSE_BYTES)
+
+    def manifest(self) -> Manifest:
+        path = self.path / MANIFEST
+        try:
+            document = json.loads(limits.read_small_file(path, limits.RUN_FILE_BYTES, "a manifest"))
+            if (version := document["format"]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path}: watched by a newer fp4audit (format {version}; this one reads "
+                    f"up to {FORMAT_VERSION}). Upgrade fp4audit."
+                )
+            return msgspec.convert(document, Manifest)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(f"{path}: cannot be read: {error}") from error
+
+    def pulse(self) -> Look | None:
+        """It is written in place, so it may be read half done."""
+        with suppress(OSError, ValueError), (self.path / PULSE).open("rb") as file:
+            if isinstance(look := decode_event(file.read(PULSE_BYTES)), Look):
+                return look
+        return None
+
+    def campaign(self) -> Campaign:
+        path = self.path / _STATE
+        try:
+            return msgspec.msgpack.decode(unpack(path), type=Campaign)
+        except FileNotFoundError:
+            return Campaign()
+        except ValueError as error:
+            raise InputError(f"{path}: cannot be read: {error}") from error
+
+    def latest(self) -> Audit | None:
+        return store.load(path) if (path := self.path / _LATEST).exists() else None
+
+    def save(self, campaign: Campaign, latest: Audit | None) -> None:
+        if latest:
+            store.save(latest, self.path / _LATEST)
+        with written_whole(self.path / _STATE) as draft:
+            draft.write_bytes(gzip.compress(msgspec.msgpack.encode(campaign), compresslevel=1))
+
+
+def unpack(path: Path) -> bytes:
+    """Raises ValueError if the file is damaged."""
+    try:
+        with gzip.open(path) as file:
+            data = file.read(limits.WATCH_FILE_BYTES + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(error) from error
+    if len(data) > limits.WATCH_FILE_BYTES:
+        raise limits.too_large(path, limits.WATCH_FILE_BYTES, "a file of `watch`")
+    return data

@@ -1,0 +1,160 @@
+"""Judges a batch of looks by `check`'s rules, and adds what it shows to the campaign."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from fp4audit import checks
+from fp4audit.attribution.from_run import audit_look
+from fp4audit.audit.model import SHARED_TABLES, Audit, Gap, Request, Run, add_new
+from fp4audit.audit.store import TABLES
+from fp4audit.checks import unused_waiver
+from fp4audit.policy.settings import Settings
+from fp4audit.precision import is_low
+from fp4audit.probe.events import DELAYED_SCALING_STEPS, Look
+from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.judge import Report, judge
+from fp4audit.watch import slow_harm
+from fp4audit.watch.campaign import Campaign
+from fp4audit.watch.episodes import follow
+from fp4audit.watch.gauges import gauges
+from fp4audit.watch.inbox import Batch
+from fp4audit.watch.series import Episode, Point, Stretch
+
+# A look has no times, and a waiver may be meant for another look.
+RULES = [r for r in checks.RULES if not getattr(r, "TIMED", False) and r is not unused_waiver]
+_SHOWN_RANKS = 8
+_ONE_LOOK = Gap("This is only one look of a campaign.", "Give its folder to `fp4audit report`.")
+
+
+@dataclass
+class News:
+    """What a batch has changed."""
+
+    episodes: list[Episode] = field(default_factory=list)  # that began or ended
+    gaps: list[Gap] = field(default_factory=list)  # where the look before had none
+    stretch: Stretch | None = None
+    point: Point | None = None
+
+
+class Judge:
+    def __init__(self, campaign: Campaign, latest: Audit | None, settings: Settings) -> None:
+        self.campaign = campaign
+        self.latest = latest  # a few ranks of the latest look, as evidence
+        self._settings = settings
+
+    def take(self, batch: Batch) -> News:
+        campaign, news = self.campaign, News()
+        if batch.time_us <= campaign.batch_us:
+            return news
+        campaign.batch_us = batch.time_us
+        looks, audit = self._read(batch)
+        if not (looks and audit.ranks):
+            return news
+        step, is_whole = campaign.now.step, all(look.is_whole for look in looks)
+        campaign.mark(step - looks[0].steps + 1, {x for look in looks for x in look.reasons})
+        # As in `check`, the first steps of a job that starts afresh are warm-up.
+        if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
+            return news
+        self._date_changes(audit, step)
+        report = self._judge(audit)
+        if is_whole:
+            campaign.add_point(point := Point(step, campaign.now.time, gauges(audit)))
+            report.add((rule.RULE, rule.check(campaign.points, report)) for rule in slow_harm.RULES)
+            news.point, news.gaps = point, [] if campaign.gaps else report.gaps
+        news.episodes = list(self._follow(report, step, is_whole))
+        if is_whole:
+            news.stretch = self._count(report, step)
+            self._keep_evidence(report)
+        return news
+
+    def _read(self, batch: Batch) -> tuple[list[Look], Audit]:
+        looks: list[Look] = []
+        job: Audit | None = None
+        meant = self._settings.ranks
+        for look, record in batch.read():
+            if not looks and not self.campaign.advance(look, meant):
+                break
+            looks.append(look)
+            if look.steps and (meant is None or look.rank in meant):
+                part = audit_look(look, record, self.campaign.now.step)
+                job = job or Audit(part.run)
+                add_new(job, part)
+                for table in TABLES.keys() - SHARED_TABLES:
+                    getattr(job, table).extend(getattr(part, table))
+        return looks, job or no_audit()
+
+    def _date_changes(self, audit: Audit, step: int) -> None:
+        """Tells each pass that once ran in another precision since when it has not."""
+        earlier = self.latest.gemms if self.latest else []
+        passes = {(gemm.module, gemm.pass_) for gemm in earlier}
+        since = {(g.module, g.pass_, g.executed): g.since_step for g in reversed(earlier)}
+        for gemm in audit.gemms:
+            gemm.window = self.campaign.looks + 1
+            if (gemm.module, gemm.pass_) in passes and not gemm.forward_only:
+                gemm.since_step = since.get((gemm.module, gemm.pass_, gemm.executed), step)
+
+    def _judge(self, audit: Audit) -> Report:
+        campaign = self.campaign
+        # A recipe that is lost in mid-run, or at a resume, was still asked for.
+        audit.requests += filter(None, [campaign.requested])
+        # A rank that does not look shows as unwatched steps.
+        ranks = frozenset(rank.rank for rank in audit.ranks)
+        report = judge(audit, replace(self._settings, ranks=ranks), RULES)
+        precision, asked_by, _ = report.intent.default
+        request = Request(precision or "", "recipe", asked_by or "")
+        campaign.requested = request if is_low(precision) else None
+        return report
+
+    def _follow(self, report: Report, step: int, is_whole: bool) -> Iterator[Episode]:
+        campaign, present = self.campaign, {rank.rank for rank in report.audit.ranks}
+
+        def absent_step(finding: Finding) -> int | None:
+            steps = (campaign.looked.get(rank, 0) for rank in finding.where.ranks)
+            return min([campaign.judged.get(finding.rule, 0), *steps]) or None
+
+        def could_see(finding: Finding) -> bool:
+            ranks = set(finding.where.ranks).intersection(campaign.ranks) or campaign.ranks
+            is_judged = is_whole and not report.gaps and finding.rule not in report.unjudged
+            return is_judged and present.issuperset(ranks)
+
+        findings = [each for each in report.findings if each.severity != "note"]
+        return follow(campaign.episodes, findings, step, absent_step, could_see)
+
+    def _count(self, report: Report, step: int) -> Stretch | None:
+        campaign, ranks = self.campaign, [rank.rank for rank in report.audit.ranks]
+        rules = (rule.RULE for rule in (*report.rules, *slow_harm.RULES))
+        campaign.judged |= {rule: step for rule in rules if rule not in report.unjudged}
+        campaign.looked |= dict.fromkeys(ranks, step)
+        campaign.has_seen_all_ranks |= campaign.looked.keys() >= set(campaign.ranks)
+        campaign.looks += 1
+        campaign.gaps = report.gaps
+        if report.gaps:
+            campaign.doubt = campaign.doubt or report.gaps[0].message
+            return None
+        return campaign.vouch(ranks)
+
+    def _keep_evidence(self, report: Report) -> None:
+        """Keeps the ranks that findings name first, and the first ranks."""
+        audit, campaign = report.audit, self.campaign
+        named = [each.where.ranks[0] for each in report.findings if each.where.ranks]
+        ranks = [*dict.fromkeys([*named, *(rank.rank for rank in audit.ranks)])][:_SHOWN_RANKS]
+        kept = Audit(audit.run, gaps=[_ONE_LOOK])
+        add_new(kept, audit)
+        for table in TABLES.keys() - SHARED_TABLES:
+            setattr(kept, table, [row for row in getattr(audit, table) if row.rank in ranks])
+        ran = {(gemm.module, gemm.pass_, gemm.executed) for gemm in kept.gemms}
+        passes = {way[:2] for way in ran}
+        earlier = {(g.module, g.pass_, g.executed): (g, at) for g, at in campaign.earlier_gemms}
+        for gemm in self.latest.gemms if self.latest else []:
+            if (gemm.module, gemm.pass_) in passes and not gemm.forward_only:
+                earlier[gemm.module, gemm.pass_, gemm.executed] = gemm, last_step(self.latest)
+        campaign.earlier_gemms = [row for way, row in earlier.items() if way not in ran]
+        self.latest = kept
+
+
+def last_step(audit: Audit | None) -> int:
+    return max((step.step for step in audit.steps), default=0) if audit else 0
+
+
+def no_audit() -> Audit:
+    return Audit(Run("probe"))
