@@ -23,7 +23,9 @@ def write(report: CampaignReport, out: TextIO) -> None:
         row["until_step"] = None
     for gemm, step in campaign.earlier_gemms:
         document["gemms"].append(json_report._gemm(gemm, report.intent) | {"until_step": step})
-    document["unrecorded_ranks"] = sorted(set(campaign.ranks) - campaign.looked.keys())
+    document["unrecorded_ranks"] = (campaign.head.world_size if campaign.head else 0) - len(
+        campaign.looked.keys() & campaign.ranks
+    )
     document["campaign"] = {
         "first_step": campaign.first and campaign.first.step,
         "last_step": campaign.now.step or None,
