@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import fields, replace
 from typing import Any
 
+from fp4audit.attribution.zeroed import settle
 from fp4audit.audit.model import OPERANDS, Accumulation, Gemm, Layer, Numbers, Update, Weights
 from fp4audit.precision import is_low
 from fp4audit.probe import events
@@ -47,6 +48,8 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
     for key, seen in looks.items():
         if key[0] not in linear or any(look.unjudged == events.CUT for look in seen):
             rows[key] = max((_row(record, key[0], look) for look in seen), key=_excess)
+    for row in rows.values():
+        settle(row, looks)
     return [row for key, row in rows.items() if key not in discarded]
 
 
