@@ -313,7 +313,9 @@ def test_a_wait_for_a_late_peer_is_no_cost_or_gain_of_low_precision(tmp_path, pu
     step, plain = result.json["whole_step"], with_traffic("gradients", 16, 20_000)
     assert step["gain"]["expected"] == closing(plain, tmp_path)["gain"]["expected"]
     assert not result.findings("quantization-dominated")
-    assert "tokens/s on this rank" in fp4audit("report", saved(audit, tmp_path)).text
+    assert (
+        "tokens/s with any padding on this rank" in fp4audit("report", saved(audit, tmp_path)).text
+    )
 
 
 def test_casts_that_take_more_than_the_gain_are_no_part_of_it(tmp_path):

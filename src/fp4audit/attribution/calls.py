@@ -56,6 +56,12 @@ class Attributor:
         marks = np.flatnonzero((self._kinds == "step") & (ranges.process == pid))
         return {self._label(mark).number: int(ranges.start[mark]) for mark in marks}
 
+    def spans_of(self, kind: str, pid: int) -> Column:
+        """The starts and the ends of a process's ranges of one kind, as two rows."""
+        ranges = self.trace.ranges
+        chosen = (self._kinds == kind) & (ranges.process == pid)
+        return np.array([ranges.start[chosen], ranges.end[chosen]])
+
     def collective_ranges(self, pid: int) -> dict[int, tuple[int, ...]]:
         """The collectives that each range of a process carries."""
         found = np.flatnonzero((self._kinds == "collective") & (self.trace.ranges.process == pid))

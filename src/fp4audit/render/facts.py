@@ -10,10 +10,12 @@ from fp4audit.figures.ranks import step_spreads, step_times
 from fp4audit.precision import is_low
 from fp4audit.render import rehearsal, traffic
 from fp4audit.render.document import MINOR, Fact
+from fp4audit.verdict.idle import Idle
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import count, duration, give_or_take, some
 
 _LEAST_SHOWN_SHARE = 0.005
+_LEAST_SPLIT_IDLE_SHARE = 0.05
 _MOST_RECIPES = 3
 
 
@@ -28,6 +30,7 @@ def facts(report: Report) -> Iterator[Fact]:
     yield from _worst_errors(report)
     if not (report.busiest_rank.shares_gpu or audit.rehearsal):
         yield from _time(audit, report.busiest_rank)
+        yield from _idle(report, report.busiest_rank)
     yield from (Fact("rehearsal", line) for line in rehearsal.lines(report))
     yield from traffic.facts(audit)
     if not audit.rehearsal and (peaks := _peak_memory(audit)):
@@ -135,3 +138,9 @@ def _time(audit: Audit, rank: Rank) -> Iterator[Fact]:
         if time >= _LEAST_SHOWN_SHARE * total
     ]
     yield Fact(label, ", ".join(parts))
+
+
+def _idle(report: Report, rank: Rank) -> Iterator[Fact]:
+    idle = Idle(report, rank.rank)
+    if idle.causes and report.paces[rank.rank].idle_share >= _LEAST_SPLIT_IDLE_SHARE:
+        yield Fact("idle", idle.split)

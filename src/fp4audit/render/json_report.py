@@ -11,12 +11,14 @@ from fp4audit.render import rehearsal, traffic
 from fp4audit.render.escaping import to_json
 from fp4audit.render.step_gain import StepGain
 from fp4audit.verdict.finding import Finding
+from fp4audit.verdict.idle import Idle
 from fp4audit.verdict.judge import Report
 
 SCHEMA = 1
 _GEMM_KEYS = (
     *("m", "k", "n", "groups", "dispatched", "executed", "inferred", "scaling", "kernel", "calls"),
     *("gemm_us", "quantize_us", "bf16_us", "recipe", "source", "since_step", "overlapped"),
+    "output_type",
 )
 _NUMBERS_KEYS = (
     *("error", "recipe_error", "scaled_error", "drift", "gain", "staleness"),
@@ -42,6 +44,7 @@ def write(report: Report, out: TextIO) -> None:
         "notes": [note.message for note in audit.notes],
         "work_shares": report.precision_shares,
         "step_budget_us": step_budget(audit, report.busiest_rank.rank),
+        "idle": list(map(asdict, Idle(report, report.busiest_rank.rank).causes)),
         "whole_step": StepGain(report).as_json(),
         "run": asdict(audit.run),
         "ranks": _ranks(audit),

@@ -77,4 +77,4 @@ def _rates(step: WholeStep) -> Iterator[str]:
         peak = f", {step.peak_share:.1%} of the card's peak for them" if step.peak_share else ""
         yield f"{step.tflops:,.{0 if step.tflops >= 10 else 1}f} TFLOP/s in GEMMs{peak}"
     if step.tokens_per_second:
-        yield f"{step.tokens_per_second:,.0f} tokens/s"
+        yield f"{step.tokens_per_second:,.0f} tokens/s with any padding"
