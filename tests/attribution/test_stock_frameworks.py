@@ -135,6 +135,7 @@ def test_ten_steps_give_every_verdict_but_on_numbers_and_the_true_peak():
         "lossy-accumulation",
         "weights-disagree",
         "out-of-range",
+        "fp32-activations",
     }
     # torchtitan resets the allocator's peak in each step; what is left at the end is 160 MiB.
     assert (

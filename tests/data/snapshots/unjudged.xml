@@ -1,6 +1,6 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<testsuites name="fp4audit" tests="25" failures="0" errors="1">
-  <testsuite name="fp4audit" tests="25" failures="0" errors="1" skipped="24">
+<testsuites name="fp4audit" tests="26" failures="0" errors="1">
+  <testsuite name="fp4audit" tests="26" failures="0" errors="1" skipped="25">
     <properties>
       <property name="verdict" value="inconclusive" />
       <property name="summary" value="evidence is missing, numbers judged for 0% of the quantized work" />
@@ -69,6 +69,9 @@
     </testcase>
     <testcase classname="fp4audit" name="attention-fallback">
       <skipped message="evidence is missing" />
+    </testcase>
+    <testcase classname="fp4audit" name="fp32-activations">
+      <skipped message="needs evidence that this older audit lacks; run `check` again" />
     </testcase>
     <testcase classname="fp4audit" name="ignored-setting">
       <skipped message="evidence is missing" />

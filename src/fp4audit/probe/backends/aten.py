@@ -80,4 +80,7 @@ def _describe(name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> Call:
         offsets = (x for x in rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32)
         groups = next(map(len, offsets), 1)
     precision, operands, scaling = combine(*formats)
-    return Call("torch", m, k, n, precision, operands, scaling, groups, a.is_cuda)
+    output = format_of_dtype(next((x for x in rest if type(x) is torch.dtype), a.dtype)).element
+    return Call(
+        "torch", m, k, n, precision, operands, scaling, groups, a.is_cuda, output_type=output
+    )

@@ -25,6 +25,7 @@ _NEWER_GEMMS = tuple(
     f"te_general_grouped_gemm_for_{form}"
     for form in ("grouped_tensor", "discrete_in", "discrete_out")
 )
+_OUTPUT_TYPES = {"kFloat32": "fp32", "kBFloat16": "bf16", "kFloat16": "fp16"}
 _MULTI_TENSOR_CASTS = ("split_quantize", "multi_tensor_quantize", "group_quantize")
 
 
@@ -56,7 +57,7 @@ def _gemm(probe: Probe, *args: Any, **options: Any) -> After | None:
     """Place a dense GEMM. This is the hottest hook, so it is spared the handling of groups."""
     a, transpose_a, b, transpose_b = args[:4]
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
-    call = describe_call("te", layout, read_operand(a), read_operand(b), 1)
+    call = describe_call("te", layout, read_operand(a), read_operand(b), 1, *args[6:7])
     if options.get("comm_overlap") is not None:
         call = call._replace(overlapped=True)
     return probe.tap.around(open_gemm(probe, call, layout, [a]), TeGemm.dense, args, options)
@@ -69,7 +70,9 @@ def _grouped_gemm(probe: Probe, operands: Any, /, *args: Any, **options: Any) ->
     if layout != "NT":
         # Each group has a weight of its own, but the groups share out the tokens.
         left = left._replace(rows=left.rows // groups)
-    call = describe_call("te", layout, left, right, groups)
+    # The newer forms take the type from their output.
+    output = None if operands is no_operands else args[5]
+    call = describe_call("te", layout, left, right, groups, output)
     leave = open_gemm(probe, call, layout, a if isinstance(a, list | tuple) else [a])
     return probe.tap.around(leave, operands, args, options)
 
@@ -93,7 +96,10 @@ def _read_groups(operand: Any) -> tuple[Operand, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def describe_call(backend: str, layout: str, a: Operand, b: Operand, groups: int) -> Call:
+def describe_call(
+    backend: str, layout: str, a: Operand, b: Operand, groups: int, output: Any = None
+) -> Call:
+    """`output` is the DType that the extension was asked for."""
     m, k, n = {
         "TN": (b.rows, a.columns, a.rows),
         "NN": (b.rows, a.rows, a.columns),
@@ -101,7 +107,8 @@ def describe_call(backend: str, layout: str, a: Operand, b: Operand, groups: int
     }[layout]
     precision, operands, scaling = combine(b.format, a.format)
     lacks = lacking(layout, a.format.parts, b.format.parts) if precision == "nvfp4" else None
-    return Call(backend, m, k, n, precision, operands, scaling, groups, lacks=lacks)
+    call = Call(backend, m, k, n, precision, operands, scaling, groups, lacks=lacks)
+    return call._replace(output_type=_OUTPUT_TYPES.get(getattr(output, "name", "")))
 
 
 def open_gemm(probe: Probe, call: Call, layout: str, weights: Any) -> After | None:
