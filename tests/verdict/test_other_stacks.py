@@ -99,6 +99,22 @@ def test_compiled_layers_are_judged_together_and_their_casts_have_one_figure():
     assert "quantization 20.3 ms" in text and "20.3 ms of casts" in text
 
 
+def test_compare_gives_no_compiled_layer_a_speedup():
+    base = ROOT / "tests" / "data" / "numerics" / "nanochat_bf16.fp4audit.xz"
+
+    result = fp4audit("compare", "--format", "json", base, run_of("nanochat")).json
+
+    assert result["speedup"] and {each["speedup"] for each in result["layers"]} == {None}
+
+
+def test_a_run_that_turned_nan_is_not_sent_to_a_later_step():
+    run = ROOT / "tests" / "data" / "numerics" / "nanochat_wrong_scale.tar.xz"
+
+    gaps = fp4audit("report", "--format", "json", run).gaps
+
+    assert "the loss was NaN" in gaps and "--steps" not in gaps
+
+
 def test_compiled_layers_that_gain_nothing_together_are_a_warning(tmp_path):
     audit = audit_of("nanochat")
     for gemm in audit.gemms:

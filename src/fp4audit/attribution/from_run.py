@@ -11,6 +11,7 @@ from fp4audit.attribution.calls import Attribution, Attributor
 from fp4audit.attribution.collectives import of_process
 from fp4audit.attribution.diagnosis import diagnose
 from fp4audit.attribution.gemm_rows import gemm_rows
+from fp4audit.attribution.idle import idle_times
 from fp4audit.attribution.previews import previews
 from fp4audit.attribution.rehearsal import add_rehearsal
 from fp4audit.attribution.samples import add_samples
@@ -41,6 +42,8 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
     audit.run.versions |= manifest.versions
     audit.run.constructed = manifest.constructed
     audit.options.append(model.NUMBERS_ASKED[manifest.plan.numerics])
+    if expect := manifest.plan.expect:
+        audit.options.append(model.Option(model.EXPECT_OPTION, expect))
     if recipe := manifest.plan.preview:
         audit.options.append(model.Option(model.PREVIEW, recipe))
     attributors, untraced = (
@@ -145,6 +148,8 @@ def _add_rank(
     steps = {record.as_counted(step): (step_ends[step - 1], step_ends[step]) for step in traced}
     builder = TimelineBuilder(attributor.trace, found.kernels, found.roles, gemms, traffic.purposes)
     audit.timelines += builder.of_middle_step(rank.rank, steps)
+    if plan.rank is None:
+        audit.idle_times += idle_times(record, attributor, traced)
     if plan.numerics:
         audit.numerics += numerics.numbers(record, layers, gemms)
         audit.updates += numerics.updates(record, layers)

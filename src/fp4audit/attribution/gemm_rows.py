@@ -106,7 +106,7 @@ def _summarize(
         setattr(gemm, axis, round(statistics.fmean(getattr(each, axis) for each in row.sites)))
     for column in _OF_THE_SITE:
         setattr(gemm, column, getattr(site, column))
-    gemm.dispatched = site.precision
+    gemm.dispatched, gemm.output_type = site.precision, site.output_type
     gemm.autocast, gemm.recipe, gemm.autocast_source, gemm.backward_override = site.scope[:4]
     if row.calls:
         _add_kernel(gemm, attributor, row.calls)

@@ -35,7 +35,7 @@ def _unfused(case: Case) -> Results:
     if unfused or (is_logged and not audit.run.is_probed):
         gemms = [gemm for gemm in audit.gemms if gemm.module in unfused]
         is_fp32 = gemms and all(gemm.executed in ("fp32", "tf32") for gemm in gemms)
-        words = case.stack.words("fp32-attention" if is_fp32 else "unfused-attention")
+        words = case.stack.words("fp32-activations" if is_fp32 else "unfused-attention")
         yield Finding(
             RULE,
             "attention ran unfused",

@@ -100,11 +100,9 @@ def check(
 
     The job runs unmodified, but nothing that it writes lasts. Its output goes to standard error.
     """
-    from fp4audit.audit.model import Option
     from fp4audit.capture.rehearsal import capture_all
     from fp4audit.kernels.classifier import Classifier
     from fp4audit.loading.inputs import load_job
-    from fp4audit.verdict.judge import EXPECT_OPTION
 
     judging, words = Judging(**options), list(command)
     task = None if rehearse else Task.of_this_process()
@@ -136,11 +134,10 @@ def check(
                 references=reference,
                 numerics=numerics,
                 protected=not keep_writes,
+                expect=judging.expect,
             )
             runs = capture_all(job, plan, nsys_path, timeout, rehearse, nsys_options, meeting)
             audit = load_job(runs, Classifier(settings.kernels))
-            if judging.expect:
-                audit.options.append(Option(EXPECT_OPTION, judging.expect))
             has_company = bool(meeting and not together.is_alone(meeting, judging))
             is_wanted = audit.run.profiler or has_company
             saved = keeper.keep(audit, folder, runs, steps, has_company) if is_wanted else None

@@ -7,6 +7,7 @@ from fp4audit.audit.model import PASSES, Gemm
 from fp4audit.compare.results import LayerChange
 from fp4audit.compare.runs import View
 from fp4audit.figures.costs import by_layer
+from fp4audit.verdict.stack import Stack
 from fp4audit.wording import split_index
 
 # A power-capped card's clock alone moves a layer's time by up to a tenth from run to run.
@@ -24,7 +25,11 @@ def layer_changes(base: View, candidate: View, is_same_work: bool) -> list[Layer
     if not all(run.audit.run.is_probed and run.rank.steps for run in (base, candidate)):
         return []
     before, after = _layers(base), _layers(candidate)
-    can_time = is_same_work and base.is_steady and candidate.is_steady
+    # A compiler shares casts among layers, and another process stretches kernels.
+    is_fair = is_same_work and not any(
+        Stack(run.audit).has_compiled_casts or run.rank.shares_gpu for run in (base, candidate)
+    )
+    can_time = is_fair and base.is_steady and candidate.is_steady
     least_us = _LEAST_STEP_SHARE * (base.step_us or 0)
     alike: dict[tuple[object, ...], list[tuple[str, _Layer, _Layer]]] = defaultdict(list)
     for module in before | after:
@@ -39,7 +44,7 @@ def layer_changes(base: View, candidate: View, is_same_work: bool) -> list[Layer
     for members in alike.values():
         modules, olds, news = zip(*members, strict=True)
         base_us, candidate_us = sum(old.us for old in olds), sum(new.us for new in news)
-        speedup = base_us / candidate_us if is_same_work and base_us and candidate_us else None
+        speedup = base_us / candidate_us if is_fair and base_us and candidate_us else None
         precisions = olds[0].precision, news[0].precision
         changes.append(LayerChange(modules, *precisions, base_us, candidate_us, speedup))
     return sorted(

@@ -29,11 +29,12 @@ from fp4audit.readers.nsys_sqlite import (
     KERNELS,
     LOST_EVENTS,
     METADATA,
+    NAMES_A_WAIT,
     NVTX,
     STRINGS,
 )
 from fp4audit.readers.run_folder import RunFolder, unpacked_runs
-from fp4audit.readers.trace import ABSENT
+from fp4audit.readers.trace import ABSENT, WAITING_CALLS
 
 
 def pack(paths: Sequence[Path], target: Path, command: Sequence[str] = ()) -> None:
@@ -122,6 +123,10 @@ def _scrub_export(source: Path, target: Path) -> None:
             STRINGS: f"id IN {used('demangledName', KERNELS)} OR id IN {used('textId', NVTX)}",
             DIAGNOSTICS: "is_loss(text)",
         }
+        waits = f"SELECT id FROM raw.{STRINGS} WHERE {NAMES_A_WAIT}"
+        if STRINGS in tables and db.execute(waits).fetchone():
+            conditions[CALLS] += f" OR nameId IN ({waits})"
+            conditions[STRINGS] += f" OR {NAMES_A_WAIT}"
         for table in filter(tables.__contains__, COLUMNS):
             columns = db.execute("SELECT name, type FROM pragma_table_info(?, 'raw')", (table,))
             selected = ", ".join(
@@ -154,6 +159,8 @@ def _scrub_kineto(source: Path, target: Path) -> None:
             add("cuda_runtime", "launch", pid, thread, launched, launched, correlation=at)
     for name, *place in zip(*vars(ranges).values(), strict=True):
         add("user_annotation", trace.range_names[name], *place)
+    for pid, start, end in trace.waits.T:
+        add("cuda_runtime", WAITING_CALLS[0], pid, 0, start, end)
     target.write_text(json.dumps({"schemaVersion": 1, "traceEvents": spans}))
 
 

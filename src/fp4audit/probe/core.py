@@ -20,6 +20,7 @@ from .instruments.collectives import Collectives
 from .instruments.cublaslt_log import CublasLtLog
 from .instruments.gemms import Call, Gemms
 from .instruments.gradients import Gradients
+from .instruments.host import Host
 from .instruments.layers import Descriptions
 from .instruments.process import PeakShield, ProcessFacts
 from .instruments.references import time_references
@@ -103,7 +104,7 @@ class Probe:
         # The clock comes last, so that it starts once the others are in place.
         usual = [self.gemms, self.facts, self.descriptions, gradients, *updates, self.clock]
         traced = [self.casts, self.collectives, BackwardPaths(record, self.gemms), *usual]
-        setup = [*self._step_on(), BlindSpots(record, self.frameworks)]
+        setup = [*self._step_on(), BlindSpots(record, self.frameworks), Host(record)]
         yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup, early)
 
         self.schedule.on_early_end = self._time_references

@@ -42,6 +42,7 @@ WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspe
 # Until this step, delayed scaling may still have the first scales, which flush small gradients.
 DELAYED_SCALING_STEPS = 4
 CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
+LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds of the host's work
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
 
@@ -89,6 +90,7 @@ class Plan:
     # The limits of the timing that follows the inspected step.
     further_steps: int = 0
     further_s: float = 10
+    expect: str | None = None  # for the verdict on a kept run; the probe has no use for it
 
     @property
     def last_traced_step(self) -> int:
@@ -434,6 +436,16 @@ class Traffic(Event):
     is_measurement = True
     step: int
     totals: dict[int, tuple[int, int]]
+
+
+@dataclass
+class HostWork(Event):
+    """When the host was seen at one line, in Unix seconds. A look at its stack has no length."""
+
+    is_measurement = True
+    kind: str
+    source: str | None
+    spans: list[tuple[float, float]]
 
 
 @dataclass

@@ -20,7 +20,7 @@ from fp4audit import limits
 from fp4audit.data import load_rules
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.readers.json_stream import JsonStream, MalformedError
-from fp4audit.readers.trace import ABSENT, Column, Kernels, Numbering, Ranges, Trace
+from fp4audit.readers.trace import ABSENT, WAITING_CALLS, Column, Kernels, Numbering, Ranges, Trace
 from fp4audit.readers.unpack import open_contents
 
 Event = dict[str, Any]
@@ -75,6 +75,7 @@ class _Events:
         self.is_kineto = False
         self.device: object = None
         self._kernels, self._launches, self._ranges = array("q"), array("q"), array("q")
+        self._waits = array("q")
         self._kernel_names, self._range_names = Numbering[str](), Numbering[str]()
         self._threads = Numbering[tuple[object, object]]()
         self._operators = re.compile(load_rules("ranges")["kineto"]["operators"], re.VERBOSE)
@@ -123,7 +124,8 @@ class _Events:
             lack = "The trace is a merge of several processes whose kernels cannot be told apart."
             gaps.append((lack, "Give each process's own file."))
         kernels = Kernels(name, process, start, end, launched, thread, launched)
-        return Trace(list(self._kernel_names), kernels, list(self._range_names), ranges, gaps=gaps)
+        trace = Trace(list(self._kernel_names), kernels, list(self._range_names), ranges, gaps=gaps)
+        return replace(trace, waits=_columns(self._waits, 3))
 
     def _kernel(self, event: Event) -> None:
         if not self._kernels:
@@ -133,6 +135,8 @@ class _Events:
 
     def _launch(self, event: Event) -> None:
         self._launches.extend((_correlation(event), *self._host(event), _nanoseconds(event["ts"])))
+        if event.get("name", "").startswith(WAITING_CALLS):
+            self._waits.extend((self._host(event)[0], *_span(event)))
 
     def _annotation(self, event: Event) -> None:
         self._range(_name(event), event)

@@ -11,7 +11,7 @@ from fp4audit.readers import nsys_joins
 from fp4audit.readers.nsys_joins import Calls, GraphNodes
 from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.sqlite_columns import Database, open_database
-from fp4audit.readers.trace import ABSENT, Column, Kernels, Numbering, Ranges, Trace
+from fp4audit.readers.trace import ABSENT, WAITING_CALLS, Column, Kernels, Numbering, Ranges, Trace
 
 SCHEMA_MAJOR = "3"
 METADATA = ("META_DATA_EXPORT", "EXPORT_META_DATA")  # the second is the older name
@@ -27,7 +27,7 @@ DIAGNOSTICS = "DIAGNOSTIC_EVENT"
 COLUMNS = {
     **dict.fromkeys(METADATA, "name value"),
     KERNELS: "start end deviceId streamId globalPid correlationId graphNodeId demangledName",
-    CALLS: "start globalTid correlationId",
+    CALLS: "start end globalTid correlationId nameId",
     GRAPH_NODES: "start globalTid graphNodeId originalGraphNodeId",
     WHOLE_GRAPHS: "start",
     NVTX: "start end eventType text textId globalTid endGlobalTid",
@@ -37,6 +37,7 @@ COLUMNS = {
     "TARGET_INFO_CUDA_DEVICE": "pid cudaId gpuId",
 }
 
+NAMES_A_WAIT = " OR ".join(f"value GLOB '{name}*'" for name in WAITING_CALLS)
 _MARK, _PUSH_POP, _START_END = 34, 59, 60
 _WARNING, _ERROR = 2, 3
 # Only a certain loss counts. Most warnings are harmless: each helper process without CUDA draws
@@ -70,6 +71,19 @@ def read(path: Path, progress: Progress = ignore) -> Trace:
             producer=f"Nsight Systems {version}".strip(),
             gaps=_gaps(export),
         )
+
+
+def read_waits(path: Path) -> Column:
+    """`Trace.waits`. It takes another pass over the calls, which only a run of `check` needs."""
+    with open_database(path) as export:
+        names = export.rows(STRINGS, "CAST(id AS INT)", f"WHERE {NAMES_A_WAIT}")
+        where = " OR ".join(f"nameId = {number}" for (number,) in names)
+        if not where:
+            return Trace.empty().waits
+        thread, *span = export.columns(CALLS, ["globalTid", "start", "[end]"], where=f"({where})")[
+            0
+        ]
+        return np.array([nsys_joins.pid(thread), *span])
 
 
 def _product_version(path: Path, export: Database) -> str:

@@ -116,7 +116,9 @@ class RunFolder:
 
 
 def read_trace(path: Path) -> Trace:
-    return nsys_sqlite.read(path) if path.name == NSYS_EXPORT else kineto.read(path)
+    if path.name != NSYS_EXPORT:
+        return kineto.read(path)
+    return replace(nsys_sqlite.read(path), waits=nsys_sqlite.read_waits(path))
 
 
 @contextmanager

@@ -15,6 +15,8 @@ COLLECTIVE = re.compile(
     r"nccl (?P<name>\w+): (?P<elements>\d{1,12}) (?P<type>\w+) "
     r"among (?P<size>\d{1,7}) of (?P<group>.*)"
 )
+# The calls in which the host may wait for the GPU to finish, by the start of their names.
+WAITING_CALLS = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpy")
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -72,6 +74,8 @@ class Trace:
     rank: int | None = None
     world_size: int | None = None
     created: str | None = None  # when its first kernel ran, in ISO 8601
+    # The process, start and end of each of the WAITING_CALLS, as three rows.
+    waits: Column = field(default_factory=lambda: np.empty((3, 0), np.int64))
 
     @classmethod
     def empty(cls) -> "Trace":

@@ -89,6 +89,8 @@ class Coverage:
 
     def words(self, reason: str) -> tuple[str, str]:
         """What a reason means, and how to get past it."""
+        if reason == "no-signal" and math.isnan(_last_loss(self._audit)):
+            reason = "nan-loss"
         try:
             words = self._stack.words(f"unjudged-{reason}", "numerics")
         except KeyError:
@@ -135,6 +137,10 @@ def _asks_for_numbers(audit: Audit) -> bool:
     # The first audits of format 3 do not say. Had they asked, each of these GEMMs would have a row.
     linear = _linear_layers(audit)
     return not any(_gets_a_row(gemm, linear) for gemm in _quantized(audit))
+
+
+def _last_loss(audit: Audit) -> float:
+    return next((step.loss for step in reversed(audit.steps) if step.loss is not None), 0.0)
 
 
 def _quantized(audit: Audit) -> list[Gemm]:

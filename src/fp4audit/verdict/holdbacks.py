@@ -10,6 +10,7 @@ from fp4audit.figures.fallback_cost import lost_time
 from fp4audit.figures.whole_step import WholeStep
 from fp4audit.kernels.families import kernel_family
 from fp4audit.precision import is_low
+from fp4audit.verdict.idle import Idle
 from fp4audit.verdict.judge import Report
 from fp4audit.wording import fold, some
 
@@ -75,6 +76,8 @@ def _parts(report: Report, step: WholeStep) -> Iterator[tuple[str, float, str]]:
         if is_material
         else ""
     )
+    if not (idle := Idle(report, step.rank.rank)).is_of_launches:
+        share = f", {idle.largest}"
     yield "idle", step.pace.idle_us, f"idle{share}"
     yield from ((key, times[key], title) for key, title in _TITLES.items() if key in times)
     if "other" in times:
@@ -106,6 +109,8 @@ def _largest(kernels: list[KernelTime]) -> str:
 
 def _fix(report: Report, key: str) -> str:
     """The fix of a finding on this part of the step, or else the general advice."""
+    if key == "idle":
+        return Idle(report, report.busiest_rank.rank).words["brief_fix"]
     findings = [f for f in report.findings if f.severity != "note"]
     if key == "casts":  # those outside the layers name none
         findings = [f for f in findings if f.where.modules]
@@ -117,8 +122,6 @@ def _fix(report: Report, key: str) -> str:
 
 def _topic(report: Report, key: str) -> str:
     stack = report.stack
-    if key == "idle":
-        return stack.idle_topic
     if key == "casts" and stack.has_eager_casts:
         return "eager-casts"
     calls = report.audit.attention

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from fp4audit.audit.model import Audit, Gap
+from fp4audit.audit.model import EXPECT_OPTION, Audit, Gap
 from fp4audit.policy.settings import SEVERITIES, Plugin, Settings
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.evidence import missing_evidence, unmet_request
@@ -12,7 +12,6 @@ from fp4audit.verdict.finding import AT_LEAST_WARNING, Finding, Results, Unjudge
 from fp4audit.verdict.waivers import Waivers
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
-EXPECT_OPTION = "fp4audit.expect"  # an audit's option, which holds the `--expect` of its check
 
 
 class Rule(Protocol):

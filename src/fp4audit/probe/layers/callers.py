@@ -109,7 +109,7 @@ def _describe(frame: FrameType) -> _Code:
     is_te_method = in_te_layer and code.co_name in _TE_METHODS and code.co_varnames[:1] == ("self",)
     _known[id(code)] = _Code(
         code,
-        user_file=_user_file(code.co_filename, module),
+        user_file=user_file(code.co_filename, module),
         runs_module=is_te_method or code.co_name == "_wrapped_call_impl",
         starts_backward=code.co_name in ("_engine_run_backward", "custom_backward"),
         in_te_layer=in_te_layer,
@@ -118,7 +118,7 @@ def _describe(frame: FrameType) -> _Code:
     return _known[id(code)]
 
 
-def _user_file(filename: str, module: str) -> str | None:
+def user_file(filename: str, module: str) -> str | None:
     """The file as it may stand in a shared audit, or None if it is a library's."""
     is_library = module.partition(".")[0] in LIBRARIES or "-packages/" in filename
     if is_library or filename.startswith(("<", _STANDARD_LIBRARY)):
