@@ -50,7 +50,7 @@ def test_a_stored_folder_opens_whole_and_stays_as_it_is(tmp_path, version):
 
     assert course(result) == [("wrong-result", ["layers.2"], 12, 21, 31), (*FALLBACK, 41, 51, 61)]
     assert (result.code, looked_at(result)) == (1, [11, 12, 21, 31, 41, 51, 61])
-    assert marks(result, "save") == [21, 41, 61]
+    assert (marks(result, "save"), result.json["campaign"]["late_looks"]) == ([21, 41, 61], 2)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     schema = (ROOT / "src" / "fp4audit" / "render" / "report.schema.json").read_text()
     jsonschema.validate(result.json, json.loads(schema))

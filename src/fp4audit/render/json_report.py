@@ -22,7 +22,7 @@ _GEMM_KEYS = (
 )
 _NUMBERS_KEYS = (
     *("error", "recipe_error", "scaled_error", "drift", "gain", "staleness"),
-    *("outdated", "compiled_error", "unjudged"),
+    *("outdated", "compiled_error", "kurtosis", "zeroed", "unjudged"),
 )
 
 
@@ -38,7 +38,7 @@ def write(report: Report, out: TextIO) -> None:
         "unrecorded_ranks": rehearsal.unrecorded_ranks(report),
         "rehearsal": rehearsal.as_json(report),
         "recipes": [asdict(recipe) for recipe in audit.recipes],
-        "findings": [_finding(f) | {"waived": f in report.waived} for f in report.findings],
+        "findings": [finding_as_json(f) | {"waived": f in report.waived} for f in report.findings],
         "gaps": [{"message": gap.message, "fix": gap.fix} for gap in report.gaps],
         "unjudged": report.unjudged,
         "notes": [note.message for note in audit.notes],
@@ -52,7 +52,7 @@ def write(report: Report, out: TextIO) -> None:
     }
     # Row by row: a thousand ranks have a million of them.
     tables = {
-        "gemms": (_gemm(gemm, report.intent) for gemm in audit.gemms),
+        "gemms": (gemm_as_json(gemm, report.intent) for gemm in audit.gemms),
         "numerics": map(_numbers, audit.numerics),
         "gradients": map(asdict, audit.accumulations),
         "collectives": map(traffic.as_json, audit.collectives),
@@ -72,13 +72,13 @@ def write_error(message: str, out: TextIO) -> None:
     out.write(to_json({**document, "findings": [], "gemms": []}, indent=2) + "\n")
 
 
-def _finding(finding: Finding) -> dict[str, object]:
+def finding_as_json(finding: Finding) -> dict[str, object]:
     fields = asdict(finding)
     del fields["brief_fix"], fields["lost_us"]
     return {"rule": finding.rule, "severity": finding.severity, **fields.pop("where"), **fields}
 
 
-def _gemm(gemm: Gemm, intent: Intent) -> dict[str, object]:
+def gemm_as_json(gemm: Gemm, intent: Intent) -> dict[str, object]:
     wanted = intent.of(gemm)
     identity = {"rank": gemm.rank, "module": gemm.module, "pass": gemm.pass_}
     request = {"requested": wanted.precision, "exempt": wanted.exempt}

@@ -26,6 +26,8 @@ def cause_of(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
 def _of_plain_layer(gemm: Gemm, layer: Layer | None, stack: Stack) -> str:
     if is_low(gemm.executed) or (layer and layer.converted and not layer.quantized_weight):
         return "converted-otherwise"
+    if gemm.since_step and layer and layer.type != "nn.Linear":
+        return "stopped-in-eval-mode" if gemm.evaluating else "stopped"
     if gemm.groups > 1 and stack.frameworks:
         return "stacked-experts"
     filter_ = stack.terms.filter

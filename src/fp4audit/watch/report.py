@@ -27,9 +27,10 @@ _MOST_WAITING_FILES = 64
 class CampaignReport(Report):
     """The tables of the latest look, with the findings and missing evidence of all."""
 
-    def __init__(self, judging: Judge, settings: Settings, waiting: int) -> None:
+    def __init__(self, judging: Judge, settings: Settings, waiting: int, late: int) -> None:
         self.campaign = campaign = judging.campaign
         self.waiting = waiting  # looks that are left to the watcher
+        self.late = late  # and that had none, so that nobody was told of them in time
         audit = judging.latest or no_audit()
         settings = replace(settings, ranks=frozenset(rank.rank for rank in audit.ranks) or None)
         super().__init__(audit, settings, RULES)
@@ -64,7 +65,8 @@ def campaign_report(path: Path, local: Settings) -> CampaignReport:
     pulse, found = folder.pulse(), batches(folder.inbox)
     judging = Judge(folder.campaign(), folder.latest(), settings)
     found = [batch for batch in found if batch.time_us > judging.campaign.batch_us]
-    is_left = has_watcher(path) and sum(len(each.files) for each in found) > _MOST_WAITING_FILES
+    is_watched, judged = has_watcher(path), judging.campaign.looks
+    is_left = is_watched and sum(len(each.files) for each in found) > _MOST_WAITING_FILES
     for batch in [] if is_left else found:
         if not any(file.exists() for file in batch.files.values()):
             judging = Judge(folder.campaign(), folder.latest(), settings)
@@ -76,7 +78,8 @@ def campaign_report(path: Path, local: Settings) -> CampaignReport:
     fail_on = min(settings.fail_on, local.fail_on, key=SEVERITIES.index)
     waivers = [*settings.waivers, *local.waivers]
     settings = replace(settings, waivers=waivers, fail_on=fail_on)
-    return CampaignReport(judging, settings, len(found) if is_left else 0)
+    late = 0 if is_watched else judging.campaign.looks - judged
+    return CampaignReport(judging, settings, len(found) if is_left else 0, late)
 
 
 def _stretches(campaign: Campaign) -> list[Stretch]:

@@ -3,11 +3,11 @@
 import subprocess
 
 from scripts import write
-from support import JOBS, free_port, needs_torch
+from support import JOBS, needs_torch
 from watching import WATCH, course, marks, report
 
 RANK = """\
-export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=127.0.0.1 MASTER_PORT={port}
+export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS
 exec {python} {job} 55 resumes killed=25 high=35
 """
 
@@ -15,7 +15,7 @@ exec {python} {job} 55 resumes killed=25 high=35
 @needs_torch
 def test_tasks_that_are_killed_and_started_again_have_one_series(tmp_path, slurm):
     def srun():
-        parts = {"port": free_port(), "python": WATCH[0], "job": JOBS / "campaign.py"}
+        parts = {"python": WATCH[0], "job": JOBS / "campaign.py"}
         write(tmp_path, "rank.sh", RANK.format(**parts))
         options = ["--every", "10", "--", "sh", "rank.sh"]
         command = ["srun", "--nodes=2", "--kill-on-bad-exit=1", *WATCH, *options]
@@ -26,7 +26,7 @@ def test_tasks_that_are_killed_and_started_again_have_one_series(tmp_path, slurm
     result = report(tmp_path)
 
     assert (killed.returncode, resumed.returncode, result.json["gaps"]) == (137, 0, [])
-    assert course(result) == [("precision-fallback", ["layers.1"], 31, 41, None)]
+    assert course(result) == [("precision-fallback", ["layers.1"], 32, 41, None)]
     assert (result.findings("precision-fallback")[0]["ranks"], marks(result, "restart")) == (
         [0, 1],
         [21],

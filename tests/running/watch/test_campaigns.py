@@ -109,8 +109,8 @@ def test_a_fault_of_the_first_steps_after_a_resume(tmp_path):
     campaign(tmp_path, 35, "resumes", "high=21", "mended=22", "glitch=22")
 
     assert sorted(course(report(tmp_path))) == [
-        ("precision-fallback", ["layers.1"], 20, 21, 22),
-        ("wrong-result", ["layers.2"], 20, 22, 31),
+        ("precision-fallback", ["layers.1"], 20, 21, 23),
+        ("wrong-result", ["layers.2"], 20, 22, 23),
     ]
 
 

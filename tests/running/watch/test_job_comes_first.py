@@ -164,7 +164,6 @@ def test_a_hundred_thousand_steps_leave_memory_flat(tmp_path):
     result = report(tmp_path)
 
     resident, blocks, of_watcher = (last - first for first, last in zip(*sizes, strict=True))
-    print(sizes, result.json["campaign"]["looks"])
     assert (resident < 2 << 20, blocks < 2000, of_watcher < 4 << 20) == (True, True, True)
     assert (result.code, result.json["campaign"]["last_step"]) == (0, 100_000)
     assert result.json["campaign"]["looks"] >= 500

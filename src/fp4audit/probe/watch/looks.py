@@ -5,8 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +19,7 @@ from ..instruments.gradients import Gradients
 from ..instruments.process import rank_and_world_size
 from ..instruments.stored_weights import StoredWeights
 from ..instruments.updates import Updates
+from . import own_steps
 from .courier import Courier
 from .pacing import Pacing
 from .pauses import Pauses
@@ -33,6 +33,7 @@ _IDLE = Window(UNTRACED, 1, [])
 _MOST_FALSE_STARTS = 3
 # A process that never ends a step must not keep its hooks, and their notes, for ever.
 _MOST_GEMMS_IN_A_STEP = 1_000_000
+_MOST_RETAKES = 2
 _LEAVING_S = 3
 _SCHEDULE = "schedule"
 
@@ -48,9 +49,9 @@ class Looks(Instrument):
         self._courier: Courier | None = None
         gemms, layers, optimizers = probe.gemms, probe.layers, probe.optimizers
         self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions]
-        updates = Updates(
-            record, layers, optimizers, span=probe.plan.total_steps - probe.plan.warmup
-        )
+        # The limits on how little weights may move hold for as many steps as `check` gives them.
+        span = probe.plan.total_steps - probe.plan.warmup
+        updates = Updates(record, layers, optimizers, span)
         usual = [*self._placing, probe.facts, Gradients(record, layers), updates, probe.clock]
         self._first = Window(INSPECTED, 1, [self, *setup, *usual])
         numbers = [probe.numerics, probe.tap, StoredWeights(record, gemms, optimizers)]
@@ -59,9 +60,9 @@ class Looks(Instrument):
         self._reasons = {START}  # for the look that is open or due
         self._started, self._pid = time.time(), 0
         self._opened_at = time.monotonic()
-        self._opened_after = self._false_starts = 0
+        self._opened_after = self._false_starts = self._retakes = 0
         self._offset: int | None = None  # from the count to the job's own steps
-        self._is_paused = self._wants_capture = self._is_retake = False
+        self._is_paused = self._wants_capture = False
         self._step_began: tuple[int, int] | None = None
         self._takes_two_steps = False
         self._known_kinds = 0
@@ -150,8 +151,10 @@ class Looks(Instrument):
     def _hand_in(self, steps: int) -> None:
         reasons = self._reasons | self._pauses.seen
         self._reasons, self._pauses.seen = set(), set()
-        if (step := self._own_step(reasons)) is not None:
-            self._offset = step - self._schedule.count
+        count, step = self._schedule.count, own_steps.of_frameworks(self._probe.step_counters)
+        if step is None and reasons & {START, RESUME}:
+            step = own_steps.of_optimizers(self._probe.optimizers, count)
+        self._offset = self._offset if step is None else step - count
         if steps == 2:
             self._takes_two_steps = self._probe.gemms.spans_steps
         last = self._schedule.step.number - 1
@@ -159,11 +162,13 @@ class Looks(Instrument):
         has_new_zeros = self._add_earlier_zeros(found)
         # It takes one look to learn of a layer, and two to call a gradient dead.
         is_short = self._quantized_kinds() > self._known_kinds or has_new_zeros or START in reasons
-        self._is_retake = is_short and not self._is_retake
-        if self._is_retake and (self._is_resumed or START not in reasons):
+        is_whole = not is_short or self._retakes == _MOST_RETAKES
+        self._send(sorted(reasons), found, steps, is_whole)
+        if is_whole or (START in reasons and not self._is_resumed):
+            self._retakes = 0
+        else:
+            self._retakes += 1
             self._reasons.add("again")
-        self._send(sorted(reasons), found, steps, is_whole=not self._is_retake)
-        self._is_retake &= bool(self._reasons)
 
     def _send(self, reasons: list[str], found: list[Event], steps: int, is_whole: bool) -> None:
         count, number = self._schedule.count, self._schedule.step.number - 1
@@ -187,27 +192,6 @@ class Looks(Instrument):
         if self._courier and os.getpid() == self._pid:
             self._send([events.END], [], 0, is_whole=False)
             self._courier.finish(_LEAVING_S)
-
-    def _own_step(self, reasons: set[str]) -> int | None:
-        """The number that the job gives to the step which has just ended."""
-        counters: list[Callable[[], int | None]] = list(self._probe.step_counters)
-        if reasons & {START, RESUME}:
-            counters.append(self._updates_so_far)
-        for counter in counters:
-            with suppress(Exception):  # a fork of the framework may keep it elsewhere
-                if step := counter():
-                    return step
-        return None
-
-    def _updates_so_far(self) -> int | None:
-        """By the optimizers' count, unless they have begun afresh while the weights may not."""
-        counts = [
-            int(state["step"])
-            for optimizer in self._probe.optimizers
-            for state in (*optimizer.param_groups, *list(optimizer.state.values())[:8])
-            if "step" in state
-        ]
-        return max(counts) if max(counts) > self._schedule.count else None
 
     def _add_earlier_zeros(self, found: list[Event]) -> bool:
         """Whether a gradient is zero that was not in the look before."""

@@ -59,7 +59,8 @@ def _course(report: CampaignReport) -> Iterator[Fact]:
     over = lapse(now.time - campaign.first.time)
     yield Fact("steps", f"{steps}, in {over}", ESSENTIAL, figure=steps)
     waiting = f", and {report.waiting} that the watcher has yet to judge" if report.waiting else ""
-    yield Fact("looks", f"{campaign.looks:,}{waiting}", figure=f"{campaign.looks:,}")
+    late = f", of which no watcher has judged the last {report.late}" if report.late else ""
+    yield Fact("looks", f"{campaign.looks:,}{waiting}{late}", figure=f"{campaign.looks:,}")
     kinds = Counter(mark.kind for mark in campaign.marks)
     yield Fact("events", ", ".join(count(number, kind) for kind, number in kinds.items()))
     moment = datetime.fromtimestamp(now.time, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")

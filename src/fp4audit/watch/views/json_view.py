@@ -22,10 +22,11 @@ def write(report: CampaignReport, out: TextIO) -> None:
     for row in document["gemms"]:
         row["until_step"] = None
     for gemm, step in campaign.earlier_gemms:
-        document["gemms"].append(json_report._gemm(gemm, report.intent) | {"until_step": step})
-    document["unrecorded_ranks"] = (campaign.head.world_size if campaign.head else 0) - len(
-        campaign.looked.keys() & campaign.ranks
-    )
+        document["gemms"].append(
+            json_report.gemm_as_json(gemm, report.intent) | {"until_step": step}
+        )
+    world_size = campaign.head.world_size if campaign.head else 0
+    document["unrecorded_ranks"] = world_size - len(campaign.looked.keys() & campaign.ranks)
     document["campaign"] = {
         "first_step": campaign.first and campaign.first.step,
         "last_step": campaign.now.step or None,
@@ -33,6 +34,7 @@ def write(report: CampaignReport, out: TextIO) -> None:
         "has_ended": campaign.has_ended,
         "looks": campaign.looks,
         "waiting_looks": report.waiting,
+        "late_looks": report.late,
         "unwatched": [asdict(each) for each in report.stretches],
         "marks": [asdict(each) for each in campaign.marks],
         "gauges": [
@@ -44,7 +46,7 @@ def write(report: CampaignReport, out: TextIO) -> None:
 
 
 def episode_as_json(episode: Episode) -> dict[str, object]:
-    return json_report._finding(dated(episode)) | _course(episode)
+    return json_report.finding_as_json(dated(episode)) | _course(episode)
 
 
 def _course(episode: Episode | None) -> dict[str, int | None]:
