@@ -5,6 +5,7 @@ import re
 import pytest
 from installed import JOBS, needs
 from support import fp4audit
+from watching import report, watch
 
 needs_bridge, needs_titan = needs("megatron-bridge", "0.8"), needs("torchtitan", "0.4")
 
@@ -47,6 +48,18 @@ def test_bridge_still_reports_a_real_failure(tmp_path):
 
     assert "Pretrain failed" in result.stderr and "ABORTED" in result.stderr
     assert "a fault of the job's own" in result.gaps
+
+
+@needs_bridge
+def test_a_campaign_has_bridges_steps_and_request(tmp_path):
+    overrides = ("train.resumes_at=5000", "train.train_iters=13")
+
+    watched = watch(tmp_path, JOBS / "bridge_job.py", "bf16_with_nvfp4_mixed", *overrides)
+    result = report(tmp_path)
+
+    (finding,) = result.findings("precision-fallback")
+    assert (watched.code, finding["step"], result.json["requested"]) == (0, 5001, "nvfp4")
+    assert (result.json["campaign"]["last_step"], result.json["gaps"]) == (5013, [])
 
 
 @needs_bridge

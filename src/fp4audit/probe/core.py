@@ -1,7 +1,7 @@
 """The probe of one process: its instruments, and the windows in which a run attaches them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
@@ -37,8 +37,13 @@ from .profilers import Untraced, make_profiler
 from .record import Record
 from .schedule import Schedule
 from .stepless import Stepless
-from .watch.looks import Looks
-from .watch.record import LookRecord
+
+
+class Watching(Protocol):
+    """What chooses the windows under `watch`."""
+
+    def has_room(self) -> bool: ...
+    def before_capture(self, graph: Any) -> None: ...
 
 
 class Probe:
@@ -73,15 +78,14 @@ class Probe:
         self.is_finding_shapes = False
         # Each gives a framework's own number of the step that is ending.
         self.step_counters: list[Callable[[], int]] = []
-        self.looks: Looks | None = None
+        self.looks: Watching | None = None
 
     def start(self) -> None:
-        if isinstance(self.record, LookRecord):
-            setup = [*self._step_on(), BlindSpots(self.record, self.frameworks)]
-            self.looks = Looks(self, self.record, setup)
-            self.schedule.run(self.looks.windows(), is_endless=True)
-        else:
-            self.schedule.run(self._preview() if self.plan.preview else self._check())
+        self.schedule.run(self._preview() if self.plan.preview else self._check())
+
+    def setup(self) -> list[Instrument]:
+        """For the first window of a run that is to give a verdict."""
+        return [*self._step_on(), BlindSpots(self.record, self.frameworks)]
 
     def runs_on_samples(self) -> bool:
         """Whether a library is trying the model out, on data that the job does not train on."""
@@ -117,7 +121,7 @@ class Probe:
         # The clock comes last, so that it starts once the others are in place.
         usual = [self.gemms, self.facts, self.descriptions, gradients, *updates, self.clock]
         traced = [self.casts, self.collectives, BackwardPaths(record, self.gemms), *usual]
-        setup = [*self._step_on(), BlindSpots(record, self.frameworks), Host(record)]
+        setup = [*self.setup(), Host(record)]
         yield Window(MEASURED, plan.steps, [*setup, *traced], plan.warmup, early)
 
         self.schedule.on_early_end = self._time_references

@@ -48,9 +48,11 @@ def install() -> None:
     # All at once: it may be one of these libraries that imports torch.
     for name, file, function in BACKENDS:
         wait_for(name, partial(_call, f".backends.{file}", function))
-    if not plan.every:
+    if plan.every:
+        wait_for("torch", partial(_call, ".watch.looks", "start"))
+    else:
         wait_for("torch", partial(_call, ".rehearsal.lone_rank", "attach"))
-    wait_for("torch", lambda probe, _torch: probe.start())
+        wait_for("torch", lambda probe, _torch: probe.start())
     for hook in (hook for framework in frameworks for hook in framework.hooks):
         for name in hook.modules:
             wait_for(name, hook.attach)

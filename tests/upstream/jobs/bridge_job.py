@@ -47,12 +47,13 @@ config = types.SimpleNamespace(
     ),
     dataset=None,
     validation=types.SimpleNamespace(skip_train=False),
-    train=types.SimpleNamespace(train_iters=100, fail_at=None),
+    train=types.SimpleNamespace(train_iters=100, fail_at=None, resumes_at=0),
 )
 config.model.finalize()
 for override in sys.argv[2:]:
     part, name, value = override.replace("=", ".").split(".")
-    setattr(getattr(config, part), name, json.loads(value) if value in "true 3 null" else value)
+    is_json = value.isdigit() or value in ("true", "null")
+    setattr(getattr(config, part), name, json.loads(value) if is_json else value)
 if name := config.model.quant_recipe:
     config.model.quant_recipe = load_quantization_recipe(f"{name}.yaml")
 config.mixed_precision.bf16, config.mixed_precision.params_dtype = False, torch.float32
@@ -83,6 +84,7 @@ def train(_forward_step, model, optimizer, *_, **__):
     tokens, positions = torch.randint(384, (4, 32)), torch.arange(32).expand(4, 32)
     mask = torch.ones(1, 1, 32, 32).triu(1).bool()
     for step in range(config.train.train_iters):
+        state.train_state.step = config.train.resumes_at + step
         assert step != config.train.fail_at, "a fault of the job's own"
         model(tokens, positions, mask, labels=tokens).mean().backward()
         optimizer.step()
@@ -91,6 +93,7 @@ def train(_forward_step, model, optimizer, *_, **__):
 
 torch.distributed.distributed_c10d._abort_process_group = lambda: print("ABORTED", file=sys.stderr)
 pretrain.setup, pretrain.train, pretrain.get_dataset_provider = setup, train, lambda _: None
+pretrain._finish_train = lambda *_: None
 state = pretrain.GlobalState()
 state._cfg = config
 pretrain._pretrain(state, None)

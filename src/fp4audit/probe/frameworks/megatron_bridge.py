@@ -27,13 +27,10 @@ def _attach_ending(_probe: Any, module: Any) -> None:
 
 
 def _attach_state(probe: Any, module: Any) -> None:
-    states: list[Any] = []  # the latest, since a restart in the process makes a new one
-
-    def building(state: Any, *_: Any, **__: Any) -> None:
-        states[:] = [weakref.ref(state)]
-
-    probe.step_hooks.observe(module.GlobalState, "__init__", building)
-    probe.step_counters.insert(0, lambda: states[0]().train_state.step + 1)
+    """Count steps as Bridge does. Loading a model may make a state of its own."""
+    states: weakref.WeakSet[Any] = weakref.WeakSet()
+    probe.step_hooks.observe(module.GlobalState, "__init__", lambda x, *_, **__: states.add(x))
+    probe.step_counters.insert(0, lambda: max(each.train_state.step for each in states) + 1)
 
 
 def _unless_ended(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,17 +1,16 @@
 """The windows of a watched process: a look now and then, and nothing in between."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 
 from .. import events
 from ..boundaries import is_capturing
+from ..core import Probe
 from ..events import INSPECTED, RESUME, START, UNTRACED, Event, Look
 from ..instrument import Instrument, Step, Window
 from ..instruments.backward_paths import BackwardPaths
@@ -25,9 +24,6 @@ from .pacing import Pacing
 from .pauses import Pauses
 from .record import LookRecord
 
-if TYPE_CHECKING:
-    from ..core import Probe
-
 _IDLE = Window(UNTRACED, 1, [])
 # Loading a checkpoint may step an optimizer, to give it a state.
 _MOST_FALSE_STARTS = 3
@@ -38,10 +34,15 @@ _LEAVING_S = 3
 _SCHEDULE = "schedule"
 
 
+def start(probe: Probe, _torch: Any) -> None:
+    probe.looks = looks = Looks(probe, cast(LookRecord, probe.record))
+    probe.schedule.run(looks.windows(), is_endless=True)
+
+
 class Looks(Instrument):
     """Is the first instrument of its own first window, to tell a false start from a step."""
 
-    def __init__(self, probe: Probe, record: LookRecord, setup: Sequence[Instrument]) -> None:
+    def __init__(self, probe: Probe, record: LookRecord) -> None:
         super().__init__(record)
         self._probe, self._record, self._schedule = probe, record, probe.schedule
         self._pacing = Pacing(probe.plan.every)
@@ -53,14 +54,14 @@ class Looks(Instrument):
         span = probe.plan.total_steps - probe.plan.warmup
         updates = Updates(record, layers, optimizers, span)
         usual = [*self._placing, probe.facts, Gradients(record, layers), updates, probe.clock]
-        self._first = Window(INSPECTED, 1, [self, *setup, *usual])
+        self._first = Window(INSPECTED, 1, [self, *probe.setup(), *usual])
         numbers = [probe.numerics, probe.tap, StoredWeights(record, gemms, optimizers)]
         self._instruments = [*numbers, *usual]
         self._window = self._first
         self._reasons = {START}  # for the look that is open or due
         self._started, self._pid = time.time(), 0
         self._opened_at = time.monotonic()
-        self._opened_after = self._false_starts = self._retakes = 0
+        self._opened_after = self._false_starts = self._retakes = self._last_step = 0
         self._offset: int | None = None  # from the count to the job's own steps
         self._is_paused = self._wants_capture = False
         self._step_began: tuple[int, int] | None = None
@@ -154,7 +155,10 @@ class Looks(Instrument):
         count, step = self._schedule.count, own_steps.of_frameworks(self._probe.step_counters)
         if step is None and reasons & {START, RESUME}:
             step = own_steps.of_optimizers(self._probe.optimizers, count)
-        self._offset = self._offset if step is None else step - count
+        # Only loading a state takes a job back. A counter that stands still is not the job's.
+        if step is not None and (step > self._last_step or RESUME in reasons):
+            self._offset = step - count
+        self._last_step = count + (self._offset or 0)
         if steps == 2:
             self._takes_two_steps = self._probe.gemms.spans_steps
         last = self._schedule.step.number - 1

@@ -1,0 +1,78 @@
+"""`watch` on a GPU: look after look into the same graphs, and stock trainers through a kill."""
+
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+from gradient_cases import CASES, FOLDER
+from support import EXAMPLES, fp4audit
+from test_gradient_jobs import launch
+from watching import course, looked_at, marks, read_until, report, start
+
+STEPS, KILLED_IN = 300, 150
+# Each with the variable that names its checkout, its log's words for a step, and a fault.
+TRAINERS = {
+    "megatron": (
+        "MEGATRON",
+        f"""megatron.sh --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024
+        --fp8-amax-compute-algo max --cuda-graph-impl transformer_engine --te-rng-tracker
+        --num-layers 2 --train-iters {STEPS} --eval-interval 50 --save-interval 100
+        --save saved --load saved""",
+        f"{KILLED_IN}/",
+        ("--fp8-margin 16", "wrong-result"),
+    ),
+    "torchtitan": (
+        "TITAN",
+        f"""titan.sh --model.converters quantize.linear.float8 --compile.enable
+        --training.steps {STEPS} --validation.enable --validation.freq 50 --validation.steps 2
+        --checkpoint.enable --checkpoint.interval 100""",
+        f"step: {KILLED_IN}",
+        ("--quantize.linear.float8.filter_fqns output,w2", "precision-fallback"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "graph" in name])
+def test_a_look_in_every_step_finds_what_check_does_and_changes_no_loss(name, tmp_path):
+    command, variables = launch(name)
+    options = {"cwd": FOLDER, "env": os.environ | variables, "stdout": subprocess.PIPE}
+    watching = ("watch", "--save", tmp_path / "watch", "--every", 1, "--")
+
+    with subprocess.Popen(command, text=True, **options) as bare:
+        watched = fp4audit(*watching, *command, cwd=FOLDER, env=variables)
+        losses = re.findall(r"loss 0x\S+", bare.stdout.read())
+    result = report(tmp_path)
+
+    assert (len(losses), re.findall(r"loss 0x\S+", watched.stdout)) == (14, losses)
+    assert {rule for rule, *_ in course(result)} >= CASES[name].get("errors", {}).keys()
+    assert (result.code, result.gaps) == (int("errors" in CASES[name]), "")
+    assert len(looked_at(result)) > 5
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trainer_that_is_killed_and_resumed(name, has_fault, tmp_path):
+    variable, line, last_words, (fault, rule) = TRAINERS[name]
+    if variable not in os.environ:
+        pytest.skip(f"{variable} names no checkout")
+    script, *flags = line.split()
+    command = ["--", "bash", "-c", 'exec bash "$@" 2>&1', "-", EXAMPLES / "stock" / script, *flags]
+
+    with start(tmp_path, *command) as job:
+        read_until(job.stdout, last_words)
+        for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+            process.send_signal(signal.SIGKILL)
+    with start(tmp_path, *command, *(fault.split() if has_fault else [])) as job:
+        output = job.communicate(timeout=500)[0]
+    result = report(tmp_path)
+
+    assert job.returncode == 0, output[-3000:]
+    assert (marks(result, "restart"), result.json["campaign"]["last_step"]) == ([101], STEPS)
+    assert {51, 151, 201, 251} <= set(marks(result, "evaluation"))
+    if has_fault:
+        assert min(step for found, _, _, step, _ in course(result) if found == rule) in (101, 102)
+    else:
+        assert (result.code, course(result)) == (0, [])
