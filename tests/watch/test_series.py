@@ -133,6 +133,15 @@ def test_a_damaged_look_is_unwatched_time(tmp_path, healthy):
     assert "Steps 102 to 300 went unwatched, for 3 min" in result.gaps
 
 
+def test_many_unwatched_stretches_take_few_lines(tmp_path, healthy):
+    Job(tmp_path / "watch").look(healthy, *range(11, 1000, 100))
+
+    result = report(tmp_path)
+
+    assert (len(result.json["gaps"]), len(unwatched(result))) == (4, 9)
+    assert "594 earlier steps went unwatched too, for 10 min" in result.gaps
+
+
 def test_a_look_that_leaves_doubt_neither_clears_nor_vouches(tmp_path, healthy, faulty):
     (job := Job(tmp_path / "watch", every=100)).look(faulty, 12)
     job.look([*healthy, Problem("a hook failed")], 101)

@@ -17,7 +17,7 @@ from fp4audit.watch.inbox import batches
 from fp4audit.watch.judging import RULES, Judge, no_audit
 from fp4audit.watch.lead import has_watcher
 from fp4audit.watch.series import Episode, Stretch
-from fp4audit.watch.views.words import dated, unwatched
+from fp4audit.watch.views.words import all_unwatched, dated
 from fp4audit.wording import count, spans
 
 # Of the ranks' looks that wait for a living watcher, so many are judged here as well.
@@ -52,7 +52,7 @@ class CampaignReport(Report):
         notes = [f for f in latest.findings if f.severity == "note" and f not in latest.waived]
         self.findings = [*(finding for finding, _ in self.episodes), *notes, *self.waived]
         self.stretches = _stretches(campaign)
-        self.gaps = [*_unseen(campaign), *campaign.gaps, *map(unwatched, self.stretches)]
+        self.gaps = [*_unseen(campaign), *campaign.gaps, *all_unwatched(self.stretches)]
         self.numbers_gaps = [gap for gap in self.numbers_gaps if gap in self.gaps]
 
 
@@ -73,8 +73,8 @@ def campaign_report(path: Path, local: Settings) -> CampaignReport:
         judging.take(batch)
     if pulse and pulse.time > judging.campaign.now.time:
         judging.campaign.advance(pulse, settings.ranks)
-    if judging.latest:
-        judging.latest.run.command = manifest.command
+    judging.latest = judging.latest or no_audit()
+    judging.latest.run.command = manifest.command
     fail_on = min(settings.fail_on, local.fail_on, key=SEVERITIES.index)
     waivers = [*settings.waivers, *local.waivers]
     settings = replace(settings, waivers=waivers, fail_on=fail_on)
@@ -89,7 +89,7 @@ def _stretches(campaign: Campaign) -> list[Stretch]:
 def _unseen(campaign: Campaign) -> list[Gap]:
     if campaign.head is None:
         advice = (
-            "If the job is past its start, see that its launcher adds to PYTHONPATH rather than "
+            "If the job does train, see that its launcher adds to PYTHONPATH rather than "
             "reset it, or name the end of a step with --step-on MODULE:FUNCTION."
         )
         return [Gap("No training step has been seen.", advice)]

@@ -21,7 +21,6 @@ def describe(report: CampaignReport) -> Document:
     campaign, run = report.campaign, report.audit.run
     ranks = len(campaign.ranks)
     subject = [short_command(run.command), run.gpu, count(ranks, "rank") if ranks > 1 else None]
-    course = list(_course(report))
     layers = layer_table(layer_groups(report, Marks(report), lambda _module: ()))
     look = f"The look at step {last_step(report.audit)}"
     return replace(
@@ -31,11 +30,11 @@ def describe(report: CampaignReport) -> Document:
         summary=_reason(report),
         notices=summary.notices(report.findings, report.gaps, has_ranks=ranks > 1),
         sections=[
-            Section("The campaign", facts=course, has_heading=False, is_summary=True),
+            Section("So far", facts=list(_course(report)), has_heading=False, is_summary=True),
             lambda: _charts(report),
             Section(look, table=layers.cut(100), facts=list(facts(report))),
         ],
-        tiles=[fact for fact in course if fact.figure],
+        tiles=[],
     )
 
 
@@ -57,10 +56,10 @@ def _course(report: CampaignReport) -> Iterator[Fact]:
         return
     steps = f"{campaign.first.step} to {now.step}"
     over = lapse(now.time - campaign.first.time)
-    yield Fact("steps", f"{steps}, in {over}", ESSENTIAL, figure=steps)
+    yield Fact("steps", f"{steps}, in {over}", ESSENTIAL)
     waiting = f", and {report.waiting} that the watcher has yet to judge" if report.waiting else ""
     late = f", of which no watcher has judged the last {report.late}" if report.late else ""
-    yield Fact("looks", f"{campaign.looks:,}{waiting}{late}", figure=f"{campaign.looks:,}")
+    yield Fact("looks", f"{campaign.looks:,}{waiting}{late}")
     kinds = Counter(mark.kind for mark in campaign.marks)
     yield Fact("events", ", ".join(count(number, kind) for kind, number in kinds.items()))
     moment = datetime.fromtimestamp(now.time, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")

@@ -6,7 +6,9 @@ from dataclasses import replace
 from fp4audit.audit.model import Gap
 from fp4audit.verdict.finding import Finding
 from fp4audit.watch.series import Episode, Stretch
+from fp4audit.wording import count
 
+_MOST_STRETCHES = 3
 _UNITS = (("days", 86400), ("h", 3600), ("min", 60))
 
 
@@ -30,6 +32,16 @@ def unwatched(stretch: Stretch) -> Gap:
     cause = stretch.cause or "No look at them reached the folder."
     advice = None if stretch.cause else "See that the folder had room, and that `watch` ran."
     return Gap(f"{steps} went unwatched, for {lapse(stretch.seconds)}. {cause}", advice)
+
+
+def all_unwatched(stretches: list[Stretch]) -> list[Gap]:
+    """The latest stretches, and one line for the others."""
+    gaps = list(map(unwatched, reversed(stretches[-_MOST_STRETCHES:])))
+    if rest := stretches[:-_MOST_STRETCHES]:
+        steps = count(sum(each.before_step - each.after_step - 1 for each in rest), "earlier step")
+        seconds = sum(each.seconds for each in rest)
+        gaps.append(Gap(f"{steps} went unwatched too, for {lapse(seconds)}.", "JSON lists them."))
+    return gaps
 
 
 def lapse(seconds: float) -> str:
