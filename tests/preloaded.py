@@ -24,7 +24,7 @@ _PARTS = (
 for path in (path for part in _PARTS for path in (_PACKAGE / part).rglob("[!_]*.py")):
     if not re.search("^import torch", path.read_text(), re.MULTILINE):
         import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
-for library in ("charset_normalizer", "forked", "numpy.ma", "sqlite_utils"):
+for library in ("charset_normalizer", "forked", "numpy.ma"):
     import_module(library)
 for path in RULES_DIR.rglob("*.toml"):
     load_rules(str(path.relative_to(RULES_DIR).with_suffix("")))

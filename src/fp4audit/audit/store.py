@@ -1,18 +1,17 @@
 """The audit file: one SQLite table for each class of the model."""
 
 import json
-import math
 import re
 import sqlite3
 import sys
 import typing
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import Field, fields
 from functools import cache, lru_cache, partial
-from itertools import starmap
-from operator import add, itemgetter
+from itertools import zip_longest
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,9 +34,11 @@ from fp4audit.files import written_whole
 
 SUFFIX = ".fp4audit"
 APPLICATION_ID = int.from_bytes(b"FP4A", "big")
-_ROWS_OF_A_PIECE = 2560
+_ROWS_OF_A_PIECE, _BYTES_OF_A_WHOLE = 2560, 1 << 20
+_ALL_ROWS = "rowid between -9e999 and 9e999"
 _LARGEST = 1 << 53
 _NAN = "NaN"  # as text, since SQLite would store the number as NULL
+_SQL_TYPES: dict[type, str] = {int: "INTEGER", bool: "INTEGER", float: "REAL"}
 # As formats 1 to 3 have it, whatever is written today.
 _OLD_REMARK = re.compile(r"Kernels of unknown purpose take .*?(?: used the weights of (.*)\.)?")
 # What a column of this name may hold, in any table. Other whole numbers are from 0 to _LARGEST.
@@ -60,12 +61,8 @@ class _Column(NamedTuple):
     name: str
     kind: type
     is_optional: bool
+    is_figure: bool  # it differs between replicas. JSON would also round a float
     field: Field[object]
-
-    @property
-    def is_figure(self) -> bool:
-        """Whether it differs between replicas. JSON would also round a float."""
-        return self.kind is float or self.name == "rank"
 
 
 def _columns(row_class: type) -> list[_Column]:
@@ -74,7 +71,8 @@ def _columns(row_class: type) -> list[_Column]:
         options = typing.get_args(each.type)
         is_optional = type(None) in options
         kind = options[0] if is_optional else typing.get_origin(each.type) or each.type
-        columns.append(_Column(each.name.rstrip("_"), typing.cast(type, kind), is_optional, each))
+        name, is_figure = each.name.rstrip("_"), kind is float or each.name == "rank"
+        columns.append(_Column(name, typing.cast(type, kind), is_optional, is_figure, each))
     return columns
 
 
@@ -88,6 +86,7 @@ _SINCE |= {
     for column in columns
 }
 FORMAT_VERSION = max(_SINCE.values())
+_known_widths: dict[object, dict[str, int]] = {}  # by schema, which the files of a job share
 
 
 def lacks(audit: Audit, evidence: str) -> bool:
@@ -97,41 +96,53 @@ def lacks(audit: Audit, evidence: str) -> bool:
 
 def save(audit: Audit, path: Path) -> None:
     """Write the file whole or not at all. An older audit keeps its version, and so its lacks."""
-    from sqlite_utils import Database  # slow to import, and most reports save nothing
-
     try:
         with (
             written_whole(path) as draft,
             # Nobody else knows of the draft, and Lustre is often mounted without locks.
             closing(sqlite3.connect(f"{draft.as_uri()}?nolock=1", uri=True)) as connection,
         ):
-            database = Database(connection, execute_plugins=False)
-            database.executescript(
+            connection.executescript(
                 f"pragma page_size = 1024; pragma application_id = {APPLICATION_ID};"
                 f"pragma user_version = {audit.format or FORMAT_VERSION}; pragma synchronous = off;"
-                "pragma journal_mode = off;"
+                "pragma journal_mode = off; begin;"
             )
             for name, columns in _SCHEMA.items():
-                kinds = {each.name: str if each.kind is dict else each.kind for each in columns}
+                declared = (f"[{c.name}] {_SQL_TYPES.get(c.kind, 'TEXT')}" for c in columns)
+                connection.execute(f"create table [{name}] ({', '.join(declared)})")
                 rows = [audit.run] if name == "run" else getattr(audit, name)
-                database.create_table(name, kinds).insert_all(
-                    {each.name: _stored(getattr(row, each.field.name)) for each in columns}
-                    for row in rows
+                insert = f"insert into [{name}] values ({', '.join('?' * len(columns))})"
+                connection.executemany(
+                    insert, zip(*(_stored(c, rows) for c in columns), strict=True)
                 )
             connection.commit()
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"{path}: cannot write the audit: {error}") from error
 
 
-def _stored(value: object) -> object:
-    return _NAN if isinstance(value, float) and math.isnan(value) else value
+def _stored(column: _Column, rows: list[Any]) -> Iterator[object]:
+    values = map(attrgetter(column.field.name), rows)
+    if column.kind is dict:
+        return (json.dumps(each, default=repr, ensure_ascii=False) for each in values)
+    return (each if each == each else _NAN for each in values) if column.kind is float else values
 
 
 def load(path: Path) -> Audit:
-    try:
+    with loading(path) as finish:
+        return finish()
+
+
+@contextmanager
+def loading(path: Path) -> Iterator[Callable[[], Audit]]:
+    """Begins to read a file on another thread, and gives the function that waits for its audit."""
+    with _refusing_damage(path):
         if path.is_file():
             limits.require_small_file(path, limits.AUDIT_BYTES, "an audit")
-        with sqlite_file.connect(path) as db:
+        with (
+            sqlite_file.connect(path) as db,
+            sqlite_file.connect(path) as second,
+            ThreadPoolExecutor(1) as helper,
+        ):
             (version,) = db.execute("pragma user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise InputError(
@@ -139,15 +150,25 @@ def load(path: Path) -> Audit:
                     f"{FORMAT_VERSION}). Upgrade fp4audit."
                 )
             version = max(version, 1)
-            pieces = [piece for table in _SCHEMA for piece in _pieces(db, table, version)]
-            tables: dict[str, list[Any]] = {table: [] for table in _SCHEMA}
-            with sqlite_file.connect(path) as second, ThreadPoolExecutor(1) as helper:
-                described = helper.map(partial(_descriptions, second), pieces)
-                for piece, descriptions in zip(pieces, described, strict=True):
-                    _require_sound_figures(db, piece)
-                    tables[piece.table] += _rows(db, piece, descriptions)
-            (run,) = tables.pop("run")
-            return _with_prose_read(Audit(run, format=version, **tables))
+            batches = _batches(db, version, path.stat().st_size)
+            described = helper.map(partial(_descriptions, second), batches)
+
+            @_refusing_damage(path)
+            def finish() -> Audit:
+                tables: dict[str, list[Any]] = {table: [] for table in _SCHEMA}
+                for pieces, descriptions in zip(batches, described, strict=True):
+                    for piece, lines in zip(pieces, descriptions, strict=True):
+                        tables[piece.table] += _rows(db, piece, lines) if lines else ()
+                (run,) = tables.pop("run")
+                return _with_prose_read(Audit(run, format=version, **tables))
+
+            yield finish
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (sqlite3.Error, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: the audit file is damaged: {error}") from error
 
@@ -169,29 +190,46 @@ class _Piece(NamedTuple):
     rows: str  # a from clause
 
 
-def _pieces(db: sqlite3.Connection, table: str, version: int) -> list[_Piece]:
-    """Cuts up a table, with the columns that the file's version must have and any more."""
-    present = {name for (name,) in db.execute("select name from pragma_table_info(?)", (table,))}
-    width = sum(c.name in present or _SINCE[f"{table}.{c.name}"] <= version for c in _SCHEMA[table])
-    ranges = sqlite_file.rowid_ranges(db, table, _ROWS_OF_A_PIECE) if width else []
-    return [_Piece(table, width, f"from [{table}] where {rowids}") for rowids in ranges]
+def _batches(db: sqlite3.Connection, version: int, size: int) -> list[list[_Piece]]:
+    """Cuts up the tables. A batch has a piece of each, as a thread pays for every statement."""
+
+    def pieces(table: str, width: int) -> list[_Piece]:
+        is_small = size <= _BYTES_OF_A_WHOLE  # asking for its rowids would take the longest
+        ranges = [_ALL_ROWS] if is_small else sqlite_file.rowid_ranges(db, table, _ROWS_OF_A_PIECE)
+        return [_Piece(table, width, f"from [{table}] where {rowids}") for rowids in ranges]
+
+    widths = _widths(db, version)
+    cut = zip_longest(*(pieces(table, width) for table, width in widths.items() if width))
+    return [list(filter(None, batch)) for batch in cut]
 
 
-def _descriptions(db: sqlite3.Connection, piece: _Piece) -> list[str]:
-    """For each row, all but its figures as JSON. Ranks repeat them, so few need decoding."""
-    names = (f"[{c.name}]" for c in _SCHEMA[piece.table][: piece.width] if not c.is_figure)
-    query = f"select group_concat(json_array({', '.join(names)}), char(10)) {piece.rows}"
-    (lines,) = db.execute(query).fetchone()
-    return lines.split("\n") if lines else []
+def _widths(db: sqlite3.Connection, version: int) -> dict[str, int]:
+    """How many columns each table has: those that the file's version must have, and any more."""
+
+    def width(table: str) -> int:
+        present = {row[1] for row in db.execute(f"pragma table_info([{table}])")}
+        names = (column.name for column in _SCHEMA[table])
+        return sum(name in present or _SINCE[f"{table}.{name}"] <= version for name in names)
+
+    schema = version, *db.execute("select sql from sqlite_master")
+    if schema not in _known_widths:
+        _known_widths[schema] = {table: width(table) for table in _SCHEMA}
+    return _known_widths[schema]
 
 
-def _require_sound_figures(db: sqlite3.Connection, piece: _Piece) -> None:
-    """Refuses impossible figures, in SQL, which is faster than a look at their types in Python."""
-    if figures := [each for each in _SCHEMA[piece.table][: piece.width] if each.is_figure]:
-        cases = (f"when {_is_odd(piece.table, each)} then '{each.name}'" for each in figures)
-        query = f"select case {' '.join(cases)} end as odd {piece.rows} and odd notnull limit 1"
-        for (name,) in db.execute(query):
-            raise ValueError(f"{piece.table}.{name} holds an impossible value")
+def _descriptions(db: sqlite3.Connection, pieces: list[_Piece]) -> tuple[str | None, ...]:
+    """For each piece, a line for each row. Ranks repeat them, so few need decoding."""
+    each = (f"(select group_concat({_line(p.table, p.width)}, char(10)) {p.rows})" for p in pieces)
+    return tuple(db.execute(f"select {', '.join(each)}").fetchone())
+
+
+@cache
+def _line(table: str, width: int) -> str:
+    """SQL for a row as JSON: the name of an impossible figure or null, then all but its figures."""
+    columns = _SCHEMA[table][:width]
+    cases = " ".join(f"when {_is_odd(table, c)} then '{c.name}'" for c in columns if c.is_figure)
+    names = (f"[{column.name}]" for column in columns if not column.is_figure)
+    return f"json_array({', '.join([f'case {cases} end' if cases else 'null', *names])})"
 
 
 def _is_odd(table: str, column: _Column) -> str:
@@ -212,17 +250,20 @@ def _is_odd(table: str, column: _Column) -> str:
     return f"not ({is_sound})" if column.is_optional else f"({is_sound}) is not 1"
 
 
-def _rows(db: sqlite3.Connection, piece: _Piece, descriptions: list[str]) -> Iterator[object]:
+def _rows(db: sqlite3.Connection, piece: _Piece, lines: str) -> Iterator[object]:
     table, columns = piece.table, _SCHEMA[piece.table][: piece.width]
-    values = map(_decoder(table, piece.width), descriptions)
-    if figures := [column for column in columns if column.is_figure]:
-        names = ", ".join(f"[{column.name}]" for column in figures)
-        db.text_factory = float  # the only text among sound figures is _NAN
-        rows = db.execute(f"select {names} {piece.rows}").fetchall()
-        db.text_factory = str
-        as_read = sorted(columns, key=lambda column: column.is_figure)
-        values = map(itemgetter(*map(as_read.index, columns)), map(add, values, rows))
-    return starmap(_CLASSES[table], values)
+    decode = _decoded.__wrapped__ if any(c.kind is dict for c in columns) else _decoded
+    described = iter(decode(table, piece.width, lines))
+    names = ", ".join(f"[{column.name}]" for column in columns if column.is_figure)
+    db.text_factory = float  # the only text among sound figures is _NAN
+    figures = zip(*db.execute(f"select {names} {piece.rows}") if names else (), strict=True)
+    return map(_CLASSES[table], *(next(figures if c.is_figure else described) for c in columns))
+
+
+@lru_cache(32)
+def _decoded(table: str, width: int, lines: str) -> list[tuple[object, ...]]:
+    """A piece's columns, but for its figures. Replicas share them, unless they can be changed."""
+    return list(zip(*map(_decoder(table, width), lines.split("\n")), strict=True))
 
 
 @cache
@@ -230,7 +271,10 @@ def _decoder(table: str, width: int) -> Callable[[str], tuple[object, ...]]:
     columns = [each for each in _SCHEMA[table][:width] if not each.is_figure]
 
     def decode(line: str) -> tuple[object, ...]:
-        return tuple(map(partial(_value, table), columns, json.loads(line)))
+        odd, *values = json.loads(line)
+        if odd:
+            raise ValueError(f"{table}.{odd} holds an impossible value")
+        return tuple(map(partial(_value, table), columns, values))
 
     return decode if any(each.kind is dict for each in columns) else lru_cache(1 << 15)(decode)
 

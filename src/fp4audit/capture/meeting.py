@@ -27,6 +27,7 @@ _OPEN, _FAILED, _JUDGE, _EXIT, _CLOSED = "open", "failed", "judge", "exit-", "cl
 _LONGEST_SILENCE_S, _HURRIED_SILENCE_S = 120, 15
 _BEATS_IN_A_SILENCE = 24
 _LEAVING_S = 5
+_JUDGES_POLL_S = 0.1  # it is one task, and all others wait for it
 _LAST_WORDS_S = 10  # in which a job may fail with an error of its own
 _ABANDONED_AFTER_S = 24 * 3600
 
@@ -134,7 +135,7 @@ class Meeting:
         while not (_touched(path) or path.name in self._names(_ARRIVED)):
             if self._is_lost(path.name):
                 return None
-            time.sleep(self._poll_s / 4)
+            time.sleep(_JUDGES_POLL_S)
         self._heard.append(path.name)
         return msgspec.json.decode(path.read_bytes(), type=Arrival)
 
@@ -143,20 +144,23 @@ class Meeting:
         with suppress(OSError), written_whole(self._home / _NEWS / f"{_EXIT}{exit_code}") as draft:
             draft.write_text(" ".join(self._heard))
         self._note_leaving()
-        wait_until(lambda: self._names(_LEFT) >= self._names(_ARRIVED), _LEAVING_S, self._poll_s)
+        wait_until(lambda: self._names(_LEFT) >= self._names(_ARRIVED), _LEAVING_S, _JUDGES_POLL_S)
         self.leave()
         self._tell(_CLOSED)
 
     def verdict(self) -> int | None:
         """Wait for the judge's exit code. None if this task is to judge, or was not judged."""
-        while not (codes := [name for name in self._names(_NEWS) if name.startswith(_EXIT)]):
+        while not (codes := self._exit_codes()):
             if pulse := _touched(self._home / _NEWS / _JUDGE):
                 if self._is_silent(pulse):
                     return None
+                # Its pulse changes only with a beat, and every look loads the file system.
+                wait_until(lambda: bool(self._exit_codes()), self._beat_s, self._poll_s)
             elif self._becomes_judge():
                 self.is_judge = True
                 return None
-            time.sleep(self._poll_s)
+            else:
+                time.sleep(self._poll_s)
         exit_code = int(codes[0].removeprefix(_EXIT))
         # A pass speaks only for the tasks that were heard.
         heard = [self._name] if exit_code else (self._home / _NEWS / codes[0]).read_text().split()
@@ -166,7 +170,7 @@ class Meeting:
     def wait_for_close(self) -> None:
         """Say that this task knows the verdict, and stay until all do."""
         self._note_leaving()
-        wait_until(self._is_closed, 2 * _LEAVING_S, self._poll_s)
+        wait_until(self._is_closed, 2 * _LEAVING_S, self._poll_s / 3)  # the wait is short
 
     def leave(self, *, is_last: bool = False) -> None:
         """The last task removes the meeting. While one may still start, it has to stay."""
@@ -177,6 +181,13 @@ class Meeting:
                 shutil.rmtree(self._home / each, ignore_errors=True)
             with suppress(OSError):
                 shutil.rmtree(self._home.rename(partial_beside(self._home)))
+
+    @property
+    def _beat_s(self) -> float:
+        return self.silence_s / _BEATS_IN_A_SILENCE
+
+    def _exit_codes(self) -> list[str]:
+        return [name for name in self._names(_NEWS) if name.startswith(_EXIT)]
 
     def _note_leaving(self) -> None:
         self._has_left.set()
@@ -204,7 +215,7 @@ class Meeting:
 
     def _names(self, folder: str) -> set[str]:
         with suppress(OSError):
-            return {path.name for path in (self._home / folder).iterdir() if path.name[0] != "."}
+            return {name for name in os.listdir(self._home / folder) if name[0] != "."}  # noqa: PTH208
         return set()
 
     def _now(self) -> float:
@@ -212,7 +223,7 @@ class Meeting:
         return _touched(self._home / _ALIVE / self._name)
 
     def _beat(self) -> None:
-        while not self._has_left.wait(self.silence_s / _BEATS_IN_A_SILENCE):
+        while not self._has_left.wait(self._beat_s):
             with suppress(OSError):
                 os.utime(self._home / _ALIVE / self._name)
                 if self.is_judge:

@@ -97,7 +97,7 @@ class _Folder:
     def parts(self) -> Iterator[Part]:
         """Reads the folder, plain audits first, so that a packed copy of one is known as such."""
         entries = sorted(self._entries(self.path), key=lambda p: (p.suffix != store.SUFFIX, p))
-        for path in filter(self._is_wanted, entries):
+        for path in self.loader.ahead(filter(self._is_wanted, entries)):
             for part in self._load(path):
                 if part.format is Format.PROFILER_TABLE and self._has_probed_audit():
                     self._skip(path, _REPEATED)

@@ -69,7 +69,7 @@ def _load_job(paths: Iterable[Path], loader: Loader) -> Audit:
 def _parts(paths: Iterable[Path], loader: Loader, left_out: LeftOut) -> Iterator[Part]:
     """Reads the paths. A trace that is named twice, as by itself and by its folder, counts once."""
     first_named: dict[Path, tuple[int, Path]] = {}
-    for number, path in enumerate(paths):
+    for number, path in enumerate(loader.ahead(paths)):
         for part in read_path(path, loader, left_out):
             naming = number, part.path
             if part.is_saved or first_named.setdefault(part.path.resolve(), naming) == naming:

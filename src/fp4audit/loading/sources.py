@@ -3,8 +3,9 @@
 Readers of traces are imported where they are used: saved audits need neither them nor numpy.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from fp4audit.loading.signatures import apply_signatures
 from fp4audit.readers import kernel_summary, logs, profiler_table
 from fp4audit.readers.formats import Format, detect
 from fp4audit.readers.progress import Begin
-from fp4audit.readers.unpack import Contents, open_contents, scratch_for
+from fp4audit.readers.unpack import HEAD_BYTES, Contents, open_contents, scratch_for
 
 _READABLE = (
     "fp4audit reads audits, kept runs, nsys reports and their SQLite exports, PyTorch profiler "
@@ -48,6 +49,29 @@ class Loader:
     classifier: Classifier
     nsys_path: Path | None
     begin: Begin
+    _begun: dict[Path, Callable[[], Audit]] = field(default_factory=dict)
+
+    def ahead(self, paths: Iterable[Path]) -> Iterator[Path]:
+        """Passes on paths to load. An audit waits until the next is being read, on another core."""
+        with ExitStack() as of_last:
+            last: list[Path] = []
+            for path in paths:
+                with of_last.pop_all():
+                    is_begun = self._begin_audit(path, of_last)
+                    yield from last
+                last = [path] if is_begun else []
+                if not is_begun:
+                    yield path
+            yield from last
+
+    def _begin_audit(self, path: Path, stack: ExitStack) -> bool:
+        with suppress(InputError, OSError):  # `load` will say what is wrong, in its turn
+            if path.suffix == store.SUFFIX and path.is_file():
+                with path.open("rb") as file:
+                    head = file.read(HEAD_BYTES)
+                if begins_like_an_audit(head):
+                    self._begun[path] = stack.enter_context(store.loading(path))
+        return path in self._begun
 
     def load(self, path: Path, read_members: Callable[[Path], list[Part]]) -> list[Part]:
         """Reads a file into parts, one for each table of a text. `read_members` reads archives."""
@@ -61,6 +85,8 @@ class Loader:
 
     def _load(self, path: Path, read_members: Callable[[Path], list[Part]]) -> list[Part]:
         advance = self.begin(f"reading {path.name}")
+        if finish := self._begun.pop(path, None):
+            return [self._saved(path, finish())]
         if is_run_folder(path):
             from fp4audit.attribution.from_run import audit_run
 
@@ -81,10 +107,12 @@ class Loader:
             raise UnrelatedFileError(f"{path}: {_REFUSALS[format_]}")
         if format_ is Format.SQLITE and begins_like_an_audit(contents.head):
             with scratch_for(path) as scratch:
-                audit = store.load(contents.as_file(scratch / "trace.sqlite"))
-            apply_signatures(audit, self.classifier)
-            return Part(path, format_, audit, is_saved=True)
+                return self._saved(path, store.load(contents.as_file(scratch / "trace.sqlite")))
         return self._trace(path, contents, format_)
+
+    def _saved(self, path: Path, audit: Audit) -> Part:
+        apply_signatures(audit, self.classifier)
+        return Part(path, Format.SQLITE, audit, is_saved=True)
 
     def _trace(self, path: Path, contents: Contents, format_: Format) -> Part:
         from fp4audit.attribution.from_trace import audit_trace
