@@ -4,6 +4,8 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -20,6 +22,21 @@ PRECISION_SETTINGS = re.compile(
 )
 
 
+class JobsGpu:
+    """Where the job multiplies. A script may move its model to a GPU and never make it current."""
+
+    index: int | None = None  # of the latest GEMM; None for the current device
+
+    @classmethod
+    @contextmanager
+    def made_current(cls) -> Iterator[None]:
+        """For the probe's own calls of `torch.cuda`, which go to the current device."""
+        is_known = cls.index is not None and torch.cuda.is_initialized()
+        is_elsewhere = is_known and cls.index != torch.cuda.current_device()
+        with torch.cuda.device(cls.index) if is_elsewhere else nullcontext():
+            yield
+
+
 class ProcessFacts(Instrument):
     def __init__(self, record: Record, frameworks: list[str]) -> None:
         super().__init__(record)
@@ -27,6 +44,7 @@ class ProcessFacts(Instrument):
         self.earlier_peak = 0
         self._peak_before_inspection: int | None = None
 
+    @JobsGpu.made_current()
     def peak(self) -> int:
         return max(self.earlier_peak, int(torch.cuda.max_memory_allocated()))
 
