@@ -13,7 +13,9 @@ from pathlib import Path
 from unittest import mock
 
 # None of these is to start a thread or a job.
-COMMANDS = ("report", "compare", "init", "bench", "classify", "rules")
+_COMMANDS = ("report", "compare", "init", "bench", "classify", "rules")
+# Any other variable may be one that Python or a library reads as it starts.
+_READ_LATE = ("COLUMNS", "GITHUB_")
 _context = multiprocessing.get_context("forkserver")
 
 
@@ -26,7 +28,12 @@ def _start_server():
         forkserver.ensure_running()
 
 
-def run(arguments, cwd, stdin, timeout):
+def can_run(arguments, variables):
+    is_read_late = all(name.startswith(_READ_LATE) for name in variables)
+    return bool(arguments) and arguments[0] in _COMMANDS and is_read_late
+
+
+def run(arguments, cwd, environment, stdin, timeout):
     """The exit code, standard output and standard error."""
     _start_server()
     with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +41,7 @@ def run(arguments, cwd, stdin, timeout):
         for path, text in zip(streams, (stdin or "", "", ""), strict=True):
             path.write_text(text)
         place = Path(cwd or "").absolute()
-        child = _context.Process(target=_main, args=(arguments, place, dict(os.environ), streams))
+        child = _context.Process(target=_main, args=(arguments, place, environment, streams))
         child.start()
         child.join(timeout)
         child.kill()

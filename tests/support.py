@@ -51,10 +51,10 @@ class Result:
 
 
 def fp4audit(*arguments, cwd=None, env=None, stdin=None):
-    """Runs a command. With `env`, even an empty one, it gets an interpreter of its own."""
+    """Runs a command. An empty `env` asks for an interpreter of its own."""
     words = list(map(str, arguments))
-    if env is None and words and words[0] in forked.COMMANDS:
-        return Result(*forked.run(words, cwd, stdin, timeout=300))
+    if env != {} and forked.can_run(words, env or {}):
+        return Result(*forked.run(words, cwd, os.environ | (env or {}), stdin, timeout=300))
     done = subprocess.run(
         [*FP4AUDIT, *words],
         cwd=cwd,
