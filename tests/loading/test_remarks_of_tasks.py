@@ -5,9 +5,11 @@ from dataclasses import replace
 from jobs.replayed_check import as_rank
 from support import fp4audit, recording
 
+from fp4audit.attribution.side_effects import attempted
 from fp4audit.attribution.unrecognised import weigh_again
 from fp4audit.audit import store
 from fp4audit.audit.model import EARLY_END, LOST_PEER, Audit, Gap, Note
+from fp4audit.guard.orders import REPLACED
 
 
 def joined(folder, audits):
@@ -64,3 +66,14 @@ def test_a_task_that_died_before_its_first_gemm_hides_no_fact_of_the_others(tmp_
     report = joined(tmp_path, [Audit(run, gaps=[Gap("It died.", topic=EARLY_END)]), second])
 
     assert (report["verdict"], report["run"]["gpu"]) == ("inconclusive", second.run.gpu)
+
+
+def test_what_the_tasks_tried_to_change_is_told_once(tmp_path):
+    audits = tasks(3)
+    for rank, audit in enumerate(audits):
+        audit.notes = list(attempted({f"shard{rank}.pt": REPLACED, "last.pt": REPLACED}))
+        audit.format = None
+
+    (note,) = (each for each in joined(tmp_path, audits)["notes"] if ".pt" in each)
+
+    assert (note.count("last.pt"), "shard1.pt" in note) == (1, True)

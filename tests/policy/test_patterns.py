@@ -54,3 +54,10 @@ def test_written_patterns_match_their_modules_and_no_other(chosen, others):
 )
 def test_reports_and_settings_fold_names_alike(modules, folded):
     assert fold(modules) == exact_patterns(modules) == folded
+
+
+@given(st.integers(0, 1200), st.integers(0, 1200))
+def test_a_range_matches_its_numbers_and_no_other(first, more):
+    pattern = Pattern.parse(f"{{{first}-{first + more}}}")
+
+    assert [n for n in range(2500) if pattern.matches(str(n))] == [*range(first, first + more + 1)]
