@@ -64,14 +64,16 @@ def _choice_regex(choice: str) -> str:
 
 
 def _decades(numbers: range) -> Iterator[str]:
-    """A range as few alternatives: 8-31 is 8, 9, 1[0-9], 2[0-9], 30 and 31."""
+    """A range as few alternatives: 8-31 is [8-9], [1-2][0-9] and 3[0-1]."""
     first = numbers.start
     while first < numbers.stop:
         free = 0
         while first and first % (size := 10 ** (free + 1)) == 0 and first + size <= numbers.stop:
             free += 1
-        yield f"{first // 10**free}{'[0-9]' * free}"
-        first += 10**free
+        before, digit = divmod(first // 10**free, 10)
+        alike = min(10 - digit, (numbers.stop - first) // 10**free)
+        yield f"{before or ''}[{digit}-{digit + alike - 1}]{'[0-9]' * free}"
+        first += alike * 10**free
 
 
 def exact_patterns(modules: Iterable[str]) -> list[str]:

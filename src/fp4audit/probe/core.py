@@ -21,7 +21,7 @@ from .instruments.cublaslt_log import CublasLtLog
 from .instruments.gemms import Call, Gemms
 from .instruments.gradients import Gradients
 from .instruments.layers import Descriptions
-from .instruments.process import PeakShield, ProcessFacts
+from .instruments.process import JobsGpu, PeakShield, ProcessFacts
 from .instruments.references import time_references
 from .instruments.sketches import Sketches
 from .instruments.step_on import StepOn
@@ -75,10 +75,12 @@ class Probe:
         """Whether a library is trying the model out, on data that the job does not train on."""
         return self.is_finding_shapes or called_from("make_graphed_callables")
 
-    def wants(self, call: Call) -> bool:
-        """Whether a GEMM is to be recorded."""
+    def wants(self, call: Call, gpu: int | None = None) -> bool:
+        """Whether a GEMM is to be recorded. Without `gpu`, it runs on the current device."""
         if self.gemms.thread.in_range or not (call.m and call.k and call.n):
             return False
+        if call.on_gpu:
+            JobsGpu.index = gpu
         is_recorded = self.schedule.begin()
         if is_recorded and not self.schedule.count:
             self.stepless.note_gemm()

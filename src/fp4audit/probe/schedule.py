@@ -14,6 +14,7 @@ from . import ending, events
 from .boundaries import is_capturing
 from .hooks import Hooks
 from .instrument import Instrument, Step, Window
+from .instruments.process import JobsGpu
 from .other_ranks import pausing_together, world
 from .profilers import Profiler
 from .record import Record
@@ -67,6 +68,7 @@ class Schedule:
                 self.tell("begin")
         return not self._record.is_of_worker
 
+    @JobsGpu.made_current()
     def tell(self, moment: str, *arguments: Any) -> None:
         """Call a method of `Instrument` on those that are attached."""
         self._tell([*self.window.instruments, *(self._early or ())], moment, *arguments)
@@ -75,6 +77,7 @@ class Schedule:
         if not is_capturing():
             self.tell("before_update", self.step, optimizer)
 
+    @JobsGpu.made_current()
     def end_step(self) -> None:
         if ending.has_ended():
             ending.end_at_once(self._record)
@@ -166,6 +169,7 @@ class Schedule:
         for instrument in instruments:
             self._guarded(getattr(instrument, moment), *arguments)
 
+    @JobsGpu.made_current()
     def _at_exit(self) -> None:
         """Keep what a job that ends by itself has shown so far."""
         instruments = self._unhook()

@@ -23,7 +23,7 @@ def _wgrad(probe: Probe, inputs: Any, gradient: Any, total: Any) -> After | None
     k, n = inputs.shape[-1], gradient.shape[-1]
     formats = combine(format_of_dtype(inputs.dtype), format_of_dtype(gradient.dtype))
     call = Call("torch", k, inputs.numel() // k, n, *formats, on_gpu=inputs.is_cuda)
-    if not probe.wants(call):
+    if not probe.wants(call, inputs.device.index):
         return None
     gemms, node = probe.gemms, torch._C._current_autograd_node()
     # A deferred one runs after the backward pass.

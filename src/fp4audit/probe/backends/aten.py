@@ -52,7 +52,7 @@ def _observe(
 
 def _open(probe: Probe, name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> After | None:
     call = _describe(name, a, b, rest)
-    if not probe.wants(call):
+    if not probe.wants(call, a.device.index):
         return None
     where = callers()
     if where.in_te_layer:
