@@ -100,6 +100,18 @@ def test_the_share_is_of_work_and_never_rounded_up(rows, code, share, shown, tmp
     assert text.count("could not judge those") == 1
 
 
+@pytest.mark.parametrize(("seen", "code"), [(0.96, 0), (0.25, 3), (0.0, 3)])
+def test_a_pass_weighs_by_the_calls_that_were_looked_at(seen, code, tmp_path):
+    """Constructed from a healthy run."""
+    changed = audit()
+    changed.numerics = [replace(x, seen_share=seen, unjudged="memory") for x in changed.numerics]
+
+    result = report_on(changed, tmp_path)
+
+    assert (result.code, result.json["numbers_judged"]) == (code, seen)
+    assert (f"({1 - seen:.0%}): too little GPU memory" in result.gaps) == bool(code)
+
+
 def test_a_recomputation_counts_with_its_fprop(tmp_path):
     changed = audit()
     changed.gemms += [replace(g, pass_="recompute") for g in changed.gemms if g.pass_ == "fprop"]

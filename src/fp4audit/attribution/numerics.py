@@ -39,7 +39,7 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
             if module in does_more:
                 rows[key] = Numbers(gemm.rank, *key, "not-a-product")
             elif own := [_row(record, module, look) for look in looks.get(key, [])]:
-                rows[key] = max(own, key=_excess)
+                rows[key] = _with_share(max(own, key=_excess), looks[key])
             else:
                 rows[key] = Numbers(
                     gemm.rank, *key, _why_unseen(gemm) if has_inspected else "short"
@@ -92,6 +92,15 @@ def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
         setattr(row, name, value)
     row.error = math.inf if row.error is None else row.error
     row.lone_hadamard = "lone_hadamard" in look.figures
+    return row
+
+
+def _with_share(row: Numbers, looks: list[events.Numbers]) -> Numbers:
+    """Adds how few of its calls were looked at, and why not the others."""
+    for look in looks:
+        share = look.figures.get("seen_share")
+        if row.error is not None and share is not None:
+            row = replace(row, seen_share=share, unjudged=look.unjudged)
     return row
 
 

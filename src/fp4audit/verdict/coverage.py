@@ -103,11 +103,13 @@ class Coverage:
         unjudged: dict[str, list[tuple[Gemm, float]]] = defaultdict(list)
         for gemm, share in zip(gemms, work_shares(gemms), strict=True):
             row = rows.get((gemm.rank, gemm.module or "", gemm.base_pass))
-            if row and row.error is not None and not row.unjudged:
-                judged += share
-                judged_ranks.add(gemm.rank)
-            elif row and row.unjudged:
-                unjudged[row.unjudged].append((gemm, share))
+            if row and (row.error is not None or row.unjudged):
+                seen = (row.seen_share or 0.0) if row.unjudged else 1.0
+                if seen:
+                    judged += share * seen
+                    judged_ranks.add(gemm.rank)
+                if row.unjudged:
+                    unjudged[row.unjudged].append((gemm, share * (1 - seen)))
             else:
                 reason = "unrecorded" if _gets_a_row(gemm, linear) else "no-layer"
                 unjudged[reason].append((gemm, share))

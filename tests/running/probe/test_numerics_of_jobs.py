@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import JOBS, fp4audit, needs_torch
 
+from fp4audit.audit import store
+
 pytestmark = needs_torch
 JOB = JOBS / "own_layer.py"
 HEALTHY = ["plain", "transposed", "biased", "frozen", "resting", "warming", "master"]
@@ -129,6 +131,28 @@ for _ in range(12):
 
     assert {gemm["module"] for gemm in result.json["gemms"]} == {"plain", "biased"}
     assert result.json["numbers_judged"] == 1
+
+
+def seen_shares(folder, *words):
+    result = check(folder, "--save", "run.fp4audit", JOBS / "some_calls.py", *words)
+    rows = store.load(folder / "run.fp4audit").numerics
+    assert all(row.error < 0.05 for row in rows)
+    return result, {(row.module, row.unjudged, row.seen_share) for row in rows if row.unjudged}
+
+
+def test_a_pass_counts_for_the_share_of_its_calls_that_were_looked_at(tmp_path):
+    result, partly = seen_shares(tmp_path)
+
+    assert partly == {("activated", "not-a-product", 0.75), ("by_keyword", "bypassed", 0.25)}
+    assert 0.85 < result.json["numbers_judged"] < 0.9
+    assert "of by_keyword (9%): some calls of the layer went round" in result.gaps
+
+
+def test_calls_after_the_probe_has_run_out_of_memory_are_unjudged(tmp_path):
+    result, partly = seen_shares(tmp_path, "starved")
+
+    assert {reason for _, reason, _ in partly} == {"memory"}
+    assert result.json["numbers_judged"] == pytest.approx(0.5, abs=0.06)
 
 
 IN_BACKWARD = "it began in a backward pass, as that step's loss is finite"

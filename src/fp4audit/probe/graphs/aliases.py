@@ -14,20 +14,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 _storages = WeakIdKeyDictionary()
 
 
-def alias(value: Any) -> Any:
-    """Of a hook's arguments or result."""
+def alias(value: Any, storages: Any = _storages) -> Any:
+    """Of a hook's arguments or result. Aliases that share `storages` are known as the same."""
     if type(value) in (list, tuple):
-        return type(value)(map(alias, value))
+        return type(value)(alias(each, storages) for each in value)
     if type(value) is dict:
-        return {key: alias(each) for key, each in value.items()}
+        return {key: alias(each, storages) for key, each in value.items()}
     if holder := _holder_class(value):
         copy: Any = object.__new__(holder)
-        vars(copy).update(alias({k: v for k, v in vars(value).items() if k.startswith("_")}))
+        buffers = {name: each for name, each in vars(value).items() if name.startswith("_")}
+        vars(copy).update(alias(buffers, storages))
         if isinstance(value, torch.Tensor):
             copy._dtype = value.dtype
         return copy
     if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
-        return _of_tensor(value)
+        return _of_tensor(value, storages)
     return value
 
 
@@ -43,15 +44,17 @@ def _holder_class(value: Any) -> Any:
     return next((cls for cls in own if cls.__name__.endswith("TensorStorage")), None)
 
 
-def _of_tensor(tensor: Any) -> Any:
+def _of_tensor(tensor: Any, storages: Any) -> Any:
     own, copy = tensor.untyped_storage(), torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     if not own.nbytes():
         return copy
-    known = _storages.get(own)
+    known = storages.get(own)
     if known is None or known.data_ptr() != own.data_ptr():
         make = torch._C._construct_storage_from_data_pointer
-        known = _storages[own] = make(own.data_ptr(), tensor.device, own.nbytes())
+        known = storages[own] = make(own.data_ptr(), tensor.device, own.nbytes())
     copy.set_(known, tensor.storage_offset(), tensor.shape, tensor.stride())
     if isinstance(tensor, torch.nn.Parameter):
         copy.parameter = weakref.ref(tensor)
+    elif hasattr(tensor, "parameter"):
+        copy.parameter = tensor.parameter
     return copy

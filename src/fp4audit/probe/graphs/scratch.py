@@ -19,6 +19,7 @@ class _State:
     job_stream: Any = None  # while work is being added
     pool: Any = None
     uses = 0  # torch counts them
+    has_released = False
     held: list[Any] = []  # noqa: RUF012
 
 
@@ -39,6 +40,8 @@ def lasting(make: Callable[[], T]) -> T:
 def in_use() -> Iterator[int]:
     """Turn to the scratch stream, and give its handle."""
     device, job_stream = torch.cuda.current_device(), torch.cuda.current_stream()
+    if _State.pool is None and _State.has_released:
+        torch.cuda.empty_cache()  # torch keeps a released pool's memory, and never uses it again
     with torch.cuda.stream(stream := _stream(device)):
         # cuBLAS cannot set itself up in a capture.
         torch.zeros(16, 16, device=device).matmul(torch.zeros(16, 16, device=device))
@@ -56,6 +59,7 @@ def release() -> None:
     """No graph has any of the added work any more."""
     for _ in range(_State.uses):
         torch._C._cuda_releasePool(torch.cuda.current_device(), _State.pool)
+    _State.has_released |= _State.uses > 0
     _State.pool, _State.uses, _State.held = None, 0, []
 
 

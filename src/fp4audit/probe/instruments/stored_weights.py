@@ -1,7 +1,7 @@
 """Holds the weights of quantized layers against their masters, and keeps what ranks compare."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -39,9 +39,13 @@ class StoredWeights(Instrument):
 
     def attach(self, window: Window, step: Step) -> None:
         # An autograd.Function hides from its GEMMs whether gradients were on.
-        layers = {x.forward.layer for x in self._quantized() if x.call.backend != "te"}
+        layers = {
+            x.forward.layer
+            for x in _quantized(self._gemms.kinds.values())
+            if x.call.backend != "te"
+        }
         modules = [layer.owner() for layer in layers if not layer.compiled]
-        self._resting, self._module_hooks = set(map(id, modules)), Patches()
+        self._resting = set(map(id, modules))
         hook = self.hooks.wrap(lambda *_: None, self._before_module)
         for module in modules:
             self._module_hooks.hold(partial(module.register_forward_pre_hook, hook))
@@ -51,10 +55,16 @@ class StoredWeights(Instrument):
         has_updated, self._has_updated = self._has_updated, False
         self._stepped.add(id(optimizer))
         layers: dict[Layer, bool] = {}  # whether each is meant to get a gradient
-        for _, forward, _ in self._quantized():
+        # An earlier window's GEMMs may have stopped since. Only a graph's can run unseen.
+        sites, earlier = self._gemms.placed, self._gemms.kinds.values()
+        running = [*sites, *(each for each in earlier if each.forward.layer.is_graphed)]
+        for _, forward, _ in _quantized(running):
             is_training = not (forward.no_grad or forward.evaluating)
             is_training &= id(forward.layer.owner()) not in self._resting
             layers[forward.layer] = is_training or layers.get(forward.layer, False)
+        ran = {each.forward.layer for each in sites}
+        for _, forward, _ in _quantized(each for each in earlier if each.forward.layer not in ran):
+            layers.setdefault(forward.layer, False)
         trained = {x: [w for w in weights_of(x) if w.requires_grad] for x in layers}
         sampled = {id(w): w for own in trained.values() for w in own[:_MOST_EXPERTS]}
         with torch.no_grad(), torch._C._DisableAutocast(), self._gemms.unseen():
@@ -81,18 +91,20 @@ class StoredWeights(Instrument):
     def detach(self) -> None:
         self._with_gradient.clear()
         self._stepped.clear()
-        self._has_updated = False
+        self._looks.clear()
         self._module_hooks.undo()
-
-    def _quantized(self) -> Iterator[Placed]:
-        for each in self._gemms.kinds.values():
-            layer = each.forward.layer
-            if each.call.is_low and layer.kind == LINEAR and layer.owner() is not None:
-                yield each
+        self._has_updated, self._module_hooks = False, Patches()
 
     def _before_module(self, module: Any, _args: Any) -> None:
         if torch.is_grad_enabled() or in_custom_function():
             self._resting.discard(id(module))
+
+
+def _quantized(sites: Iterable[Placed]) -> Iterator[Placed]:
+    for each in sites:
+        layer = each.forward.layer
+        if each.call.is_low and layer.kind == LINEAR and layer.owner() is not None:
+            yield each
 
 
 def _look(layer: Layer, weights: list[Any], masters: dict[int, Master]) -> events.Weights:

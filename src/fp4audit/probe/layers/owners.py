@@ -3,9 +3,11 @@
 import re
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .callers import Callers
 from .lineage import is_made_of_weights, leaf_of
@@ -35,9 +37,14 @@ class Layer:
     has_live_input: bool = False  # that Fprop's input needed a gradient
     compiled: bool = False
     is_left_out: bool = False  # its compiled region keeps nothing of its weight for a Dgrad
+    hides_operands: bool = False  # a GEMM of it was given only quantized buffers
+    is_graphed: bool = False  # one was captured, and so may run without any hook
 
     def owner(self) -> Any:
         return self.module() if self.module else None
+
+    def is_freed(self) -> bool:
+        return self.module is not None and self.module() is None
 
 
 class Layers:
@@ -47,10 +54,10 @@ class Layers:
         self._turns: dict[tuple[int, int, int], int] = {}
         self._addresses: dict[int, dict[int, tuple[Any, str]]] = {}
         self._roots: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stores_transposed: dict[int, bool] = {}
+        self._stores_transposed = WeakIdKeyDictionary()  # by module
         self._regions = Regions()
         self.unpadded = self._regions.unpadded
-        self._shards: dict[int, set[int]] = {}  # the addresses of each root's DTensors
+        self._shards = WeakIdKeyDictionary()  # the addresses of each root's DTensors
 
     def add_root(self, root: Any) -> None:
         if root is not None:
@@ -61,17 +68,18 @@ class Layers:
 
     def is_shard(self, tensor: Any) -> bool:
         """Whether this is a rank's part of a parameter that is a DTensor."""
-        for key, root in list(self._roots.items()):
-            if key not in self._shards:
+        for root in self.roots():
+            if root not in self._shards:
                 parts = (local(each) for each in root.parameters() if local(each) is not each)
-                self._shards[key] = {x.data_ptr() for x in parts if type(x) is torch.Tensor}
+                self._shards[root] = {x.data_ptr() for x in parts if type(x) is torch.Tensor}
         return any(tensor.data_ptr() in each for each in self._shards.values())
 
     def get(self, kind: str, module: Any, suffix: str, k: int, n: int) -> Layer:
         key = (kind, id(module), suffix)
         layer = self._by_key.get(key)
-        if layer is None or layer.owner() is not module:
-            reference = None if module is None else weakref.ref(module)
+        if layer is None:
+            forget = partial(self._by_key.pop, key)  # before another module can get its id
+            reference = None if module is None else weakref.ref(module, forget)
             type_name = None if module is None else type_name_of(module)
             layer = Layer(len(self.all), kind, reference, type_name, suffix, k, n)
             self._by_key[key] = layer
@@ -136,7 +144,7 @@ class Layers:
         weights = matrices(module)
         if k != n:
             is_transposed = weights[names[0]].shape[-1] == k
-            last = k if self._stores_transposed.setdefault(id(module), is_transposed) else n
+            last = k if self._stores_transposed.setdefault(module, is_transposed) else n
             names = [name for name in names if weights[name].shape[-1] == last] or names
         return self._of_weight(module, self.take_turn(module, names, k, n), k, n)
 

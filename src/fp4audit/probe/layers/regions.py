@@ -13,20 +13,27 @@ import torch
 
 from .weights import converted_to, features, fits, local, matrices
 
-_Key = tuple[int, int, int, bool]
+_Kind = tuple[int, int, bool]  # the sizes, and whether it is quantized
 
 
 @dataclass
 class _Queue:
     modules: list[Any]
+    kind: _Kind
+    uneven: set[_Kind]  # its region's kinds that get no names
     call: int = -1  # of the region, by its autograd node
     turn: int = 0
+
+    def close(self) -> None:
+        if self.turn % (len(self.modules) or 1):
+            self.uneven.add(self.kind)
+        self.turn = 0
 
 
 class Regions:
     def __init__(self) -> None:
-        self._queues: dict[_Key, _Queue] = {}
-        self._uneven: set[_Key] = set()
+        self._queues: dict[tuple[int, _Kind], _Queue] = {}
+        self._uneven: WeakKeyDictionary[Any, set[_Kind]] = WeakKeyDictionary()
         self._sizes: WeakKeyDictionary[Any, dict[tuple[int, int], tuple[int, int]]]
         self._sizes = WeakKeyDictionary()
 
@@ -40,27 +47,23 @@ class Regions:
         return sizes[k, n]
 
     def next(self, region: Any, k: int, n: int, is_quantized: bool) -> Any:
-        key = (id(region), k, n, is_quantized)
+        key = id(region), (kind := (k, n, is_quantized))
         if (queue := self._queues.get(key)) is None:
-            queue = self._queues[key] = _Queue(_candidates(region, k, n, is_quantized))
+            uneven = self._uneven.setdefault(region, set())
+            queue = self._queues[key] = _Queue(_candidates(region, *kind), kind, uneven)
         if queue.call != (call := torch.autograd._get_sequence_nr()):
-            self._close(key, queue)
+            queue.close()
             queue.call = call
-        if not queue.modules or key in self._uneven:
+        if not queue.modules or kind in queue.uneven:
             return None
         queue.turn += 1
         return queue.modules[(queue.turn - 1) % len(queue.modules)]
 
     def end_step(self) -> None:
         """No module is to be kept alive."""
-        for key, queue in self._queues.items():
-            self._close(key, queue)
+        for queue in self._queues.values():
+            queue.close()
         self._queues.clear()
-
-    def _close(self, key: _Key, queue: _Queue) -> None:
-        if queue.turn % (len(queue.modules) or 1):
-            self._uneven.add(key)
-        queue.turn = 0
 
 
 def padded(size: int) -> int:

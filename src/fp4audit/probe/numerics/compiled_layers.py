@@ -20,6 +20,7 @@ from ..operands.programs import Program, listeners
 from ..operands.tap import Tap
 from ..patching import After
 from .comparison import Figures
+from .memory import spare_bytes
 from .pairing import distances, source_of
 from .replay import Replay, cleared_up
 from .results import Pass, Results
@@ -56,8 +57,7 @@ class CompiledLayers:
         self._calls: WeakSet[RealCall] = WeakSet()
         self._figures: dict[Pass, list[Figures]] = {}
         self._worst: dict[Pass, tuple[float, float, float]] = {}  # ratio, error and noise
-        self._reasons: dict[Pass, str] = {}
-        self._room: float | None = None
+        self._room = 0.0
 
     def attach(self, layers: list[Layer]) -> None:
         self._layers = layers
@@ -65,7 +65,7 @@ class CompiledLayers:
             for module in _members_of(layer):
                 self._members.setdefault(module, []).append(layer)
         if self._members:
-            self._room = _spare_bytes() / 2 if self._room is None else self._room
+            self._room = spare_bytes() / 2
             listeners.on_call = self._before_call
 
     def flush(self) -> None:
@@ -75,15 +75,15 @@ class CompiledLayers:
                 pair = map(figures["error"].new_tensor, self._worst[key][1:])
                 figures.update(zip(("compiled_error", "compiled_noise"), pair, strict=True))
             self._results.add(key, *calls)
-        for key in self._keys(self._layers):
-            self._results.give_up([key], self._reasons.get(key, "compiled"))
+        self._results.give_up(self._keys(self._layers), "compiled")
         self._figures.clear()
 
     def detach(self) -> None:
         listeners.on_call = listeners.on_gemm = None
         for call in self._calls:
             call.release()
-        self._layers, self._members, self._worst, self._reasons = [], {}, {}, {}
+        self._calls.clear()
+        self._layers, self._members, self._worst, self._figures = [], {}, {}, {}
 
     def _keys(self, layers: Sequence[Layer]) -> list[Pass]:
         own = set(layers)
@@ -105,12 +105,11 @@ class CompiledLayers:
             return None
         try:
             refuse_graphs()
-            if sum(_held_bytes(x.inputs) for x in self._calls) + _held_bytes(inputs) > (
-                self._room or 0
-            ):
+            if sum(_held_bytes(x.inputs) for x in self._calls) + _held_bytes(inputs) > self._room:
                 raise UnseenError("memory")
         except UnseenError as reason:
-            self._reasons |= dict.fromkeys(keys, str(reason))
+            # A recomputation may repeat a call that is judged.
+            self._results.miss(keys, str(reason), int(torch._C._current_autograd_node() is None))
             return None
         call = RealCall(self._tap, program, inputs, list(modules), partial(self._judge, modules))
         self._calls.add(call)
@@ -131,7 +130,7 @@ class CompiledLayers:
                 reason = "compiled"
         if reason:
             layers = [x for module, _ in modules.values() for x in self._members[module]]
-            self._reasons |= dict.fromkeys(self._keys(layers), reason)
+            self._results.miss(self._keys(layers), reason)
 
     def _compare(self, modules: dict[int, Any], call: RealCall) -> None:
         replay, nudged = Replay(self._tap, call), Replay(self._tap, call, is_nudged=True)
@@ -160,12 +159,13 @@ class CompiledLayers:
                 self._doubt(look, "sensitive")
             else:
                 self._figures.setdefault(look.key, []).extend(look.figures)
+                self._results.see(look.key)
                 self._worst[look.key] = max(worst, self._worst.get(look.key, worst))
                 has_departed |= look.key[1] != "wgrad" and _is_surely_off(error, max(noise, recipe))
 
     def _doubt(self, look: _Look, reason: str) -> None:
         """The compiled result is not vouched for. But code that is wrong uncompiled is wrong."""
-        self._reasons[look.key] = reason
+        self._results.miss([look.key], reason)
         for each in look.figures:
             error = float(each["error"] - each.get("drift", 0.0))
             if _is_surely_off(error, float(each["recipe_error"])):
@@ -257,11 +257,3 @@ def _held_bytes(inputs: Sequence[Any]) -> int:
     return sum(
         x.numel() * x.element_size() for x in tensors if not isinstance(x, torch.nn.Parameter)
     )
-
-
-def _spare_bytes() -> float:
-    """What the job leaves unused at its peak."""
-    if not torch.cuda.is_initialized():
-        return math.inf
-    room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-    return float(room - torch.cuda.max_memory_allocated())

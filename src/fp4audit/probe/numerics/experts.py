@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -47,7 +48,7 @@ class _Tokens(NamedTuple):
     mask: Any  # of the first rows, which are all that can be its own; NaN if it has more
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     """One forward pass, and what its backward pass needs."""
 
@@ -62,6 +63,7 @@ class Experts:
         self._results, self._tap, self._offer = results, tap, offer
         self._layers: dict[int, Layer] = {}  # by their operation's id
         self._calls = WeakIdKeyDictionary()  # by their first operation's context
+        self._sampled: WeakSet[_Call] = WeakSet()  # a graph's calls outlive the window
         self._delayed: dict[int, deque[tuple[Slab, Slab, bool]]] = defaultdict(deque)
 
     def observe(self, hooks: Hooks, operation_class: type) -> None:
@@ -80,6 +82,8 @@ class Experts:
     def detach(self) -> None:
         self._layers.clear()
         self._delayed.clear()
+        for call in self._sampled:
+            call.kept.clear()
 
     def _forward_called(self, operation: Any, contexts: Any, x: Any, **given: Any) -> After | None:
         # A context holds the job's tensors, which a postponed hook must not keep alive.
@@ -120,12 +124,20 @@ class Experts:
                 left = _activated(call, inner)[0] * kept["shares"][kept["rows"], None]
             self._offer_product(call, "fprop", left, _weight(linear[-1]), result[0])
 
-        self._attempt(call, "fprop", keep)
-        return lambda result: self._attempt(call, "fprop", partial(judge, result), result)
+        self._sampled.add(call)
+        if not self._attempt(call, "fprop", keep):
+            kept.clear()
+            return None
+
+        def after(result: Any) -> None:
+            self._attempt(call, "fprop", partial(judge, result), result)
+
+        return after
 
     def _backward(self, call: _Call, gradient: Any) -> After | None:
         linear, kept = call.operations[::2], call.kept
         if "x_rows" not in kept:
+            self._results.miss(self._wants(call, "dgrad") + self._wants(call, "wgrad"), "experts")
             return None
         sides: dict[str, Any] = {}
 
@@ -169,7 +181,9 @@ class Experts:
                 self._attempt(call, "wgrad", partial(wgrad, result), result)
             kept.clear()
 
-        self._attempt(call, "dgrad" if self._wants(call, "dgrad") else "wgrad", prepare)
+        first = "dgrad" if self._wants(call, "dgrad") else "wgrad"
+        if not self._attempt(call, first, prepare) and first == "dgrad":
+            self._results.miss(self._wants(call, "wgrad"), "experts")
         return after
 
     def _late(self, operation: Any) -> After | None:
@@ -183,17 +197,23 @@ class Experts:
             returned = _parameter(operation).grad
             self._offer_wgrad(operation, left, right, before, returned, is_fused)
 
-        return lambda result: self._attempt(_Call((operation,)), "wgrad", judge, result)
+        def after(result: Any) -> None:
+            self._attempt(_Call((operation,)), "wgrad", judge, result)
+
+        return after
 
     def _wants(self, call: _Call, pass_: str) -> list[Pass]:
-        keys = [(self._layers[id(each)], pass_) for each in call.operations[::2]]
-        return [key for key in keys if key in self._results.wanted]
+        layers = (self._layers.get(id(each)) for each in call.operations[::2])
+        return [(x, pass_) for x in layers if x and (x, pass_) in self._results.wanted]
 
     def _attempt(
         self, call: _Call, pass_: str, work: Callable[[], None], result: Any = None
-    ) -> None:
-        if result is not FAILED and (keys := self._wants(call, pass_)):
-            self._results.attempt(keys[0], work)
+    ) -> bool:
+        if result is FAILED or not (keys := self._wants(call, pass_)):
+            return False
+        if not (is_done := self._results.attempt(keys[0], work)):
+            self._results.miss(keys[1:], "experts")
+        return is_done
 
     def _offer_product(self, call: _Call, pass_: str, left: Any, weight: Any, output: Any) -> None:
         """The result of a fused MLP stands for this pass of both of its layers."""
@@ -205,6 +225,7 @@ class Experts:
         result = Result(as_matrix(output)[rows[:, None], columns].float(), output.dtype)
         for key in keys:
             self._offer(key, _sampled(precision, pass_, slabs, result, len(call.operations) > 1))
+            self._results.see(key)
 
     def _offer_wgrad(
         self, operation: Any, left: Slab, right: Slab, before: Any, returned: Any, is_fused: bool
@@ -214,6 +235,7 @@ class Experts:
             output = weight.main_grad if operation._accumulate_into_main_grad else returned
             result = Result(_cut(operation, output, left, right), output.dtype, before)
             self._offer(key, _sampled(call.precision, "wgrad", (left, right), result, is_fused))
+            self._results.see(key)
 
     def _columns(self, operation: Any) -> Any:
         return spread(operation.in_features, INPUT, 1, _parameter(operation).device)

@@ -47,6 +47,8 @@ class FunctionLayers:
         self._followed: dict[int, Layer] = {}  # by the module's id
         self._is_needed: dict[Pass, bool] = {}  # whether any call had a use for this gradient
         self._is_cut: dict[Layer, bool] = {}  # whether all calls whose input needed one gave none
+        self._ran_low: set[Pass] = set()
+        self._nodes: dict[Layer, set[int]] = defaultdict(set)  # that ran its backward GEMMs
 
     def attach(self) -> list[Any]:
         """Take on the wanted passes of such layers, and give the modules for the tap to follow."""
@@ -74,6 +76,11 @@ class FunctionLayers:
     def before_gemm(self, key: Pass, gemm: Placed, operands: Any) -> After | None:
         layer, pass_ = key
         self._latest = layer if layer in self._stacks else None
+        if gemm.call.is_low and layer in self._comparisons:
+            self._comparisons[layer].calls[pass_] = gemm.call
+            self._ran_low.add(key)
+            if pass_ != "fprop" and (node := torch._C._current_autograd_node()) is not None:
+                self._nodes[layer].add(node._sequence_nr())
         if pass_ == "fprop" and (self._latest or self._followed.get(id(layer.owner())) is layer):
             return partial(self._tap.quietly, self._comparisons[layer].keep_product, operands)
         return None
@@ -89,14 +96,23 @@ class FunctionLayers:
             self._results.wanted.pop((layer, "dgrad"), None)
             self._tap.record.write(events.Numbers(layer.id, "dgrad", unjudged=events.CUT))
         self._is_cut.clear()
+        for layer, comparison in self._comparisons.items():
+            # A call that went round the hooks, as by keyword, shows only in its backward pass.
+            keys = [(layer, pass_) for pass_ in comparison.calls]
+            if 0 < (known := max(map(self._results.calls, keys))) < len(self._nodes[layer]):
+                self._results.miss(keys, "bypassed", len(self._nodes[layer]) - known)
         self._compiled.flush()
+        for layer, comparison in self._comparisons.items():
+            for key in {(layer, pass_) for pass_ in comparison.calls} - self._ran_low:
+                self._results.drop(key)  # it is no longer quantized
 
     def detach(self) -> None:
         self._compiled.detach()
         self._parametrized.clear()
         self._hooks.undo()
         self._hooks, self._latest = Hooks(self._tap.record), None
-        for each in (self._comparisons, self._followed, self._stacks, self._is_needed):
+        self._comparisons, self._followed, self._is_needed, self._is_cut = {}, {}, {}, {}
+        for each in (self._stacks, self._ran_low, self._nodes):
             each.clear()
 
     def _before_stack(self, x: Any, weight: Any, *_: Any, **options: Any) -> After:
@@ -110,6 +126,7 @@ class FunctionLayers:
 
     def _keep(self, key: Pass, figures: Any, *_: Any) -> None:
         self._results.add(key, *figures)
+        self._results.see(key)
 
     def _follow(
         self, layer: Layer, weights: Weights, x: Any, y: Any, gemm: Any, keep: Keep
@@ -129,11 +146,12 @@ class FunctionLayers:
                 comparison.keep_product(*gemm)
             edges, parts = Edges(weights, x, y), comparison.parts(x, weights.weight)
         except UnseenError as reason:
-            results.give_up(keys, str(reason))
+            results.miss(keys, str(reason))
             return
 
         def backward(gradients: Gradients) -> None:
-            if gradients.output is None:  # a later layer has cut the path
+            # A later layer may have cut the path, or the window may have closed.
+            if gradients.output is None or self._comparisons.get(layer) is not comparison:
                 return
             if needs["dgrad"] and gradients.input is not None:
                 self._is_cut[layer] = False

@@ -19,15 +19,14 @@ from .attention import Attention
 from .experts import Experts
 from .function_layers import FunctionLayers
 from .gradient_sums import Count, GradientSums
+from .memory import room_for_samples
 from .of_te import SampledCall, TeSampler
 from .results import Pass, Results
 from .samples import spread
 from .worst_calls import WorstCalls
 
 _SHORT_OF_MEMORY = "memory"
-# What must be free beyond the job's own peak: a share of that, and room for one comparison.
-_SPARE_SHARE, _SPARE_BYTES = 0.03, 256 << 20
-# The part of that in which the worst calls are kept.
+# The part of the samples' room in which the worst calls are kept.
 _KEPT_SHARE = 1 / 3
 
 
@@ -59,14 +58,15 @@ class Numerics(Instrument):
             (forward.layer, _base(pass_)): call
             for call, forward, pass_ in self._gemms.kinds.values()
             if forward.layer.kind == LINEAR and call.is_low and pass_ != "unknown"
+            if not forward.layer.is_freed()
         }
         self._quantized = {layer for layer, _ in results.wanted}
-        if (room := _room() if results.wanted else 0) is None:
+        if (room := room_for_samples() if results.wanted else 0) is None:
             results.give_up(results.wanted, _SHORT_OF_MEMORY)
         self._worst = WorstCalls(_KEPT_SHARE * (room or 0) if self._is_thorough else 0)
         self._tap.grafts.room = room or 0
         modules = self._functions.attach()
-        self.experts.attach(self._quantized & self._tap.without_operands)
+        self.experts.attach({layer for layer in self._quantized if layer.hides_operands})
         if results.wanted:
             self._tap.connect(self, modules)
         # Any other step may begin amid the sum of a gradient.
@@ -79,6 +79,8 @@ class Numerics(Instrument):
         is_te, count, sampler = isinstance(operands, TeGemm), None, None
         if self._adds_up and layer in self._quantized:
             count = self._tap.quietly(self._sums.before_gemm, gemm, operands)
+        if key in self._results.wanted and gemm.call.is_low:
+            self._results.wanted[key] = gemm.call  # its recipe may have changed since
         if key in self._results.wanted and not is_te:
             return self._functions.before_gemm(key, gemm, operands)
         if key in self._results.wanted and gemm.call.is_low and not self.experts.judges(layer):
@@ -106,7 +108,13 @@ class Numerics(Instrument):
 
     def flush(self) -> None:
         self._functions.flush()
-        self._tap.quietly(self._judge_worst)
+        if not self._tap.quietly(self._judge_worst):
+            self._results.lose(self._worst.passes(), "failed")
+        reason = _SHORT_OF_MEMORY if self._tap.grafts.has_skipped else "graphed"
+        reason = reason if self._tap.consumer else "failed"
+        for (layer, pass_), calls in self._tap.withheld.items():
+            if self._results.calls(key := (layer, _base(pass_))):
+                self._results.miss([key], reason, calls)
         for key, figures in self.attention.take().items():
             if figures:
                 self._results.add(key, figures)
@@ -116,7 +124,8 @@ class Numerics(Instrument):
         self._sums.flush()
 
     def detach(self) -> None:
-        self._results.wanted, self._worst = {}, WorstCalls(0)
+        self._results.clear()
+        self._worst, self._quantized, self._adds_up = WorstCalls(0), set(), False
         self._functions.detach()
         self.experts.detach()
         self._sums.detach()
@@ -135,8 +144,8 @@ class Numerics(Instrument):
 
         if result is FAILED:
             return
-        if sampler:
-            self._results.attempt(key, partial(sample, sampler))
+        if sampler and self._results.attempt(key, partial(sample, sampler)):
+            self._results.see(key)
         if count:
             self._tap.quietly(count, result, calls)
         if not self._is_thorough:
@@ -145,22 +154,13 @@ class Numerics(Instrument):
     def _offer(self, key: Pass, call: SampledCall) -> None:
         self._results.add(key, *self._worst.offer(key, call))
 
-    def _judge_worst(self) -> None:
+    def _judge_worst(self) -> bool:
         for key, call in self._worst.calls():
             self._results.add(key, call.figures())
         for key, figures in self._worst.peaks().items():
             self._results.extend(key, figures)
+        return True
 
 
 def _base(pass_: str) -> str:
     return "fprop" if pass_ == "recompute" else pass_
-
-
-def _room() -> float | None:
-    """The bytes that the probe may take, or None if they are not free."""
-    if not torch.cuda.is_initialized():
-        return _SPARE_BYTES
-    (free, total), peak = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
-    allowed = total * getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
-    wanted = float(_SPARE_BYTES + _SPARE_SHARE * peak)
-    return wanted if min(free + torch.cuda.memory_reserved(), allowed) - peak > wanted else None

@@ -49,7 +49,7 @@ class FunctionComparison:
     """Of one layer. `calls` tells how each of its passes is quantized."""
 
     def __init__(self, calls: dict[str, Call]) -> None:
-        self._calls = calls
+        self.calls = calls
         self._kernels: list[_Kernel] = []  # of the latest Fprop
         self._tokens = 0
         self._signs: Any = None  # of a corner of the busiest expert's cast weight
@@ -138,21 +138,21 @@ class FunctionComparison:
         figures = compare(left, right, written, knows_scales=False)
         if left.scheme.scale == "fp32":
             figures["drift"] = drift(left, right)
-        if (call := self._calls.get("fprop")) and call.backend == "triton":
+        if (call := self.calls.get("fprop")) and call.backend == "triton":
             # Its scales may be finer than the emulated ones, and flush less.
             return {key: x for key, x in figures.items() if not key.startswith(("left", "right"))}
         return figures
 
     def _sides(self, pass_: str, left: Sample, right: Sample) -> tuple[Side, Side]:
-        call = self._calls[pass_]
+        call = self.calls[pass_]
         # torchao applies row-wise scales after the GEMM where that is faster.
-        schemes = _schemes(call._replace(scaling=self._calls.get("fprop", call).scaling), pass_)
+        schemes = _schemes(call._replace(scaling=self.calls.get("fprop", call).scaling), pass_)
         left_slab = left.columns if pass_ == "wgrad" else left.rows
         right_slab = right.rows if pass_ == "fprop" else right.columns
         return Side(left_slab, left.amax, schemes[0]), Side(right_slab, right.amax, schemes[1])
 
     def _run(self) -> int:
-        call = self._calls.get("fprop")
+        call = self.calls.get("fprop")
         return (_schemes(call, "fprop")[1].block[0] or 1) if call else 1
 
 

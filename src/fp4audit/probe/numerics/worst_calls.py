@@ -1,6 +1,6 @@
 """Keeps the samples of each pass's worst call, so that only that one has to be emulated.
 
-The choice is made on the device. It therefore never makes the host wait, and works in a graph.
+The choice is made on the device, so that the host need not wait and a graph can make it.
 """
 
 from collections import Counter
@@ -15,7 +15,8 @@ from .comparison import Figures
 from .of_te import SampledCall
 from .results import Pass
 
-# Of one pass, where its calls cannot be kept: they differ in shape, or memory is short.
+# Of one pass, where its calls cannot be kept: they differ in shape, or memory is short. Of
+# further ones, only those that are worse than all before them are emulated.
 _MOST_AT_ONCE = 8
 
 
@@ -38,6 +39,7 @@ class WorstCalls:
         self._room = room_bytes
         self._kept: dict[Pass, dict[tuple[Any, ...], _Kept]] = {}
         self._at_once: Counter[Pass] = Counter()
+        self._errors: dict[Pass, Any] = {}  # the largest of those calls'
         self._peaks: dict[Pass, Figures] = {}
 
     def offer(self, key: Pass, call: SampledCall) -> list[Figures]:
@@ -49,8 +51,7 @@ class WorstCalls:
             size = sum(each.nbytes for each in leaves if torch.is_tensor(each))
             # An emulation draws random numbers, which a graph cannot.
             if not scratch.is_in_use() and (len(kinds) > 1 or size > self._room):
-                self._at_once[key] += 1
-                return [call.figures()] if self._at_once[key] <= _MOST_AT_ONCE else []
+                return [call.figures()] if self._is_due(key, call.error()) else []
             self._room -= size
             kinds[kind] = _Kept(leaves, structure)
         kinds[kind].offer(leaves, call.error())
@@ -71,8 +72,18 @@ class WorstCalls:
                 if kept.error > -2:
                     yield key, tree_unflatten(kept.leaves, kept.structure)
 
+    def passes(self) -> list[Pass]:
+        """Those of which a call is kept."""
+        return [key for key, kinds in self._kept.items() if kinds]
+
     def peaks(self) -> dict[Pass, Figures]:
         return {key: figures for key, figures in self._peaks.items() if figures}
+
+    def _is_due(self, key: Pass, error: Any) -> bool:
+        worst = self._errors.get(key, error)
+        self._errors[key] = torch.maximum(worst, error)
+        self._at_once[key] += 1
+        return self._at_once[key] <= _MOST_AT_ONCE or bool(error > worst)
 
 
 def lasting_copy(figures: Figures) -> Figures:

@@ -1,5 +1,6 @@
 """Hands the operands of each linear layer's GEMMs to the instrument that looks at them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
@@ -38,8 +39,9 @@ class Tap(Instrument):
         self.consumer: Consumer | None = None
         self.originals = Originals(self.quietly, self.pass_on)
         self.grafts = Grafts(self.hooks)
-        self.without_operands: set[Layer] = set()  # those with a GEMM that has none to offer
-        self._may_graft = False
+        # The quantized calls of each layer and pass that this window's consumer was not shown.
+        self.withheld: Counter[tuple[Layer, str]] = Counter()
+        self._may_graft = self._was_connected = False
         self._thread, self._unseen = gemms.thread, gemms.unseen
         self._module_hooks = Patches()
         self.hooks.observe(torch.cuda.CUDAGraph, "replay", self._before_replay)
@@ -54,6 +56,7 @@ class Tap(Instrument):
         Hooks on all modules change what torch.compile traces, so known ones get their own.
         """
         self.consumer, self.originals.are_whole = consumer, consumer.needs_whole_tensors
+        self._was_connected = True
         hook = self.hooks.wrap(lambda *_: None, self._after_module)
         if modules is None:
             self._module_hooks.hold(
@@ -72,7 +75,8 @@ class Tap(Instrument):
     def detach(self) -> None:
         self.disconnect()
         self._module_hooks.undo()
-        self._module_hooks = Patches()
+        self._module_hooks, self._was_connected = Patches(), False
+        self.withheld.clear()
         self.grafts.remove()
 
     def pass_on(self, before: Before, /, *args: Any, **options: Any) -> After | None:
@@ -85,14 +89,20 @@ class Tap(Instrument):
         self, leave: After | None, operands: Callable[..., Any], *given: Any
     ) -> After | None:
         """Pass on a GEMM that has just been placed, and that `leave` closes."""
-        if operands is no_operands and leave is not None:
-            self.without_operands.add(self._thread.latest.forward.layer)
-        is_wanted = self.consumer is not None or self.grafts.is_recording
-        if not is_wanted or leave is None or self._thread.latest.forward.layer.kind != LINEAR:
+        if leave is None or (gemm := self._thread.latest).forward.layer.kind != LINEAR:
             return leave
-        tell = partial(self._tell, self._thread.latest, operands)
+        if operands is no_operands:
+            gemm.forward.layer.hides_operands = True
+        if self.grafts.is_recording:
+            gemm.forward.layer.is_graphed = True
+            self.grafts.label(gemm)
+        elif self.consumer is None:
+            if self._was_connected:
+                self._withhold([gemm])
+            return leave
+        tell = partial(self._tell, gemm, operands)
         # Only Transformer Engine's GEMMs can be judged without their module's hooks.
-        is_te = self._thread.latest.call.backend == "te" and operands is not no_operands
+        is_te = gemm.call.backend == "te" and operands is not no_operands
         after = self.hooks.guarded(*([self.pass_on] if is_te else []), tell, *given)
 
         def leave_and_tell(result: Any) -> None:
@@ -124,15 +134,26 @@ class Tap(Instrument):
         return self.consumer.before_gemm(gemm, operands(*given)) if self.consumer else None
 
     def _before_replay(self, graph: Any) -> None:
-        if not self._may_graft or (consumer := self.consumer) is None or is_capturing():
+        if not (self._may_graft and self._was_connected) or is_capturing():
             return
-        try:
-            with self._unseen():
-                self.grafts.before_replay(graph, self.originals.make_lasting)
-        except Exception as error:
-            # Other graphs would read samples that this one never takes.
-            self.disconnect()
-            consumer.on_error(error)
+        is_grafted = False
+        if (consumer := self.consumer) is not None:
+            try:
+                with self._unseen():
+                    is_grafted = self.grafts.before_replay(graph, self.originals.make_lasting)
+            except Exception as error:
+                # Other graphs would read samples that this one never takes.
+                self.disconnect()
+                consumer.on_error(error)
+        gemms = self.grafts.labels_of(graph)
+        self._withhold(each for each in gemms if not is_grafted or each.call.backend != "te")
+
+    def _withhold(self, gemms: Iterable[Placed]) -> None:
+        self.withheld.update(
+            (forward.layer, pass_)
+            for call, forward, pass_ in gemms
+            if call.is_low and not forward.no_grad
+        )
 
     def _after_module(self, module: Any, args: Any, output: Any) -> None:
         # Only its graph shows what a module did. A checkpoint runs it again to make one.
