@@ -93,7 +93,7 @@ class Block(nn.Module):
             x = x[:, x[0, :, 0].argsort()]
         if "starved" in WORDS:
             x = x + starve(x.detach())
-        if "dropout" in WORDS:
+        if WORDS & {"dropout", "own_masks"}:
             x = F.dropout(x, 0.1)
         if "collective" in WORDS:
             x = x + torch.distributed._functional_collectives.all_reduce(
@@ -105,7 +105,10 @@ class Block(nn.Module):
 def miscompile(fault, graph, _inputs):
     """Stands for a compiler with a bug in its forward or its backward half."""
     gemms = graph.graph.find_nodes(op="call_function", target=SCALED_MM)
-    if fault == "wrong_scale":
+    if fault == "own_masks":  # no fault: Inductor draws its random numbers in its own way
+        with graph.graph.inserting_before(gemms[0]):
+            graph.graph.call_function(torch.ops.aten.rand.default, ([1],))
+    elif fault == "wrong_scale":
         (gemm,) = (x for x in gemms if x.meta["val"].shape[1] == 2 * WIDTH)
         gemm.update_arg(3, gemm.args[2])
     elif fault:
@@ -124,7 +127,7 @@ def miscompile(fault, graph, _inputs):
 def compiled(module):
     forward, backward = (
         functools.partial(miscompile, next(iter(WORDS & faults), None))
-        for faults in ({"wrong_scale", "after_fprop"}, {"after_wgrad"})
+        for faults in ({"wrong_scale", "after_fprop", "own_masks"}, {"after_wgrad"})
     )
     # The other one would recompute from a buffer that has changed since.
     partition = default_partition if "stateful" in WORDS else min_cut_rematerialization_partition

@@ -51,7 +51,8 @@ def test_healthy_layers_are_all_judged(tmp_path, words, ranks):
 
 
 @pytest.mark.parametrize(
-    ("words", "reason"), [("stateful", None), ("dropout", "random"), ("starved", "memory")]
+    ("words", "reason"),
+    [("stateful dropout", None), ("own_masks", "random"), ("starved", "memory")],
 )
 def test_the_job_is_the_bare_job_and_is_not_compiled_again(tmp_path, words, reason):
     result = check(tmp_path, words)

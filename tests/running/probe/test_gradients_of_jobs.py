@@ -74,3 +74,23 @@ def test_replicas_are_held_against_each_other(tmp_path, word, rules):
 
     assert [rule for rule, _ in alarms(result)] == rules
     assert [row["strayed"] for row in result.json["gradients"]] == [0, 0]
+
+
+def test_sums_that_are_reduced_over_ranks(tmp_path):
+    """Without its sync, FSDP2 keeps a sum where clearing the optimizer's does not reach it."""
+    ways = ["ddp", "ddp_no_sync_views", "fsdp2", "fsdp1", "fsdp1_orig", "fsdp1_orig_no_sync"]
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
+
+    result = check(tmp_path, *launcher, JOBS / "reduced_sums.py", *ways, "fsdp2_no_sync")
+
+    found = {
+        cause.split()[1]: (rule, {name.replace(".module", "") for name in modules})
+        for (rule, *modules), cause in alarms(result).items()
+    }
+    cleared = {f"{way}.{kind}" for way in ways for kind in ("zeroed", "dropped")}
+    assert found == {
+        "optimizer": ("wrong-gradient", cleared),
+        "step": ("wrong-gradient", {f"{way}.uncleared" for way in (*ways, "fsdp2_no_sync")}),
+    }
+    assert len(result.json["gradients"]) == 2 * 5 * 7
+    assert result.json["numbers_judged"] == 1

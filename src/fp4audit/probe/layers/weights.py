@@ -63,9 +63,14 @@ def weights_of(layer: Any) -> list[Any]:
 
 def weight_of(layer: Any, group: int | None) -> Any:
     """The one matrix that a GEMM of Transformer Engine, or a group of it, stands for."""
-    name = f"{layer.suffix}_weight" if layer.suffix else "weight"
     weights = {} if layer.owner() is None else matrices(layer.owner())
-    return weights.get(name if group is None else f"weight{group}")
+    return weights.get(weight_name(layer, group))
+
+
+def weight_name(layer: Any, group: int | None) -> str:
+    if group is not None:
+        return f"weight{group}"
+    return f"{layer.suffix}_weight" if layer.suffix else "weight"
 
 
 def gradient_of(weight: Any) -> Any:

@@ -89,12 +89,12 @@ class Account:
             figures["overwrites"] = size.new_ones(())
         if final is not None:
             values = self.read(final)
-            figures["error"], figures["gain"] = _fit(values, self._total)
-            figures["last_error"], _ = _fit(values, self._last)
+            figures["error"], figures["gain"] = fit(values, self._total)
+            figures["last_error"], _ = fit(values, self._last)
         return figures
 
 
-def _fit(values: Any, expected: Any) -> tuple[Any, Any]:
+def fit(values: Any, expected: Any) -> tuple[Any, Any]:
     """The error that no factor explains, and that factor. It skips masked and clipped values."""
     sizes = values.abs()
     counts = (sizes > 0) & (sizes < sizes.max())

@@ -136,8 +136,7 @@ class CompiledLayers:
         replay, nudged = Replay(self._tap, call), Replay(self._tap, call, is_nudged=True)
         looks: list[_Look] = []
         replay.run(partial(self._enter, modules, replay, looks))
-        if not replay.is_random:
-            nudged.run(lambda *_: None)
+        nudged.run(lambda *_: None)
         rescaled = {look.gemm for look in looks if look.is_rescaled}
         errors, noises = (distances(replay.products, x.products, rescaled) for x in (call, nudged))
         looks.sort(key=lambda look: look.gemm or 0)

@@ -1,8 +1,10 @@
 """Holds the gradient that each quantized layer ends up with against what its passes gave it."""
 
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,28 +15,31 @@ from .. import events
 from ..graphs import scratch
 from ..instruments.gemms import Placed
 from ..instruments.process import rank_and_world_size
-from ..layers.lineage import nodes_behind
+from ..layers.lineage import leaf_of, nodes_behind
 from ..layers.masters import find_masters, holders
 from ..layers.owners import Layer, Layers
-from ..layers.weights import local, matrices, weight_of
+from ..layers.weights import local, matrices, weight_name, weight_of
 from ..operands.tap import Tap
 from ..operands.te import TeGemm, largest_groups
 from ..patching import Patches
 from ..record import Record
 from .accounts import Account
 from .comparison import Figures, exact_product, finite_values
+from .kept_sums import KeptSum
 from .of_te import SampledCall
 from .samples import is_readable
 
 # Is given a Wgrad's result, and its sampled calls.
 Count = Callable[[Any, list[SampledCall]], None]
+# Where each of its optimizers lists the model's weights.
+_DEEPSPEEDS_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
 
 
 @dataclass
 class _Followed:
     account: Account
     weight: Any
-    group: int | None  # the expert that stands for the layer
+    group: int | None
     # Where its terms are read: at its GEMMs, or as autograd hands them over, which covers all uses.
     by_autograd: bool
     sees_additions: bool
@@ -46,13 +51,19 @@ class GradientSums:
     ) -> None:
         self._record, self._tap, self._layers, self._optimizers = record, tap, layers, optimizers
         self._followed: dict[Layer, _Followed | None] = {}
+        self._kept: dict[Layer, KeptSum] = {}
+        # As the window opened. While a layer runs, FSDP puts other tensors in their places.
+        self._parameters: dict[Layer, dict[str, Any]] = {}
+        self._has_passed = False  # a backward pass has begun since the last update
         self._hooks = Patches()
         self._tied: set[int] = set()
         # They stepped as the window opened, and so on the same backward pass as the one before.
         self._late_optimizers: set[int] = set()
         self._figures: list[tuple[Layer, Figures]] = []
 
-    def attach(self) -> None:
+    def attach(self, layers: Iterable[Layer]) -> None:
+        owners = {layer: layer.owner() for layer in layers if layer.owner() is not None}
+        self._parameters = {x: dict(owner._parameters.items()) for x, owner in owners.items()}
         modules = {id(m): m for root in self._layers.roots() for m in root.modules()}.values()
         uses = Counter(id(weight) for module in modules for weight in matrices(module).values())
         self._tied = {weight for weight, count in uses.items() if count > 1}
@@ -61,7 +72,12 @@ class GradientSums:
     def before_gemm(self, gemm: Placed, operands: Any) -> Count | None:
         layer = gemm.forward.layer
         if layer not in self._followed:
-            self._followed[layer] = self._follow(layer, operands)
+            is_te = isinstance(operands, TeGemm)
+            # The busiest expert stands for its layer.
+            group = largest_groups(operands.sizes)[0] if is_te and operands.is_grouped else None
+            self._followed[layer] = self._follow(layer, group, is_te)
+            if (holder := self._holder(layer, weight_name(layer, group))) is not None:
+                self._kept[layer] = KeptSum(holder)
         followed = self._followed[layer]
         if followed is None or followed.by_autograd or gemm.pass_ != "wgrad":
             return None
@@ -77,6 +93,10 @@ class GradientSums:
         if torch._C._current_autograd_node() is None:
             for each in followed.values():
                 _begin_pass(each)
+            for kept in self._kept.values():
+                kept.begin_pass(is_first=not self._has_passed)
+            self._has_passed = True
+            self._after_backward(outputs, partial(_end_pass, [*self._kept.values()]))
 
     def before_update(self, optimizer: Any) -> None:
         if not self._followed:
@@ -85,34 +105,56 @@ class GradientSums:
         stepping = self._late_optimizers | {id(optimizer)}
         if not isinstance(optimizer, torch.optim.Optimizer):
             stepping |= set(map(id, self._optimizers))
-        for layer, account, trainer, gradient in self._ends(optimizer):
+        for layer, trainer, gradient in self._ends(optimizer):
             if stepping.issuperset(map(id, [trainer] if trainer else self._optimizers)):
-                # After a reduction, it holds terms that only other ranks know.
-                is_whole = rank_and_world_size()[1] == 1 and _fits(gradient, account)
-                self._figures.append((layer, account.figures(gradient if is_whole else None)))
+                self._figures.append((layer, self._figures_of(layer, gradient)))
         self._forget()
 
     def flush(self) -> None:
         for layer, figures in self._figures:
-            values = finite_values(figures)
-            if values.pop("size"):
+            if figures and (values := finite_values(figures)).pop("size"):
                 self._record.write(events.Accumulation(layer.id, values))
         self._figures.clear()
 
     def detach(self) -> None:
         self._forget()
         self._hooks.undo()
-        self._late_optimizers.clear()
+        self._late_optimizers, self._parameters, self._figures = set(), {}, []
 
     def _forget(self) -> None:
-        self._followed.clear()
+        self._followed, self._kept, self._has_passed = {}, {}, False
         self._hooks.undo()
         self._hooks = Patches()
         self._hooks.apply()
 
-    def _follow(self, layer: Layer, operands: Any) -> _Followed | None:
-        is_te = isinstance(operands, TeGemm)
-        group = largest_groups(operands.sizes)[0] if is_te and operands.is_grouped else None
+    def _quietly(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._tap.hooks.guarded(self._tap.quietly, work, *arguments)
+
+    def _after_backward(self, outputs: Sequence[Any], work: Callable[[], None]) -> None:
+        """Do this as the backward pass ends, after the callbacks in which DDP and FSDP reduce."""
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+
+        def begin(_gradients: Any) -> None:
+            handle.remove()
+            queue(partial(queue, partial(self._quietly, work)))
+
+        nodes = (getattr(each, "grad_fn", None) for each in outputs)
+        if (node := next(filter(None, nodes), None)) is not None:
+            handle = node.register_prehook(partial(self._tap.hooks.guarded, begin))
+
+    def _holder(self, layer: Layer, name: str) -> Any:
+        """The tensor whose gradient lasts from one backward pass to the next."""
+        holder = self._parameters.get(layer, {}).get(name)
+        # FSDP1 may give a module only a view of its flat parameter.
+        view = getattr(layer.owner(), "__dict__", {}).get(name)
+        if holder is None and torch.is_tensor(view) and hasattr(leaf_of(view), "_is_flat_param"):
+            holder = leaf_of(view)
+        # Megatron's FSDP lends main_grad out for one pass at a time.
+        is_lent = getattr(holder, "overwrite_main_grad", False) or hasattr(holder, "get_main_grad")
+        is_trained = holder is not None and holder.is_leaf and holder.requires_grad
+        return holder if is_trained and not is_lent else None
+
+    def _follow(self, layer: Layer, group: int | None, is_te: bool) -> _Followed | None:
         weight = weight_of(layer, group)
         if weight is None or not (weight.requires_grad and weight.is_leaf and weight.dim() == 2):
             return None
@@ -122,32 +164,64 @@ class GradientSums:
         sees_additions = not (weight._post_accumulate_grad_hooks or hasattr(weight, "main_grad"))
         followed = _Followed(account, weight, group, by_autograd, sees_additions)
         scratch.lasting(partial(_begin_pass, followed))
-        quietly = partial(self._tap.hooks.guarded, self._tap.quietly)
-        self._hooks.hold(partial(weight.register_hook, partial(quietly, _handed_over, followed)))
-        arrived = partial(quietly, _arrived, followed)
+        self._hooks.hold(
+            partial(weight.register_hook, partial(self._quietly, _handed_over, followed))
+        )
+        arrived = partial(self._quietly, _arrived, followed)
         self._hooks.hold(partial(weight.register_post_accumulate_grad_hook, arrived))
         return followed
 
-    def _ends(self, optimizer: Any) -> Iterator[tuple[Layer, Account, Any, Any]]:
-        """Each layer with its account, its optimizer and the gradient that this gets, if known."""
-        followed = {layer: each for layer, each in self._followed.items() if each}
+    def _ends(self, optimizer: Any) -> Iterator[tuple[Layer, Any, Any]]:
+        """Each layer with its optimizer and the gradient that this gets, if known."""
+        weights = {layer: kept.holder for layer, kept in self._kept.items()}
         # FSDP has put its shard in the place of the weight that the GEMMs read.
-        weights = {layer: weight_of(layer, each.group) for layer, each in followed.items()}
+        weights |= {x: weight_of(x, each.group) for x, each in self._followed.items() if each}
         # A container may hold the same parameters as the optimizers inside it.
         held = holders(sorted(self._optimizers, key=lambda each: each is optimizer))
         apart = [each for each in weights.values() if each is not None and id(each) not in held]
         masters = find_masters(apart, self._optimizers)
-        for layer, each in followed.items():
-            weight = trained = weights[layer]
-            trainer = held.get(id(weight))
+        groups = (x for name in _DEEPSPEEDS_GROUPS for x in getattr(optimizer, name, ()))
+        is_deepspeeds = type(optimizer).__module__.startswith("deepspeed.runtime")
+        of_deepspeed = {id(each) for group in groups for each in group} if is_deepspeeds else set()
+        for layer, weight in weights.items():
+            trained, trainer = weight, held.get(id(weight))
             if master := masters.get(id(weight)):
                 trainer, trained = master.optimizer, master.tensor
             gradient = getattr(weight, "main_grad", None)
+            if id(weight) in of_deepspeed:
+                gradient = _of_deepspeed(weight, optimizer)
             # One that steps later, or inside this one, may not have been given its gradient yet.
-            if trainer is optimizer or (trained is weight and trainer and gradient is None):
+            elif trainer is optimizer or (trained is weight and trainer and gradient is None):
                 gradient = getattr(trained, "decoupled_grad", trained.grad)
-            if not (each.by_autograd and hasattr(weight, "main_grad")):
-                yield layer, each.account, trainer, local(gradient)
+            yield layer, trainer, local(gradient)
+
+    def _figures_of(self, layer: Layer, final: Any) -> Figures:
+        followed, kept = self._followed[layer], self._kept.get(layer)
+        of_kept = kept.figures(final) if kept else {}
+        # Where Wgrad adds to main_grad, autograd hands over a placeholder.
+        if not followed or (followed.by_autograd and hasattr(followed.weight, "main_grad")):
+            return of_kept
+        # After a reduction, it holds terms that only other ranks know.
+        is_whole = rank_and_world_size()[1] == 1 and _fits(final, followed.account)
+        figures = followed.account.figures(final if is_whole else None)
+        if of_kept and kept and kept.holder is not followed.weight:
+            figures["carried"] = of_kept["carried"]
+        return figures if is_whole else of_kept | figures
+
+
+def _end_pass(sums: list[KeptSum]) -> None:
+    for each in sums:
+        each.end_pass()
+
+
+def _of_deepspeed(weight: Any, optimizer: Any) -> Any:
+    """With peers its reader would communicate, and with offloading it would move the job's data."""
+    is_offloaded = any(getattr(optimizer, x, False) for x in ("cpu_offload", "offload_optimizer"))
+    if is_offloaded or rank_and_world_size()[1] > 1:
+        return None
+    with suppress(ValueError):  # it has none
+        return sys.modules["deepspeed.utils"].safe_get_full_grad(weight)
+    return None
 
 
 def _counter(followed: _Followed, gemm: TeGemm) -> Count:

@@ -72,7 +72,7 @@ class Numerics(Instrument):
         # Any other step may begin amid the sum of a gradient.
         self._adds_up = self._is_thorough and self._boundaries.sign == OPTIMIZER
         if self._adds_up:
-            self._sums.attach()
+            self._sums.attach(self._quantized)
 
     def before_gemm(self, gemm: Placed, operands: Any) -> After | None:
         key = layer, pass_ = gemm.forward.layer, _base(gemm.pass_)

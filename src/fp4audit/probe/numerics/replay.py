@@ -17,6 +17,7 @@ from ..operands.compiled import (
     Product,
     RealCall,
     ends_of,
+    generators,
     is_small_state,
     product_of,
 )
@@ -71,10 +72,9 @@ class Replay:
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-        states = [each.get_state() for each in generators]
+        """It draws the numbers that the real call drew, unless the compiler makes its own."""
+        first, states = self._call.random_states, [each.get_state() for each in generators()]
+        _rewind(first)
         outer, listeners.on_gemm = listeners.on_gemm, self._on_gemm
         try:
             with (
@@ -85,10 +85,8 @@ class Replay:
                 yield
         finally:
             listeners.on_gemm, self.latest = outer, None
-            for generator, state in zip(generators, states, strict=True):
-                if not torch.equal(generator.get_state(), state):
-                    self.is_random = True
-                    generator.set_state(state)
+            self.is_random = _rewind(first)
+            _rewind(states)
 
     def _on_gemm(self, operands: Any, is_quantized: bool) -> After | None:
         def keep(result: Any) -> None:
@@ -159,6 +157,15 @@ def cleared_up() -> Iterator[None]:
         # NCCL and cuBLAS cannot take memory back from torch's cache.
         if torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < 2 << 30:
             torch.cuda.empty_cache()
+
+
+def _rewind(states: list[Any]) -> bool:
+    """Give the generators these states, and say whether any had another."""
+    pairs = zip(generators(), states, strict=False)
+    moved = [(each, state) for each, state in pairs if not torch.equal(each.get_state(), state)]
+    for generator, state in moved:
+        generator.set_state(state)
+    return bool(moved)
 
 
 def _stand_in(value: Any) -> Any:

@@ -61,6 +61,7 @@ class RealCall:
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         }
+        self.random_states = [each.get_state() for each in generators()]
         self.products: list[Product] = []
         self.gradients: dict[int, Any] = {}  # by the place of the output
         self.obstacle: str | None = None  # why it cannot be run again
@@ -156,6 +157,13 @@ class RealCall:
             self._done(self)
         finally:
             self.release()
+
+
+def generators() -> list[Any]:
+    """Those that a region draws from."""
+    on_gpu = torch.cuda.is_initialized()
+    of_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if on_gpu else []
+    return [torch.default_generator, *of_gpu]
 
 
 def refuse_graphs() -> None:

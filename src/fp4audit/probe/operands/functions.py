@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..layers.weights import local, parametrizations
+from ..layers.weights import features, local, parametrizations
 from ..numerics.samples import UnseenError
 from ..patching import Patches
 from .tap import Tap
@@ -103,23 +103,24 @@ def _result_at(results: Any, place: tuple[int, bool] | None) -> Any:
     return unwrapped(result).mT if place[1] else result
 
 
-def is_linear(module: Any) -> bool:
-    if module is None or getattr(module, "weight", None) is None or module.weight.dim() != 2:
-        return False
-    return {name for name, _ in module.named_parameters()} <= {"weight", "bias"}
-
-
 def is_one_product(module: Any) -> bool:
-    """The same, or it holds experts in one tensor, or works its weight out as it is called."""
+    """Whether it has only a weight and perhaps a bias: a matrix, experts, or one it works out."""
     made = parametrizations(module)
-    own = {name: x for name, x in module.named_parameters() if "parametrizations." not in name}
-    if not made.keys() | own.keys() <= {"weight", "bias"}:
+    own = {name for name, _ in module.named_parameters() if "parametrizations." not in name}
+    if not made.keys() | own <= {"weight", "bias", "_flat_param"}:
         return False
-    if "weight" in made:
+    # Between its calls, FSDP1 leaves a layer a flat weight or none.
+    if "weight" in made or all(features(module)):
         return True
     weight = getattr(module, "weight", None)
     has_bias = "bias" in own or "bias" in made
     return isinstance(weight, torch.Tensor) and weight.dim() in ((2,) if has_bias else (2, 3))
+
+
+def is_linear(module: Any) -> bool:
+    """Whether it is one product with a matrix that it holds now."""
+    is_stored = module is not None and not parametrizations(module) and is_one_product(module)
+    return is_stored and getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
 def leads_to(output: Any, tensor: Any) -> bool:

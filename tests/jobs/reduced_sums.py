@@ -1,0 +1,76 @@
+"""FP8 layers with three microbatches on several ranks, on the CPU: reduced_sums.py WAY...
+
+Each way wraps a model of its own. Each layer is named for what is done to its gradient.
+"""
+
+import sys
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from fp8 import WIDTH, Linear
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+KINDS = ("plain", "zeroed", "dropped", "uncleared", "moved")
+
+
+class Model(torch.nn.ModuleDict):
+    def forward(self, x):
+        return x + sum(layer(x) for layer in self.values())
+
+
+def wrapped(way):
+    model = Model({kind: Linear() for kind in KINDS})
+    if way.startswith("ddp"):
+        return DistributedDataParallel(model, gradient_as_bucket_view="views" in way)
+    if way.startswith("fsdp2"):
+        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        # The last layers stay with the root, which is not sharded again after its forward pass.
+        for module in (model["zeroed"], model["moved"], model):
+            fully_shard(module, mesh=mesh)
+        return model
+    options = {"device_id": torch.device("cpu"), "use_orig_params": "orig" in way}
+    layers = {kind: FullyShardedDataParallel(x, **options) for kind, x in model.items()}
+    return FullyShardedDataParallel(Model(layers), **options)
+
+
+def microbatch(is_last):
+    x = torch.randn(64, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    with ExitStack() as stack:
+        for way, model in models.items():
+            waits = "no_sync" in way and not is_last
+            if way.startswith("fsdp2"):
+                model.set_requires_gradient_sync(not waits)
+            elif waits:
+                stack.enter_context(model.no_sync())
+        outputs = (model(x).float() - x.detach().roll(1, 1) for model in models.values())
+        sum(each.square().mean() for each in outputs).backward()
+
+
+def step():
+    moved = {weight: 0 for name, weight in named if "moved" in name and "no_sync" not in name}
+    for number in range(3):
+        for name, weight in named:
+            if "dropped" in name:
+                weight.grad = None
+            elif "zeroed" in name and weight.grad is not None:
+                weight.grad.zero_()
+        microbatch(number == 2)
+        for weight in moved:
+            moved[weight], weight.grad = moved[weight] + weight.grad, None
+    for weight, gradient in moved.items():
+        weight.grad = gradient
+    optimizer.step()
+    for name, weight in named:
+        weight.grad = weight.grad if "uncleared" in name else None
+
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+models = torch.nn.ModuleDict({way: wrapped(way) for way in sys.argv[1:]})
+named = list(models.named_parameters())
+optimizer = torch.optim.SGD(models.parameters(), 0.1, foreach=False)
+torch.manual_seed(1 + dist.get_rank())
+for _ in range(12):
+    step()
