@@ -30,6 +30,27 @@ class Gated(torch.autograd.Function):
         return product(gradient.expand(80, 96).repeat(1, 2), model.frozen.weight)
 
 
+class Copied(torch.autograd.Function):
+    """Its Dgrad reads a transposed copy of the weight, which it makes or is given."""
+
+    @staticmethod
+    def forward(ctx, x, weight, copy):
+        ctx.save_for_backward(transposed(weight) if copy is None else copy)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return product(gradient, ctx.saved_tensors[0].view(64, 192).T.float()), None, None
+
+
+@torch.library.custom_op("job::transposed", mutates_args=())
+def transposed(weight: torch.Tensor) -> torch.Tensor:
+    return weight.T.contiguous().bfloat16()
+
+
+transposed.register_fake(lambda weight: weight.T.contiguous().bfloat16())
+
+
 def without_operators(graph, _inputs):
     for node in graph.graph.nodes:
         if node.target is torch.ops.aten.mm.default and node.meta["val"].shape == (80, 64):
@@ -43,11 +64,15 @@ class Model(nn.Module):
         super().__init__()
         self.trained, self.frozen = nn.Linear(64, 64), nn.Linear(64, 192).requires_grad_(False)
         self.lm_head = nn.Linear(96, 256)
+        self.frozen.packed = transposed(self.frozen.weight).flatten() if way == "packed" else None
 
     def hidden(self, x):
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
             if way == "teacher":
                 return self.trained(x).repeat(1, 3)[:, :96] * self.frozen(x)[:, :96]
+            if way in ("copied", "packed"):
+                y = Copied.apply(self.trained(x), self.frozen.weight, self.frozen.packed)
+                return y.sin()[:, :96]
             return self.frozen(self.trained(x)).sin()[:, :96].float()
 
     def forward(self, x):

@@ -17,13 +17,18 @@ class Distiller(nn.Module):
         self.student, self.teacher = model(), model().requires_grad_(False).eval()
 
     def difference(self, output, x):
-        return output - self.teacher(x)
+        return output * self.teacher(x) if "together" in sys.argv else output - self.teacher(x)
 
     def learn(self, x):
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
             return self.student(x)
 
     def forward(self, x):
+        if "together" in sys.argv:
+            return checkpoint(self.compare, x, use_reentrant=False)
+        return self.compare(x)
+
+    def compare(self, x):
         is_recomputed = "recomputed" in sys.argv
         output = checkpoint(self.learn, x, use_reentrant=False) if is_recomputed else self.learn(x)
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from fp4audit.audit.model import OPERANDS, Accumulation, Gemm, Layer, Numbers, Update, Weights
+from fp4audit.data import load_rules
 from fp4audit.precision import is_low
 from fp4audit.probe import events
 from fp4audit.readers.run_folder import ProcessRecord
@@ -108,7 +109,8 @@ def _has_early_scale(look: events.Numbers) -> bool:
     """Delayed scaling's first scales may flush gradients, which later ones will not."""
     error, recipe = (look.figures.get(name) or 0 for name in ("error", "recipe_error"))
     scaled = look.figures.get("scaled_error") or 0
-    return look.pass_ != "fprop" and min(error, scaled) > 1.5 * recipe
+    limit: float = load_rules("checks")["wrong-result"]["max_ratio"]
+    return look.pass_ != "fprop" and min(error, scaled) > limit * recipe
 
 
 def _excess(row: Numbers) -> float:

@@ -7,7 +7,8 @@ over `max_error` of the sum, beyond what rounding explains:
 
 - what the additions lost or made up;
 - what the gradient held before the first of them;
-- in a job of one rank, the distance of the optimizer's gradient from the sum.
+- in a job of one rank, the distance of the optimizer's gradient from the sum;
+- with several ranks or under FSDP1, what was cleared between two backward passes.
 
 Loss scaling, clipping, masks, the job's own gradient hooks, tied weights, reductions and sums kept
 elsewhere are healthy. With several ranks, each judges its own additions, and not the reduction.

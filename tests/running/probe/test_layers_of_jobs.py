@@ -128,6 +128,14 @@ def test_a_compiled_teacher_gets_none_of_its_students_backward_passes(check, com
     assert not any(gemm.may_train for gemm in audit.gemms)
 
 
+def test_a_teacher_that_is_recomputed_with_its_student_gets_none_of_its_dgrads(check):
+    _, audit = check("taught.py", "both", "autocast", "together")
+
+    backward = {key: count for key, count in calls(audit).items() if key[1] in PASSES[1:]}
+    student = {(f"student.{n}", pass_) for n in "023" for pass_ in PASSES[1:]}
+    assert backward == dict.fromkeys(student - {("student.0", "dgrad")}, 5)
+
+
 def as_in_fp8(audit, but):
     """Constructed: a run on the CPU as if its kernels had been traced, and ran in FP8."""
     audit.gaps, audit.options = [], [NUMBERS_ASKED[False]]
@@ -142,6 +150,7 @@ def as_in_fp8(audit, but):
     [
         *(("function", 3), ("loss", 3), ("compiled", 3), ("compiled autocast", 3)),
         *(("compiled checkpointed", 3), ("teacher", 0), ("teacher autocast", 0)),
+        *(("copied", 3), ("packed", 3)),
     ],
 )
 def test_a_frozen_layer_whose_dgrad_may_be_hidden_does_not_pass(check, tmp_path, way, code):
@@ -212,6 +221,16 @@ def test_a_product_of_a_layers_sizes_is_not_given_to_it_in_any_step(check, tmp_p
         "proj": 5,
         "matmul": 10,
     }
+
+
+def test_a_compiled_product_of_a_layers_sizes_is_not_given_to_it(check, tmp_path):
+    """Under autocast, no GEMM reads a parameter itself."""
+    compiled = "model = torch.compile(model, backend='aot_eager')"
+    mixed = "Block.forward = torch.autocast('cpu', torch.bfloat16)(Block.forward)"
+    _, audit = check(training(tmp_path, f"{_ATTENDS}\n{mixed}\n{compiled}"))
+
+    forward = {g.module: g.calls for g in audit.gemms if g.pass_ == "fprop"}
+    assert forward == {"qk": 5, "proj": 5, "matmul": 10}
 
 
 def test_a_compiled_frozen_trunk_keeps_its_dgrad(check):

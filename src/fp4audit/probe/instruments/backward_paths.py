@@ -11,6 +11,7 @@ import torch
 
 from ..events import Reached
 from ..instrument import Instrument, Step, Window
+from ..layers.copies import may_be_copy
 from ..layers.lineage import nodes_behind
 from ..layers.owners import LINEAR, Layer
 from ..layers.tape import Forward
@@ -78,10 +79,32 @@ def _may_need_dgrad(node: Any, forwards: list[Forward]) -> set[Layer]:
         keeps_weight = saved is None or any(
             fits(each, forward.k, forward.n) for at in addresses for each in saved.get(at, ())
         )
+        keeps_weight = keeps_weight or _keeps_copy(forward, forwards, saved or {})
         # A compiled region has only what it saved. A Function may hold a weight in other ways.
         if keeps_weight or (not layer.compiled and (layer.has_live_input or not is_loss)):
             found.add(layer)
     return found
+
+
+def _keeps_copy(forward: Forward, forwards: list[Forward], saved: dict[Any, list[Any]]) -> bool:
+    """Whether a node has saved the weight in another form, which a Dgrad may read."""
+    layer, owner = forward.layer, forward.layer.owner()
+    held = () if layer.suffix else (*owner.buffers(recurse=False), *vars(owner).values())
+    if any(at in saved for at in map(_address, held) if at is not None):
+        return True
+    # A student may have begun as a copy of its teacher.
+    others = [each.layer for each in forwards if each.layer.kind == LINEAR]
+    trained = [w for x in others if x.owner() is not None for w in weights_of(x) if w.requires_grad]
+
+    def is_among(matrix: Any, weights: list[Any]) -> bool:
+        return any(may_be_copy(matrix, w) for w in weights if fits(w, forward.k, forward.n))
+
+    return any(
+        is_among(matrix, weights_of(layer)) and not is_among(matrix, trained)
+        for matrices in saved.values()
+        for matrix in matrices
+        if fits(matrix, forward.k, forward.n)
+    )
 
 
 def _saved_matrices(node: Any) -> dict[int | None, list[Any]] | None:

@@ -17,6 +17,7 @@ import torch
 # Packages whose lines are not the user's, wherever they lie. The frameworks add theirs.
 LIBRARIES = {"fp4audit", "fp4audit_probe", "torch", "transformer_engine"}
 _COMPILER = ("torch._inductor", "torch._functorch._aot_autograd")
+_INDUCTORS_CODE = "torch._inductor.runtime.compile_tasks."
 _DDP_PIECES = "torch._dynamo.backends.distributed"  # its modules wrap the parts of a region
 _TE_LAYERS = ("transformer_engine.pytorch.module", "transformer_engine.pytorch.ops")
 # te.ops and delayed Wgrad reach their GEMMs without Module.__call__.
@@ -75,6 +76,15 @@ def callers(*, up_to_module: bool = False) -> Callers:
         frame = frame.f_back
     found.root = _first_module(reversed(module_frames))
     return found
+
+
+def generated_line() -> tuple[str, int] | None:
+    """The line of a compiler's own code that is running. Each GEMM there has one to itself."""
+    for frame, line in walk_stack(sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if file.startswith("<eval_with_key>") or _module_name(frame).startswith(_INDUCTORS_CODE):
+            return file, line
+    return None
 
 
 def calling_package() -> str:

@@ -99,7 +99,7 @@ class Layers:
         self._regions.end_step()
 
     def with_weight(
-        self, where: Callers, weight: Any, k: int, n: int, is_quantized: bool = False
+        self, where: Callers, weight: Any, k: int, n: int, is_quantized: bool = False, m: int = 0
     ) -> Layer | None:
         """The linear layer that has this operand, of k rows and n columns, as its weight."""
         module = where.module
@@ -108,6 +108,10 @@ class Layers:
         if layer := self.with_parameter(where, weight, k, n):
             return layer
         if module is not None:
+            # Attention has a layer's sizes where its tokens are as many as that layer is wide.
+            may_attend = where.compiled and not is_quantized and m in (k, n)
+            if may_attend and self._regions.is_activation(module, weight, k, n):
+                return None
             is_batched = weight.dim() > 2
             names = [
                 name

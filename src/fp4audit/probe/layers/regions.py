@@ -11,6 +11,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..numerics.samples import is_readable
+from .callers import generated_line
+from .copies import may_be_copy
 from .weights import converted_to, features, fits, local, matrices
 
 _Kind = tuple[int, int, bool]  # the sizes, and whether it is quantized
@@ -34,6 +37,7 @@ class Regions:
     def __init__(self) -> None:
         self._queues: dict[tuple[int, _Kind], _Queue] = {}
         self._uneven: WeakKeyDictionary[Any, set[_Kind]] = WeakKeyDictionary()
+        self._products: dict[tuple[str, int], bool] = {}  # by the line of generated code
         self._sizes: WeakKeyDictionary[Any, dict[tuple[int, int], tuple[int, int]]]
         self._sizes = WeakKeyDictionary()
 
@@ -45,6 +49,20 @@ class Regions:
             near = [(a, b) for a, b in own if k in (a, padded(a)) and n in (b, padded(b))]
             sizes[k, n] = near[0] if len(near) == 1 else (k, n)
         return sizes[k, n]
+
+    def is_activation(self, region: Any, operand: Any, k: int, n: int) -> bool:
+        """Whether an operand with the sizes of some of the region's weights is none of them.
+
+        Autograd shows nothing here, so its values are looked at, once for each line of the code.
+        """
+        if (line := generated_line()) is None:
+            return False
+        if line not in self._products:
+            weights = [w for each in region.modules() for w in matrices(each).values()]
+            parts = (part for each in weights for part in _parts(each, k, n))
+            has_sizes = any(fits(each, k, n) for each in weights)
+            self._products[line] = has_sizes and not any(may_be_copy(operand, x) for x in parts)
+        return self._products[line]
 
     def next(self, region: Any, k: int, n: int, is_quantized: bool) -> Any:
         key = id(region), (kind := (k, n, is_quantized))
@@ -69,6 +87,14 @@ class Regions:
 def padded(size: int) -> int:
     """Inductor pads a 16-bit GEMM where it has timed that to be faster."""
     return -(-size // 8) * 8
+
+
+def _parts(weight: Any, k: int, n: int) -> list[Any]:
+    """What a GEMM of these sizes may read of a weight, which it may split or join with others."""
+    if not is_readable(weight) or weight.dim() != 2:
+        return [weight] if k in weight.shape[-2:] else []
+    axes = (axis for axis in (0, 1) if weight.shape[1 - axis] == k)
+    return [part for axis in axes for part in weight.detach().split(n, axis)]
 
 
 def _candidates(region: Any, k: int, n: int, is_quantized: bool) -> list[Any]:

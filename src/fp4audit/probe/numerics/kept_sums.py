@@ -31,7 +31,8 @@ class KeptSum:
     def begin_pass(self, is_first: bool) -> None:
         now, before = _sample(gradient_of(self.holder)), self._latest
         self._is_empty = True if now is None else ~now.any()
-        if is_first and now is not None:
+        # A step's first Wgrad may write over main_grad.
+        if is_first and now is not None and not hasattr(self.holder, "main_grad"):
             self._carried = now.norm()
         if now is not None and before is not None:
             # Whatever else the job has done to it may have put the lost terms back.
@@ -71,7 +72,7 @@ def _differ(now: Any, before: Any) -> Any:
 
 def _is_bucket(holder: Any, final: Any) -> bool:
     """Whether the optimizer reads main_grad itself, which Megatron reduces after the last pass."""
-    kept = getattr(holder, "main_grad", None)
+    kept: Any = getattr(holder, "main_grad", None)
     return (
         is_readable(kept)
         and kept.untyped_storage().data_ptr() == final.untyped_storage().data_ptr()

@@ -38,7 +38,7 @@ class Results:
             return False
         if (reason := self._tap.quietly(finish)) != "":
             self.miss([key], reason or "failed")
-        return reason == ""
+        return bool(reason == "")
 
     def see(self, key: Pass) -> None:
         """Count a call that was looked at."""
