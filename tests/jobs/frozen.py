@@ -35,8 +35,10 @@ class Copied(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, weight, copy):
-        ctx.save_for_backward(transposed(weight) if copy is None else copy)
-        return F.linear(x, weight)
+        copy = transposed(weight) if copy is None else copy
+        ctx.save_for_backward(copy)
+        # The forward pass needs it too, or the compiler would save the weight and make it later.
+        return F.linear(x, weight) + copy.mean()
 
     @staticmethod
     def backward(ctx, gradient):
