@@ -304,7 +304,7 @@ class Numbers:
     rank: int
     module: str
     pass_: str
-    unjudged: str | None = None  # a key in rules/numerics.toml; there are no figures then
+    unjudged: str | None = None  # a key in rules/numerics.toml: why all or some calls lack figures
     error: float | None = None  # against the exact product of the high-precision operands
     recipe_error: float | None = None  # of the recipe, emulated with fresh scales
     scaled_error: float | None = None  # emulated with the job's scales, if each tensor has one

@@ -17,7 +17,7 @@ def by_step(audit: Audit, figure: str) -> dict[int, float]:
 def errors(audit: Audit) -> dict[str, PassError]:
     found = {}
     for name in OPERANDS:
-        if rows := [row for row in audit.numerics if row.pass_ == name and not row.unjudged]:
+        if rows := [row for row in audit.numerics if row.pass_ == name and row.error is not None]:
             worst = max(rows, key=lambda row: row.error or 0)
             median = statistics.median(row.error or 0 for row in rows)
             found[name] = PassError(median, worst.error or 0, worst.recipe_error or 0, worst.module)

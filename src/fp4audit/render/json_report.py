@@ -84,7 +84,7 @@ def _gemm(gemm: Gemm, intent: Intent) -> dict[str, object]:
 
 def _numbers(row: Numbers) -> dict[str, object]:
     identity = {"rank": row.rank, "module": row.module, "pass": row.pass_}
-    operands = [] if row.unjudged else [operand._asdict() for operand in row.operands]
+    operands = [] if row.error is None else [operand._asdict() for operand in row.operands]
     return identity | {key: getattr(row, key) for key in _NUMBERS_KEYS} | {"operands": operands}
 
 

@@ -48,7 +48,7 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
     if where.compiled and where.module is not None:
         k, n = layers.unpadded(where.module, call.k, call.n)
         call = call._replace(k=k, n=n)
-    layer = layers.with_weight(where, b, call.k, call.n, call.precision not in _HIGH)
+    layer = layers.with_weight(where, b, call.k, call.n, call.precision not in _HIGH, call.m)
     # A fused loss works out the head's gradients in its forward pass.
     earlier = None if where.compiled else gemms.tape.of_running_function()
     if earlier and earlier.layer.kind == LINEAR and earlier.k != earlier.n:
@@ -105,7 +105,10 @@ def _in_compiled_code(
         is_elsewhere = is_high and (is_freed or layer.address != address)
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
         is_unlike, is_left_out = is_repeat != operands.is_telling, is_high and layer.is_left_out
-        return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass
+        # A teacher has no Dgrad, and a region's first layer may have none. They get what is left.
+        is_teacher = candidate[0].evaluating and is_frozen(layer)
+        is_spare = pass_ == "dgrad" and (is_teacher or candidate[0] is forwards[-1])
+        return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass, is_spare
 
     return sorted(repeats + gradients, key=unlikeness)
 

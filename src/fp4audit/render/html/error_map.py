@@ -33,7 +33,7 @@ def _cell(report: Report, marks: dict[str, Mark], rows: list[Numbers]) -> Cell:
     def mark_of(row: Numbers) -> Mark | None:
         return marks.get(row.module) if report.diagnosis.is_wrong(row) else None
 
-    row = max(rows, key=lambda row: (not row.unjudged, urgency(mark_of(row)), row.error or 0))
+    row = max(rows, key=lambda x: (x.error is not None, urgency(mark_of(x)), x.error or 0))
     if row.error is None:
         why, _ = report.coverage.words(row.unjudged or "unrecorded")
         return Cell(UNJUDGED, f"{row.module}, {row.pass_.title()}: {why}", "-")
