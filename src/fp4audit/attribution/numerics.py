@@ -7,6 +7,7 @@ from typing import Any
 
 from fp4audit.attribution.zeroed import settle
 from fp4audit.audit.model import OPERANDS, Accumulation, Gemm, Layer, Numbers, Update, Weights
+from fp4audit.data import load_rules
 from fp4audit.precision import is_low
 from fp4audit.probe import events
 from fp4audit.readers.run_folder import ProcessRecord
@@ -40,7 +41,7 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
             if module in does_more:
                 rows[key] = Numbers(gemm.rank, *key, "not-a-product")
             elif own := [_row(record, module, look) for look in looks.get(key, [])]:
-                rows[key] = max(own, key=_excess)
+                rows[key] = _with_share(max(own, key=_excess), looks[key])
             else:
                 rows[key] = Numbers(
                     gemm.rank, *key, _why_unseen(gemm) if has_inspected else "short"
@@ -98,11 +99,21 @@ def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
     return row
 
 
+def _with_share(row: Numbers, looks: list[events.Numbers]) -> Numbers:
+    """Adds how few of its calls were looked at, and why not the others."""
+    for look in looks:
+        share = look.figures.get("seen_share")
+        if row.error is not None and share is not None:
+            row = replace(row, seen_share=share, unjudged=look.unjudged)
+    return row
+
+
 def _has_early_scale(look: events.Numbers) -> bool:
     """Delayed scaling's first scales may flush gradients, which later ones will not."""
     error, recipe = (look.figures.get(name) or 0 for name in ("error", "recipe_error"))
     scaled = look.figures.get("scaled_error") or 0
-    return look.pass_ != "fprop" and min(error, scaled) > 1.5 * recipe
+    limit: float = load_rules("checks")["wrong-result"]["max_ratio"]
+    return look.pass_ != "fprop" and min(error, scaled) > limit * recipe
 
 
 def _excess(row: Numbers) -> float:

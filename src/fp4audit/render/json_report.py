@@ -22,7 +22,7 @@ _GEMM_KEYS = (
 )
 _NUMBERS_KEYS = (
     *("error", "recipe_error", "scaled_error", "drift", "gain", "staleness"),
-    *("outdated", "compiled_error", "kurtosis", "zeroed", "unjudged"),
+    *("outdated", "compiled_error", "kurtosis", "zeroed", "seen_share", "unjudged"),
 )
 
 
@@ -87,7 +87,7 @@ def gemm_as_json(gemm: Gemm, intent: Intent) -> dict[str, object]:
 
 def _numbers(row: Numbers) -> dict[str, object]:
     identity = {"rank": row.rank, "module": row.module, "pass": row.pass_}
-    operands = [] if row.unjudged else [operand._asdict() for operand in row.operands]
+    operands = [] if row.error is None else [operand._asdict() for operand in row.operands]
     return identity | {key: getattr(row, key) for key in _NUMBERS_KEYS} | {"operands": operands}
 
 
