@@ -11,7 +11,7 @@ from watching import course, looked_at, marks, report
 
 import fp4audit as package
 from fp4audit.probe.events import Problem
-from fp4audit.watch.folder import FORMAT_VERSION
+from fp4audit.watch.folder import FORMAT_VERSION, Manifest
 
 FALLBACK = ("precision-fallback", ["layers.1"])
 
@@ -173,6 +173,32 @@ def test_a_rank_that_never_looks_or_stops_looking(tmp_path, healthy):
     assert (never.code, all_ranks.code, stopped.code) == (3, 0, 3)
     assert "No look has come from rank 2" in never.gaps
     assert "Steps 102 to 300 went unwatched, for 3 min. No look came from rank 1." in stopped.gaps
+
+
+def test_one_ranks_look_settles_no_doubt_of_another(tmp_path, healthy):
+    (job := Job(tmp_path / "watch", ranks=2)).look([*healthy, Problem("a hook failed")], 11)
+    job.look(healthy, 12, ranks=[0])
+
+    assert (report(tmp_path).code, len(report(tmp_path).json["ranks"])) == (3, 2)
+
+
+def test_a_stage_with_only_the_head_may_look_alone(tmp_path, healthy):
+    head = [e for e in healthy if getattr(e, "layer", 3) == 3]
+    (job := Job(tmp_path / "watch", ranks=2)).look(healthy, 11)
+    job.look(head, 12, 20, ranks=[1])
+    job.look(healthy, 21, ranks=[0])
+    job.look(healthy, 31, ranks=[0])
+
+    assert report(tmp_path).code == 0
+
+
+def test_a_launch_that_shows_no_step_inherits_no_pass(tmp_path, healthy):
+    (job := Job(tmp_path / "watch")).look(healthy, 11)
+    job.folder.prepare(Manifest("python other.py", launched=job.time + 60))
+
+    result = report(tmp_path)
+
+    assert (result.code, "since the latest launch" in result.gaps) == (3, True)
 
 
 def test_only_the_ranks_that_were_named_are_awaited(tmp_path, healthy):

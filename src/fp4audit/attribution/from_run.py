@@ -31,7 +31,6 @@ from fp4audit.probe import events
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
 from fp4audit.readers.trace import Trace
-from fp4audit.wording import fold, some
 
 _MOST_CALLS_WITHOUT_KERNELS = 0.05
 
@@ -83,18 +82,26 @@ def audit_run(path: Path, classifier: Classifier) -> Audit:
 def audit_look(look: events.Look, record: ProcessRecord, step: int) -> Audit:
     """The audit of one process's look under `watch`, whose last step is to be called `step`."""
     record.add(events.Restart(after=look.number - step))
-    audit, plan = Audit(Run("probe")), events.Plan("", "none", numerics=True)
-    audit.options.append(model.NUMBERS_ASKED[True])
+    audit = Audit(Run("probe"))
+    plan = events.Plan("", "none", numerics=events.STALL not in look.reasons)
+    audit.options.append(model.NUMBERS_ASKED[plan.numerics])
     model.add_new(audit, _declarations(audit.run, record))
     _add_rank(audit, record, Attributor(Trace.empty(), Classifier()), plan)
     audit.ranks[0].steps = look.steps
     # With no trace, only the operands tell what ran, and a GEMM that no hook saw leaves no mark.
     for gemm in audit.gemms:
         gemm.executed, gemm.inferred = executed_precision(UNKNOWN, gemm.dispatched)
-    if unseen := fold(each.module for each in audit.unused_weights):
-        message = f"No GEMM of {some(unseen)} was seen, though there are gradients."
-        audit.gaps.append(Gap(message, "Run `fp4audit check`, whose trace shows every kernel."))
+    _leave_out_idle_experts(audit)
     return audit
+
+
+def _leave_out_idle_experts(audit: Audit) -> None:
+    """Sooner or later an expert is run on padding alone. Then its exact gradient is zero too."""
+    silent = {x.module for x in audit.numerics if (x.pass_, x.unjudged) == ("wgrad", "no-signal")}
+    broken = {layer.module for layer in audit.layers if layer.gradient == "non-finite"}
+    idle = {module for module in silent - broken if "expert" in module}
+    for table in ("gemms", "numerics", "layers", "weights", "accumulations") if idle else ():
+        setattr(audit, table, [row for row in getattr(audit, table) if row.module not in idle])
 
 
 def training_processes(records: list[ProcessRecord]) -> list[ProcessRecord]:

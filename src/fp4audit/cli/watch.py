@@ -1,4 +1,5 @@
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import click
 from fp4audit import limits
 from fp4audit.cli import options
 from fp4audit.errors import InputError
+from fp4audit.watch import is_watch_folder
+from fp4audit.wording import say
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -15,7 +18,7 @@ from fp4audit.errors import InputError
     metavar="FOLDER",
     default="fp4audit-watch",
     show_default=True,
-    help="The campaign's folder. Give every node and every restart the same one.",
+    help="The campaign's own folder. Give every node and every restart the same one.",
 )
 @click.option(
     "--every",
@@ -61,8 +64,12 @@ def watch(
         raise InputError("this job already runs under fp4audit")
     if save.exists() and not save.is_dir():
         raise InputError(f"--save {save}: `watch` needs a folder, and this is a file")
+    source = click.get_current_context().get_parameter_source("save")
+    is_first = not ((task := Task.of_this_process()) and task.number)
+    if is_first and source is click.core.ParameterSource.DEFAULT and is_watch_folder(save):
+        say(f"going on with the campaign in {save}; give --save a new folder to begin another")
     # One watcher judges all ranks. The other tasks of an srun go straight to their job.
-    if not ((task := Task.of_this_process()) and task.number):
+    if is_first:
         _start_watcher(job, save.absolute(), config, flags, on_finding)
     plan = Plan(str(save.absolute()), "none", step_on=step_on, numerics=True, every=every)
     launch.become(job, plan)
@@ -77,11 +84,11 @@ def _start_watcher(
 ) -> None:
     from fp4audit.capture.redaction import shareable_command
     from fp4audit.policy.files import find_config, read_config
-    from fp4audit.watch import is_watch_folder, launch
+    from fp4audit.watch import launch
     from fp4audit.watch.folder import Manifest, WatchFolder
-    from fp4audit.wording import say
 
-    folder, manifest = WatchFolder(path), Manifest(shareable_command(job), flags=flags)
+    folder = WatchFolder(path)
+    manifest = Manifest(shareable_command(job), flags=flags, launched=time.time())
     if config := config or find_config(Path.cwd()):
         manifest.config_name, manifest.config = config.name, read_config(config)
     manifest.settings()
@@ -92,10 +99,10 @@ def _start_watcher(
     except OSError as error:
         say(f"cannot write {path}: {error.strerror}. The job goes on, unwatched while that lasts.")
 
-    def work(is_running: Callable[[], bool], launched: float) -> None:
+    def work(is_running: Callable[[], bool]) -> None:
         from fp4audit.watch.telling import Teller
         from fp4audit.watch.watcher import Watcher
 
-        Watcher(folder, manifest, Teller(path, on_finding, launched)).run(is_running)
+        Watcher(folder, manifest, Teller(path, on_finding, manifest.launched)).run(is_running)
 
     launch.beside(work)

@@ -25,6 +25,8 @@ class Adapter:
     hooks: Sequence[Hook] = ()
     # A training loop's own checkpoint is skipped with its rotation and uploads.
     savers: Sequence[Saver] = ()
+    # Its evaluations, as `substitute` takes them, if they end without a call of `Module.train`.
+    evaluators: Sequence[str] = ()
     do_without_peers: Callable[[Record], None] = lambda _record: None  # in a rehearsal
     # Finds the framework's own clean-up on the stack, where SystemExit would skip it.
     closer: Callable[[], Callable[[], None] | None] = lambda: None

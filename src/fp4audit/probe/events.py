@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 PLAN_VARIABLE = "FP4AUDIT_PLAN"
+TRAINER_VARIABLE = "FP4AUDIT_TRAINER"  # a watched process's pid, so that its children are not
 # Where launchers put the rank and the size of the world.
 RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -30,6 +31,7 @@ INBOX, PULSE, PULSE_BYTES = "looks", "pulse.json", 512
 LOOK_NAME = re.compile(r"(?P<time_us>\d+)-step(?P<step>\d+)-rank(?P<rank>\d+)of(?P<of>\d+)\.gz")
 # Among the reasons for a look.
 START, EVALUATION, SAVE, RESUME, END = "start", "evaluation", "save", "resume", "end"
+STALL = "stall"
 # The job's own MLflow server, from which it may still download.
 MLFLOW_SERVER = "FP4AUDIT_MLFLOW_SERVER"
 

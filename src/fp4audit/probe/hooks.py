@@ -95,6 +95,11 @@ class Hooks(Patches):
         self.replace_kernel(overload, "BackendSelect", kernel, with_keyset=True)
 
 
+def is_wrapper(function: Any) -> bool:
+    """Whether `Hooks.wrap` made it."""
+    return getattr(function, "__globals__", None) is globals()
+
+
 def hide_from_dynamo(function: Any) -> None:
     """Keep Dynamo from compiling this frame; the frames that it calls are treated as usual."""
     if hasattr(_eval_frame, "set_code_exec_strategy"):

@@ -11,7 +11,7 @@ from typing import Any
 from . import ending
 from .adapter import Adapter
 from .backends import BACKENDS
-from .events import LOADED_MARKER, PLAN_VARIABLE, Plan, offline_variables
+from .events import LOADED_MARKER, PLAN_VARIABLE, TRAINER_VARIABLE, Plan, offline_variables
 from .frameworks import adapters
 from .imports import when_imported
 from .protection import losses, mlflow, remote_files, s3, savers, skipping, wandb
@@ -26,7 +26,8 @@ def install() -> None:
     plan = Plan.decode(os.environ[PLAN_VARIABLE])
     folder = Path(plan.folder)
     is_compile_worker = any("compile_worker" in argument for argument in sys.orig_argv[:3])
-    if is_compile_worker or not (plan.every or folder.is_dir()):
+    is_of_trainer = os.environ.get(TRAINER_VARIABLE, str(os.getpid())) != str(os.getpid())
+    if is_compile_worker or is_of_trainer or not (plan.every or folder.is_dir()):
         return
     record, frameworks = LookRecord(plan) if plan.every else Record(plan), adapters()
     if not plan.every:

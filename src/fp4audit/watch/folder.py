@@ -35,6 +35,7 @@ class Manifest:
     config_name: str = ""
     config: Any = field(default_factory=dict)
     flags: dict[str, Any] = field(default_factory=dict)
+    launched: float = 0
     format: int = FORMAT_VERSION
 
     def settings(self) -> Settings:

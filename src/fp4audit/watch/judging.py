@@ -11,6 +11,7 @@ from fp4audit.checks import unused_waiver
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, Look
+from fp4audit.verdict.evidence import unmet_request
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge
 from fp4audit.watch import slow_harm
@@ -19,6 +20,7 @@ from fp4audit.watch.episodes import follow
 from fp4audit.watch.gauges import gauges
 from fp4audit.watch.inbox import Batch
 from fp4audit.watch.series import Episode, Point, Stretch
+from fp4audit.wording import fold, some
 
 # A look has no times, and a waiver may be meant for another look.
 RULES = [r for r in checks.RULES if not getattr(r, "TIMED", False) and r is not unused_waiver]
@@ -56,16 +58,23 @@ class Judge:
         if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
             return news
         self._date_changes(audit, step)
+        if self._has_all_ranks(audit):
+            audit.gaps += _unseen_layers(audit)
         report = self._judge(audit)
         if is_whole:
             campaign.add_point(point := Point(step, campaign.now.time, gauges(audit)))
             report.add((rule.RULE, rule.check(campaign.points, report)) for rule in slow_harm.RULES)
-            news.point, news.gaps = point, [] if campaign.gaps else report.gaps
+            is_new = self._has_all_ranks(audit) and not campaign.gaps
+            news.point, news.gaps = point, report.gaps if is_new else []
         news.episodes = list(self._follow(report, step, is_whole))
         if is_whole:
             news.stretch = self._count(report, step)
-            self._keep_evidence(report)
+            if self._has_all_ranks(audit) or news.episodes or not self.latest:
+                self._keep_evidence(report)
         return news
+
+    def _has_all_ranks(self, audit: Audit) -> bool:
+        return len(audit.ranks) >= len(self.campaign.ranks)
 
     def _read(self, batch: Batch) -> tuple[list[Look], Audit]:
         looks: list[Look] = []
@@ -100,6 +109,8 @@ class Judge:
         # A rank that does not look shows as unwatched steps.
         ranks = frozenset(rank.rank for rank in audit.ranks)
         report = judge(audit, replace(self._settings, ranks=ranks), RULES)
+        if not self._has_all_ranks(audit):  # a pipeline's last stage may hold only the head
+            report.gaps = [gap for gap in report.gaps if gap not in list(unmet_request(report))]
         precision, asked_by, _ = report.intent.default
         request = Request(precision or "", "recipe", asked_by or "")
         campaign.requested = request if is_low(precision) else None
@@ -108,6 +119,8 @@ class Judge:
     def _follow(self, report: Report, step: int, is_whole: bool) -> Iterator[Episode]:
         campaign, present = self.campaign, {rank.rank for rank in report.audit.ranks}
 
+        ran = {(gemm.module, gemm.pass_) for gemm in report.audit.gemms}
+
         def absent_step(finding: Finding) -> int | None:
             steps = (campaign.looked.get(rank, 0) for rank in finding.where.ranks)
             return min([campaign.judged.get(finding.rule, 0), *steps]) or None
@@ -115,7 +128,11 @@ class Judge:
         def could_see(finding: Finding) -> bool:
             ranks = set(finding.where.ranks).intersection(campaign.ranks) or campaign.ranks
             is_judged = is_whole and not report.gaps and finding.rule not in report.unjudged
-            return is_judged and present.issuperset(ranks)
+            where = finding.where
+            # Some layers train only in some steps.
+            passes = set(where.passes or ["wgrad"]) - {"recompute", "unknown"}
+            has_run = not where.modules or any((m, p) in ran for m in where.modules for p in passes)
+            return is_judged and has_run and present.issuperset(ranks)
 
         findings = [each for each in report.findings if each.severity != "note"]
         return follow(campaign.episodes, findings, step, absent_step, could_see)
@@ -125,9 +142,10 @@ class Judge:
         rules = (rule.RULE for rule in (*report.rules, *slow_harm.RULES))
         campaign.judged |= {rule: step for rule in rules if rule not in report.unjudged}
         campaign.looked |= dict.fromkeys(ranks, step)
-        campaign.has_seen_all_ranks |= campaign.looked.keys() >= set(campaign.ranks)
         campaign.looks += 1
-        campaign.gaps = report.gaps
+        # Some ranks' look neither raises nor settles a doubt of all. It only vouches, or does not.
+        if self._has_all_ranks(report.audit):
+            campaign.gaps, campaign.has_seen_all_ranks = report.gaps, True
         if report.gaps:
             campaign.doubt = campaign.doubt or report.gaps[0].message
             return None
@@ -150,6 +168,15 @@ class Judge:
                 earlier[gemm.module, gemm.pass_, gemm.executed] = gemm, last_step(self.latest)
         campaign.earlier_gemms = [row for way, row in earlier.items() if way not in ran]
         self.latest = kept
+
+
+def _unseen_layers(audit: Audit) -> list[Gap]:
+    """A rank may get the gradient of a layer that only another has run."""
+    ran = {gemm.module for gemm in audit.gemms} if audit.unused_weights else set()
+    if unseen := fold(each.module for each in audit.unused_weights if each.module not in ran):
+        message = f"No GEMM of {some(unseen)} was seen, though there are gradients."
+        return [Gap(message, "Run `fp4audit check`, whose trace shows every kernel.")]
+    return []
 
 
 def last_step(audit: Audit | None) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -24,12 +23,12 @@ def become(command: list[str], plan: Plan) -> NoReturn:
     os.execvpe(command[0], command, os.environ | additions)
 
 
-def beside(work: Callable[[Callable[[], bool], float], None]) -> None:
+def beside(work: Callable[[Callable[[], bool]], None]) -> None:
     """Runs `work` in a process that is no child of this one, which a job might wait for.
 
-    It is given a test of whether the job still runs, and the time of the launch.
+    It is given a test of whether the job still runs.
     """
-    job, launched = psutil.Process(), time.time()
+    job = psutil.Process()
     try:
         if child := os.fork():
             os.waitpid(child, 0)
@@ -41,7 +40,7 @@ def beside(work: Callable[[Callable[[], bool], float], None]) -> None:
         os.setsid()
         if not os.fork():
             _let_go()
-            work(lambda: is_alive(job), launched)
+            work(lambda: is_alive(job))
     except Exception:
         say(f"the watcher has failed. The job goes on.\n{traceback.format_exc()}")
     finally:

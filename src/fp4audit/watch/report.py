@@ -27,7 +27,9 @@ _MOST_WAITING_FILES = 64
 class CampaignReport(Report):
     """The tables of the latest look, with the findings and missing evidence of all."""
 
-    def __init__(self, judging: Judge, settings: Settings, waiting: int, late: int) -> None:
+    def __init__(
+        self, judging: Judge, settings: Settings, launched: float, waiting: int, late: int
+    ) -> None:
         self.campaign = campaign = judging.campaign
         self.waiting = waiting  # looks that are left to the watcher
         self.late = late  # and that had none, so that nobody was told of them in time
@@ -52,7 +54,7 @@ class CampaignReport(Report):
         notes = [f for f in latest.findings if f.severity == "note" and f not in latest.waived]
         self.findings = [*(finding for finding, _ in self.episodes), *notes, *self.waived]
         self.stretches = _stretches(campaign)
-        self.gaps = [*_unseen(campaign), *campaign.gaps, *all_unwatched(self.stretches)]
+        self.gaps = [*_unseen(campaign, launched), *campaign.gaps, *all_unwatched(self.stretches)]
         self.numbers_gaps = [gap for gap in self.numbers_gaps if gap in self.gaps]
 
 
@@ -79,25 +81,25 @@ def campaign_report(path: Path, local: Settings) -> CampaignReport:
     waivers = [*settings.waivers, *local.waivers]
     settings = replace(settings, waivers=waivers, fail_on=fail_on)
     late = 0 if is_watched else judging.campaign.looks - judged
-    return CampaignReport(judging, settings, len(found) if is_left else 0, late)
+    return CampaignReport(judging, settings, manifest.launched, len(found) if is_left else 0, late)
 
 
 def _stretches(campaign: Campaign) -> list[Stretch]:
     return [*campaign.stretches, *filter(None, [campaign.open_stretch(campaign.now)])]
 
 
-def _unseen(campaign: Campaign) -> list[Gap]:
-    if campaign.head is None:
+def _unseen(campaign: Campaign, launched: float) -> list[Gap]:
+    if campaign.head is None or campaign.head.time < launched:
         advice = (
             "If the job does train, see that its launcher adds to PYTHONPATH rather than "
             "reset it, or name the end of a step with --step-on MODULE:FUNCTION."
         )
-        return [Gap("No training step has been seen.", advice)]
+        return [Gap("No training step has been seen since the latest launch.", advice)]
     if not campaign.looks:
         steps = count(campaign.head.count, "step")
         return [Gap(f"No look has been judged in {steps}.", "The first comes by step 12.")]
     if not campaign.has_seen_all_ranks:
-        absent = set(campaign.ranks) - campaign.looked.keys()
         advice = "Run `watch` on every node with one shared folder, or give it --ranks."
-        return [Gap(f"No look has come from rank {spans(absent, 8)}.", advice)]
+        absent = spans(campaign.unseen_ranks, 8)
+        return [Gap(campaign.doubt or f"No look has come from rank {absent}.", advice)]
     return []

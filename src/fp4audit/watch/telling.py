@@ -69,6 +69,8 @@ def _paragraph(episode: Episode, has_ranks: bool) -> str:
     if episode.cleared_step is not None:
         return printable(f"cleared[{finding.rule}]: {dated(episode).message}")
     (notice,) = notices([dated(episode)], [], has_ranks)
-    facts = (f"  {fact.label}: {fact.text}" for fact in notice.facts)
+    facts = (
+        f"  {'' if fact.is_one_line else fact.label + ': '}{fact.text}" for fact in notice.facts
+    )
     lines = [f"{notice.severity}[{notice.rule}]: {notice.message}", *facts]
     return "\n".join(map(printable, lines))

@@ -66,6 +66,8 @@ def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -
         if is_outermost and result is not FAILED:
             if has_closure:
                 probe.schedule.before_update(optimizer)
+            if probe.looks:
+                probe.looks.note_optimizer(optimizer)
             probe.boundaries.happened(OPTIMIZER, id(optimizer))
 
     return after
@@ -92,6 +94,8 @@ def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
             if probe.boundaries.sign == BACKWARD:
                 probe.schedule.before_update()
             probe.boundaries.happened(BACKWARD)
+            if probe.looks:
+                probe.looks.after_backward()
 
     return after
 

@@ -32,11 +32,12 @@ def _steps_to_go(call: Call) -> Any:
     return call["trainer"].estimated_stepping_batches - call["trainer"].global_step
 
 
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _CHECKPOINT = Saver(
     "Lightning's checkpoint",
     tuple(
         f"{package}.callbacks.{method}"
-        for package in ("lightning.pytorch", "pytorch_lightning")
+        for package in _TRAINERS
         for method in (
             "model_checkpoint:ModelCheckpoint._save_checkpoint",
             "model_checkpoint:ModelCheckpoint._remove_checkpoint",
@@ -53,4 +54,5 @@ ADAPTER = Adapter(
     ("lightning", "pytorch_lightning"),
     hooks=(Hook(_PLUGINS, _attach, reads="Lightning's precision plugin"),),
     savers=[_CHECKPOINT],
+    evaluators=[f"{package}.loops.evaluation_loop:_EvaluationLoop.run" for package in _TRAINERS],
 )

@@ -1,7 +1,6 @@
 """What the record says of each layer: its path, its structure and what frameworks declare."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from .. import events
@@ -10,7 +9,7 @@ from ..layers import naming
 from ..layers.lineage import class_count
 from ..layers.naming import Placement
 from ..layers.owners import LINEAR, Layer, Layers
-from ..layers.weights import are_frozen, features, gradient_of, matrices
+from ..layers.weights import are_frozen, matrices
 from ..record import Record
 
 # Adds what a framework declares of the layer that is so placed.
@@ -23,12 +22,11 @@ class Descriptions(Instrument):
     def __init__(self, record: Record, layers: Layers) -> None:
         super().__init__(record)
         self.describers: list[Describer] = []
+        # It is given the placements of all layers, and what was recorded of the new ones.
+        self.on_placed: Callable[[dict[Layer, Placement], list[events.Layer]], None] | None = None
         self._layers = layers
         self._class_counts: set[int] = set()  # the widths of the logits that losses were made of
         self._written = 0
-        self.repeats = False  # it serves a whole campaign, in which layers may be frozen or thawed
-        self._known: dict[Layer, events.Layer] = {}
-        self._unused: list[str] = []
 
     def before_backward(self, outputs: Sequence[Any], loss: Any) -> None:
         is_due = self._written < len(self._layers.all)
@@ -39,8 +37,6 @@ class Descriptions(Instrument):
         """Record the new layers. It takes all of them to give each a path of its own."""
         layers = self._layers.all
         first, self._written = self._written, len(layers)
-        if self.repeats:
-            self._repeat()
         if first == len(layers):
             return
         placements = naming.place(layers)
@@ -58,17 +54,9 @@ class Descriptions(Instrument):
             described[layer.id].module = path
         for own in described[first:]:
             self.record.write(own)
-        self._known |= {layer: described[layer.id] for layer in placements if layer.id >= first}
-        self._unused = list(_unused(placements, only_trained=self.repeats))
-        self.record.write(events.UnusedWeights(self._unused))
-
-    def _repeat(self) -> None:
-        self._known = {x: own for x, own in self._known.items() if x.owner() is not None}
-        for layer, own in self._known.items():
-            if (frozen := are_frozen(matrices(layer.owner()).values())) != own.frozen:
-                self._known[layer] = replace(own, frozen=frozen)
-                self.record.write(self._known[layer])
-        self.record.write(events.UnusedWeights(self._unused))
+        self.record.write(events.UnusedWeights(list(_unused(placements))))
+        if self.on_placed:
+            self.on_placed(placements, described[first:])
 
 
 def _described(layer: Layer) -> events.Layer:
@@ -76,7 +64,7 @@ def _described(layer: Layer) -> events.Layer:
     return events.Layer(layer.id, name, layer.kind, layer.type_name, *features, layer.coarse)
 
 
-def _unused(placements: dict[Layer, Placement], only_trained: bool) -> Iterator[str]:
+def _unused(placements: dict[Layer, Placement]) -> Iterator[str]:
     """The modules with a weight matrix that no GEMM has used, in the models that run GEMMs."""
     owners = {id(placed.chain[-1]) for layer, placed in placements.items() if layer.kind == LINEAR}
     roots = {id(placed.chain[0]): placed.chain[0] for placed in placements.values()}
@@ -84,17 +72,10 @@ def _unused(placements: dict[Layer, Placement], only_trained: bool) -> Iterator[
         for placed in naming.below(root):
             module = placed.chain[-1]
             # An owner may use its children's weights, as a compiled region does.
-            is_unused = owners.isdisjoint(map(id, placed.chain)) and _has_weight(module)
-            if is_unused and (not only_trained or _is_trained_linear(module)):
+            if owners.isdisjoint(map(id, placed.chain)) and has_weight(module):
                 yield placed.path or type(module).__name__
 
 
-def _is_trained_linear(module: Any) -> bool:
-    """Its gradient shows that a GEMM has used it, which no hook saw."""
-    gradients = map(gradient_of, matrices(module).values())
-    return all(features(module)) and any(x is not None and bool(x.any()) for x in gradients)
-
-
-def _has_weight(module: Any) -> bool:
+def has_weight(module: Any) -> bool:
     sizes = (min(matrix.shape[-2:]) for matrix in matrices(module).values())
     return "num_embeddings" not in vars(module) and max(sizes, default=0) >= _NARROWEST_WEIGHT

@@ -1,13 +1,14 @@
 """Compares each quantized GEMM of a window with the exact product of its operands."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..boundaries import OPTIMIZER, Boundaries, is_capturing
-from ..events import INSPECTED
+from ..events import DELAYED_SCALING_STEPS, INSPECTED
 from ..instrument import Instrument, Step, Window
 from ..instruments.gemms import Gemms, Placed
 from ..layers.owners import LINEAR, Layer
@@ -19,7 +20,7 @@ from .attention import Attention
 from .experts import Experts
 from .function_layers import FunctionLayers
 from .gradient_sums import Count, GradientSums
-from .memory import room_for_samples
+from .memory import not_the_jobs, room_for_samples
 from .of_te import SampledCall, TeSampler
 from .results import Pass, Results
 from .samples import spread
@@ -51,9 +52,13 @@ class Numerics(Instrument):
         self._worst = WorstCalls(0)
         self._quantized: set[Layer] = set()
         self._is_thorough = self._adds_up = False
+        self._window = ExitStack()
 
     def attach(self, window: Window, step: Step) -> None:
         results, self._is_thorough = self._results, window.phase == INSPECTED
+        # A step of warm-up may still raise the job's own peak.
+        if self._is_thorough and step.count > DELAYED_SCALING_STEPS:
+            self._window.enter_context(not_the_jobs())
         results.wanted = {
             (forward.layer, _base(pass_)): call
             for call, forward, pass_ in self._gemms.kinds.values()
@@ -130,6 +135,7 @@ class Numerics(Instrument):
         self.experts.detach()
         self._sums.detach()
         spread.cache_clear()
+        self._window.close()
 
     def _after_te_gemm(
         self, key: Pass, sampler: TeSampler | None, count: Count | None, result: Any

@@ -1,11 +1,14 @@
 """How much of the GPU's memory the probe may take."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 # What must be free beyond the job's own peak: a share of that, and room for one comparison.
 _SPARE_SHARE, _SPARE_BYTES = 0.03, 256 << 20
+_own_peaks: dict[int, int] = {}  # the job's, for as long as torch's stays where a window left it
 
 
 def spare_bytes() -> float:
@@ -23,5 +26,20 @@ def room_for_samples() -> float | None:
     return wanted if spare_bytes() > wanted else None
 
 
+@contextmanager
+def not_the_jobs() -> Iterator[None]:
+    """Encloses a window, so that what its samples add to torch's peak leaves later ones room."""
+    own = _peak()
+    try:
+        yield
+    finally:
+        _own_peaks.clear()
+        _own_peaks[_torchs_peak()] = own
+
+
 def _peak() -> int:
+    return _own_peaks.get(peak := _torchs_peak(), peak)
+
+
+def _torchs_peak() -> int:
     return int(torch.cuda.max_memory_allocated()) if torch.cuda.is_initialized() else 0

@@ -20,6 +20,8 @@ from ..instruments.stored_weights import StoredWeights
 from ..instruments.updates import Updates
 from . import own_steps
 from .courier import Courier
+from .models import Models
+from .optimizers import Optimizers
 from .pacing import Pacing
 from .pauses import Pauses
 from .record import LookRecord
@@ -30,8 +32,10 @@ _MOST_FALSE_STARTS = 3
 # A process that never ends a step must not keep its hooks, and their notes, for ever.
 _MOST_GEMMS_IN_A_STEP = 1_000_000
 _MOST_RETAKES = 2
+# A loss scaler skips some steps on purpose, but not this many in a row.
+_STALLED_STEPS = 50
+_SIDE_STEPS = 10  # from a look that found only another model in training to the next try
 _LEAVING_S = 3
-_SCHEDULE = "schedule"
 
 
 def start(probe: Probe, _torch: Any) -> None:
@@ -49,21 +53,28 @@ class Looks(Instrument):
         self._pauses = Pauses(probe.step_hooks, self._pause, self._go_on)
         self._courier: Courier | None = None
         gemms, layers, optimizers = probe.gemms, probe.layers, probe.optimizers
-        self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions]
+        self._optimizers, self._models = Optimizers(), Models(record, gemms)
+        self.note_optimizer = self._optimizers.note_step
+        probe.descriptions.on_placed = self._models.learn
+        self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions, self._models]
         # The limits on how little weights may move hold for as many steps as `check` gives them.
         span = probe.plan.total_steps - probe.plan.warmup
         updates = Updates(record, layers, optimizers, span)
-        usual = [*self._placing, probe.facts, Gradients(record, layers), updates, probe.clock]
-        self._first = Window(INSPECTED, 1, [self, *probe.setup(), *usual])
+        usual = [*self._placing, probe.facts, Gradients(record, layers), probe.clock]
+        self._first = Window(INSPECTED, 1, [self, *probe.setup(), updates, *usual])
+        self._stall = Window(INSPECTED, 1, usual)
         numbers = [probe.numerics, probe.tap, StoredWeights(record, gemms, optimizers)]
-        self._instruments = [*numbers, *usual]
+        self._instruments = [*numbers, updates, *usual]
         self._window = self._first
         self._reasons = {START}  # for the look that is open or due
         self._started, self._pid = time.time(), 0
         self._opened_at = time.monotonic()
         self._opened_after = self._false_starts = self._retakes = self._last_step = 0
         self._offset: int | None = None  # from the count to the job's own steps
-        self._is_paused = self._wants_capture = False
+        self._not_before = 0
+        self._passes_before = self._usual_passes = 0  # backward ones: before this step, and in one
+        self._is_paused = self._has_loaded = self._has_stalled = False
+        self._wanted: Window | None = None  # in the middle of a step
         self._step_began: tuple[int, int] | None = None
         self._takes_two_steps = False
         self._known_kinds = 0
@@ -71,13 +82,12 @@ class Looks(Instrument):
 
     def windows(self) -> Iterator[Window]:
         probe = self._probe
-        self._pauses.observe(saver for each in probe.frameworks for saver in each.savers)
+        self._pauses.observe(probe.frameworks)
         probe.tap.grafts.observe_captures(probe.step_hooks)
-        probe.descriptions.repeats = True
         yield self._first
         while True:
             self._window = probe.step_hooks.guarded(self._following) or _IDLE
-            self._record.is_in_look = self._window.instruments is self._instruments
+            self._record.is_setting_up = self._window.instruments is self._placing
             self._opened_at, self._opened_after = time.monotonic(), self._schedule.count
             yield self._window
 
@@ -88,11 +98,23 @@ class Looks(Instrument):
 
     def before_capture(self, graph: Any) -> None:
         """A graph's GEMMs are seen only now. Whatever else this step runs may be a trial."""
-        if self._window is _IDLE or self._record.is_in_look:
-            self._wants_capture = True
+        if not self._record.is_setting_up:
+            self._wanted = Window(INSPECTED, 1, self._placing)
             self._schedule.cut()
             self._probe.gemms.calls.capture(graph)
-        self._reasons.add("capture")
+        self._pauses.seen.add("capture")
+
+    def after_backward(self) -> None:
+        """Look at the gradients of a job that trains on but has stopped taking steps."""
+        passes = self._probe.backward_passes - self._passes_before
+        is_stalled = 0 < _STALLED_STEPS * self._usual_passes < passes
+        if self._window is self._stall and self._may_cut:
+            self._record.problem(f"the job ran {passes} backward passes, and took no step")
+            self._schedule.before_update()
+            self._schedule.end_step()
+        elif is_stalled and not self._has_stalled and self._may_cut:
+            self._wanted = self._stall
+            self._schedule.cut()
 
     def has_room(self) -> bool:
         """Whether one more GEMM is to be recorded. A wrapper may outlast its window."""
@@ -109,22 +131,48 @@ class Looks(Instrument):
             self._step_began = None if self._is_paused else self._progress()
             self._is_paused = False
             self._pauses.end_step()
+            self._has_stalled = self._window is self._stall
+            passes, self._passes_before = self._passes_before, self._probe.backward_passes
+            if not self._has_stalled:
+                self._usual_passes = (self._passes_before - passes) // steps
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
         if self._courier is None and steps > 0:
             self._begin()
-        elif self._record.is_in_look and steps == self._window.steps:
-            self._hand_in(steps)
-            self._pacing.note_look(time.monotonic() - self._opened_at, steps)
+        elif self._is_in_look and steps == self._window.steps:
+            self._end_look(steps)
+        elif self._window is self._stall and steps:
+            self._reasons.add(events.STALL)
+            self._hand_in(1)
+            # Its gradients are in doubt, so the look comes after a step that does end.
+            self._reasons.add("again")
+            self._not_before = self._schedule.count + 2
         else:
-            self._record.drop()
-        if self._wants_capture:
-            self._wants_capture, self._step_began = False, None
-            return Window(INSPECTED, 1, self._placing)
+            self._record.pass_over()
+        if wanted := self._wanted:
+            self._wanted = self._step_began = None
+            return wanted
         if self._is_paused or not self._is_due():
             return _IDLE
         self._known_kinds = self._quantized_kinds()
+        self._optimizers.begin_look()
         return Window(INSPECTED, 1 + self._takes_two_steps, self._instruments)
+
+    @property
+    def _is_in_look(self) -> bool:
+        return self._window.instruments is self._instruments
+
+    def _end_look(self, steps: int) -> None:
+        waits, eludes = self._optimizers.end_look()
+        if eludes:
+            self._record.problem("an optimizer steps too rarely for any look to have met it")
+        if self._models.is_side_training():
+            self._record.pass_over()
+            self._not_before = self._schedule.count + _SIDE_STEPS
+        else:
+            self._hand_in(steps)
+            self._reasons |= {"again"} if waits else set()
+        self._pacing.note_look(time.monotonic() - self._opened_at, steps)
 
     def _is_due(self) -> bool:
         count, pacing = self._schedule.count + 1, self._pacing
@@ -132,20 +180,27 @@ class Looks(Instrument):
         is_early = count <= events.DELAYED_SCALING_STEPS and not self._is_resumed
         has_time = pacing.has_time_for(step) and not (self._courier and self._courier.is_behind)
         if pacing.requires(step) or has_time or count == self._probe.plan.total_steps:
-            self._reasons.add(_SCHEDULE)
+            self._reasons.add("schedule")
         if self._pauses.seen and not pacing.has_time_after_pause:
-            self._pauses.seen &= {RESUME}
-        return bool(self._reasons or self._pauses.seen) and not is_early
+            self._pauses.seen.clear()
+        return (
+            bool(self._reasons or self._pauses.seen) and not is_early and count >= self._not_before
+        )
 
     @property
     def _is_resumed(self) -> bool:
-        return self._offset is not None and self._offset > 0
+        """A job that has only loaded its weights may still have delayed scaling's first scales."""
+        kinds = self._probe.gemms.kinds.values()
+        may_be = self._has_loaded and all(each.call.scaling != "delayed" for each in kinds)
+        return (self._offset or 0) > 0 or may_be
 
     def _begin(self) -> None:
         """After the first step, which has shown what there is to look at."""
         self._courier, self._pid = Courier(self._record.folder), os.getpid()
         atexit.register(self._probe.step_hooks.guarded, self._leave)
         self._takes_two_steps = len(self._probe.optimizers) > 1
+        os.environ[events.TRAINER_VARIABLE] = str(self._pid)
+        self._has_loaded = RESUME in self._pauses.seen
         self._pauses.seen.clear()
         self._hand_in(1)
 
@@ -220,7 +275,7 @@ class Looks(Instrument):
         """Put a look off if its step has not begun, so that an evaluation runs without hooks."""
         if self._step_began == self._progress() and self._may_cut:
             self._is_paused = True
-            if self._record.is_in_look:
+            if self._is_in_look:
                 self._schedule.cut()
 
     def _go_on(self) -> None:

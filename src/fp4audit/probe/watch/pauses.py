@@ -2,11 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from ..adapter import Adapter
 from ..events import EVALUATION, RESUME, SAVE
 from ..hooks import Hooks
 from ..patching import substitute
@@ -35,7 +36,10 @@ class Pauses:
         self._latest: dict[Hashable, tuple[int, bool]] = {}  # the step, and if it was routine
         self._depth, self._is_evaluating = 0, False
 
-    def observe(self, savers: Iterable[Saver]) -> None:
+    def observe(self, frameworks: Sequence[Adapter]) -> None:
+        savers = (saver for each in frameworks for saver in each.savers)
+        for target in (target for each in frameworks for target in each.evaluators):
+            substitute(target, functools.partial(self._pausing, EVALUATION))
         self._hooks.replace(torch.nn.Module, "train", self._switching)
         # One that is only asked whether to save is asked in every step.
         sure = [each for each in (*savers, *DISTRIBUTED_CHECKPOINTS) if each.is_due is Saver.is_due]
@@ -70,15 +74,15 @@ class Pauses:
             self._ends()
 
     def _pausing(self, kind: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Pickling a tensor saves its storage.
-        is_pickling = bool(args) and torch.is_storage(args[0])
-        if is_pickling or not self._hooks.guarded(self._begins, kind, kind):
+        guarded = self._hooks.guarded
+        if (args and guarded(_is_no_pause, kind, args[0])) or not guarded(self._begins, kind, kind):
             return original(*args, **kwargs)
         self._depth += 1
         try:
             return original(*args, **kwargs)
         finally:
             self._depth -= 1
+            self._is_evaluating &= kind != EVALUATION
             self._hooks.guarded(self._ends)
 
     def _begins(self, kind: str, cause: Hashable) -> bool:
@@ -99,3 +103,10 @@ class Pauses:
     def _ends(self) -> None:
         if not (self._depth or self._is_evaluating):
             self._on_end()
+
+
+def _is_no_pause(kind: str, subject: Any) -> bool:
+    """Pickling a tensor saves its storage, and a moving average loads a model that rests."""
+    if kind == RESUME and isinstance(subject, torch.nn.Module):
+        return not any(weight.requires_grad for weight in subject.parameters())
+    return bool(torch.is_storage(subject))

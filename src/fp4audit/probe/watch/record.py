@@ -16,7 +16,7 @@ _MOST_STANDING = 100_000
 class LookRecord(Record):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.is_in_look = False  # a problem at any other time bears on all later looks
+        self.is_setting_up = True  # so a problem bears on all later looks
         self._events: list[Event] = []
         self._standing: dict[str, Event] = {}
         self._layers: dict[int, Event] = {}
@@ -34,7 +34,7 @@ class LookRecord(Record):
 
     def take(self, steps: Collection[int]) -> list[Event]:
         """All that a judge needs of these steps. The rest is dropped."""
-        own = self.drop()
+        own = self._drop()
         # An autocast around the whole loop is entered only once.
         self._recipes = [each for each in own if isinstance(each, events.Recipe)] or self._recipes
         known = [*self._standing.values(), *(e for e in own if not isinstance(e, events.Recipe))]
@@ -50,10 +50,16 @@ class LookRecord(Record):
                 taken.append(event)
         return [*(self._layers[each] for each in sorted(layers & self._layers.keys())), *taken]
 
-    def drop(self) -> list[Event]:
+    def _drop(self) -> list[Event]:
         dropped, self._events = self._events, []
         self._declared.clear()
         return dropped
+
+    def pass_over(self) -> None:
+        """Drop a window that is no look. The next look is told of its problems."""
+        if self._events:
+            for problem in [each for each in self._drop() if isinstance(each, events.Problem)]:
+                self.write(problem)
 
     def keep_open(self) -> None:
         pass
@@ -71,7 +77,7 @@ class LookRecord(Record):
             from ..boundaries import is_capturing  # the job has imported torch by now
 
             return is_capturing()
-        return not self.is_in_look if type(event) is events.Problem else type(event) in _LASTING
+        return self.is_setting_up if type(event) is events.Problem else type(event) in _LASTING
 
 
 def _step_of(event: Event) -> int | None:
