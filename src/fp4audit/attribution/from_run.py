@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from fp4audit.attribution import numerics
@@ -215,7 +214,7 @@ def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
     states = _gradient_states(record.of(events.Gradients))
     broken = _non_finite_steps(record)
     layers = {}
-    for facts in map(asdict, record.of(events.Layer)):
+    for facts in (dict(vars(each)) for each in record.of(events.Layer)):
         number = facts.pop("id")
         layers[number] = model.Layer(record.rank, **facts, gradient=states.get(number))
         layers[number].non_finite_step = broken.get(number)
