@@ -1,7 +1,6 @@
 """Reads the SQLite export of an Nsight Systems report, from version 2023 on."""
 
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,10 +55,9 @@ def read(path: Path, progress: Progress = ignore) -> Trace:
     """The kernels and NVTX ranges of an export. The file is never written to."""
     with open_database(path, progress) as export, ThreadPoolExecutor(1) as helper:
         version = _product_version(path, export)
-        kernel_names, join = _kernels(export)
-        joining = helper.submit(join)  # which alone would leave the other cores idle
-        range_names, ranges = _ranges(export)
-        kernels = joining.result()
+        reading = helper.submit(_ranges, export)
+        kernel_names, kernels = _kernels(export)
+        range_names, ranges = reading.result()
         last = max(column.max(initial=0) for column in (kernels.end, ranges.start, ranges.end))
         ranges.end[ranges.end == ABSENT] = last + 1  # never closed
         gpu, compute_capability = _gpu(export)
@@ -104,8 +102,7 @@ def _product_version(path: Path, export: Database) -> str:
     return ".".join(metadata.get("EXPORT_PRODUCT_VERSION", "").split(".")[:3])
 
 
-def _kernels(export: Database) -> tuple[list[str], Callable[[], Kernels]]:
-    """Reads the kernels' names, and gives the function that joins kernels to their launches."""
+def _kernels(export: Database) -> tuple[list[str], Kernels]:
     node_columns = ["globalTid", "graphNodeId", "originalGraphNodeId", "start"]
     nodes = GraphNodes(*export.columns(GRAPH_NODES, node_columns).columns)
     wanted = ["demangledName", "globalPid", "start", "[end]", "correlationId"]
@@ -120,20 +117,16 @@ def _kernels(export: Database) -> tuple[list[str], Callable[[], Kernels]]:
     others = " AND ".join(f"nameId IS NOT {number}" for (number,) in queries) or "true"
     columns = ["globalTid", "correlationId", "start"]
     calls = Calls(*export.columns(CALLS, columns, where=others).columns)
-
-    def join() -> Kernels:
-        filled = nsys_joins.fill_in_process(process, calls)
-        thread, launched = nsys_joins.launches(filled, correlation, calls)
-        time = launched
-        if node:
-            capture_thread, capture_time = nsys_joins.captures(filled, node[0], nodes)
-            # For a graph built before recording began, only the ranges around its launch are known.
-            captured = capture_thread != ABSENT
-            thread = np.where(captured, capture_thread, thread)
-            time = np.where(captured, capture_time, launched)
-        return Kernels(name, nsys_joins.pid(filled), start, end, launched, thread, time)
-
-    return names, join
+    process = nsys_joins.fill_in_process(process, calls)
+    thread, launched = nsys_joins.launches(process, correlation, calls)
+    time = launched
+    if node:
+        capture_thread, capture_time = nsys_joins.captures(process, node[0], nodes)
+        # For a graph built before recording began, the ranges around its launch are all there is.
+        captured = capture_thread != ABSENT
+        thread = np.where(captured, capture_thread, thread)
+        time = np.where(captured, capture_time, launched)
+    return names, Kernels(name, nsys_joins.pid(process), start, end, launched, thread, time)
 
 
 def _ranges(export: Database) -> tuple[list[str], Ranges]:

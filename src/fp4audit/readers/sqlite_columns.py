@@ -20,7 +20,7 @@ from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.trace import ABSENT, Column, Numbering
 
 _HEADER_BYTES = 100
-_PIECE_ROWS = 1 << 15  # few enough for the allocator to reuse the memory of a piece
+_PIECE_ROWS = 1 << 16
 _MOST_THREADS = 4
 
 
