@@ -10,6 +10,7 @@ from ..adapter import way_out
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
 from ..events import UNTRACED, label
+from ..hooks import is_wrapper
 from ..layers.weights import local
 from ..patching import FAILED, After
 from ..profilers import Kineto
@@ -21,6 +22,8 @@ def attach(probe: Probe, _torch: Any) -> None:
     observe(torch.autograd, "_engine_run_backward", partial(_backward, probe))
     for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
         observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
+    # For good: Python stops caching a class's attributes once that has been changed too often.
+    observe(torch.nn.Module, "__getstate__", lambda _module: _without_our_hooks)
     observe(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
     observe(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
     if not (probe.plan.preview or probe.plan.every):
@@ -103,6 +106,14 @@ def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
 def _is_loss(outputs: Any) -> bool:
     is_single = len(outputs) == 1 and type(outputs[0]) is torch.Tensor
     return is_single and outputs[0].numel() == 1
+
+
+def _without_our_hooks(state: Any) -> None:
+    """A job may copy or pickle a module in mid-window. `state` is a copy of its attributes."""
+    for name in ("_forward_hooks", "_forward_pre_hooks") if isinstance(state, dict) else ():
+        hooks = state.get(name, {})
+        if own := [key for key, hook in hooks.items() if is_wrapper(hook)]:
+            state[name] = type(hooks)((key, x) for key, x in hooks.items() if key not in own)
 
 
 def _capture_begin(probe: Probe, graph: Any, *_: Any, **__: Any) -> None:

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..boundaries import is_capturing
 from ..graphs import scratch
 from ..graphs.grafts import Grafts
-from ..hooks import is_wrapper
 from ..instrument import Instrument, Step, Window
 from ..instruments.gemms import Gemms, Placed
 from ..layers.owners import LINEAR, Layer
@@ -46,7 +45,6 @@ class Tap(Instrument):
         self._thread, self._unseen = gemms.thread, gemms.unseen
         self._module_hooks = Patches()
         self.hooks.observe(torch.cuda.CUDAGraph, "replay", self._before_replay)
-        self.hooks.observe(torch.nn.Module, "__getstate__", lambda _: _without_our_hooks)
 
     def attach(self, window: Window, step: Step) -> None:
         # A trace knows a graph's kernels by its capture.
@@ -161,14 +159,6 @@ class Tap(Instrument):
         # Only its graph shows what a module did. A checkpoint runs it again to make one.
         if self.consumer and args and isinstance(output, torch.Tensor) and torch.is_grad_enabled():
             self.quietly(self.consumer.after_module, module, args[0], output)
-
-
-def _without_our_hooks(state: Any) -> None:
-    """A job may copy or pickle a module in mid-window. `state` is a copy of its attributes."""
-    for name in ("_forward_hooks", "_forward_pre_hooks") if isinstance(state, dict) else ():
-        hooks = state.get(name, {})
-        if own := [key for key, hook in hooks.items() if is_wrapper(hook)]:
-            state[name] = type(hooks)((key, x) for key, x in hooks.items() if key not in own)
 
 
 def no_operands(*_: Any) -> None:
