@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -15,7 +16,7 @@ from fp4audit.audit import store
 from fp4audit.audit.model import Audit
 from fp4audit.capture.run_folder import decode_event
 from fp4audit.errors import InputError
-from fp4audit.files import written_whole
+from fp4audit.files import scratch_folder, written_whole
 from fp4audit.policy.loading import settings_from
 from fp4audit.policy.settings import Settings
 from fp4audit.policy.table import Table
@@ -84,7 +85,12 @@ class WatchFolder:
             raise InputError(f"{path}: cannot be read: {error}") from error
 
     def latest(self) -> Audit | None:
-        return store.load(path) if (path := self.path / _LATEST).exists() else None
+        """Read from a copy, since the watcher may replace it meanwhile."""
+        if not (path := self.path / _LATEST).exists():
+            return None
+        limits.require_small_file(path, limits.WATCH_FILE_BYTES, "a file of `watch`")
+        with scratch_folder() as scratch:
+            return store.load(shutil.copyfile(path, scratch / _LATEST))
 
     def save(self, campaign: Campaign, latest: Audit | None) -> None:
         if latest:

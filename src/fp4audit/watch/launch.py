@@ -4,6 +4,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -51,7 +52,7 @@ def _let_go() -> None:
     """Leave the job all but standard error."""
     for descriptor in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.closerange(3, max(int(each.name) for each in Path("/dev/fd").iterdir()) + 1)
     # A scheduler warns every process of a job with one of these.
     for each in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(each, signal.SIG_IGN)

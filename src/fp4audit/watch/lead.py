@@ -13,7 +13,8 @@ from fp4audit.capture.processes import pid_is_alive
 _WATCHERS = "watchers"
 _BEAT_S, _SILENCE_S = 5, 60
 # A host's containers share its name, but not its processes.
-_HERE = f"{socket.gethostname()}.{Path('/proc/self/ns/pid').stat().st_ino}"
+_NAMESPACE = os.path.realpath("/proc/self/ns/pid").partition(":")[2].strip("[]")
+_HERE = f"{socket.gethostname()}.{_NAMESPACE}"
 
 
 class Lead:
