@@ -5,10 +5,10 @@ import torch
 WIDTH = 128
 
 
-def product(a, b):
-    scales = [x.abs().max().float() / 448 for x in (a, b)]
+def product(a, b, out_dtype=torch.bfloat16, least_amax=0):
+    scales = [x.abs().max().float().clamp(min=least_amax) / 448 for x in (a, b)]
     a, b = ((x / s).to(torch.float8_e4m3fn) for x, s in zip((a, b), scales, strict=True))
-    return torch._scaled_mm(a.contiguous(), b.contiguous().T, *scales, out_dtype=torch.bfloat16)
+    return torch._scaled_mm(a.contiguous(), b.contiguous().T, *scales, out_dtype=out_dtype)
 
 
 class Function(torch.autograd.Function):

@@ -1,15 +1,14 @@
 """A small model of hand-written FP8 layers, for the CPU."""
 
+from functools import partial
+
+import fp8
 import torch
 
 WIDTH = TOKENS = 128
+# Some of its gradients are all zero.
+product = partial(fp8.product, out_dtype=torch.float32, least_amax=1e-30)
 torch.set_num_threads(1)
-
-
-def product(a, b):
-    scales = [x.abs().max().float().clamp(min=1e-30) / 448 for x in (a, b)]
-    a, b = ((x / s).to(torch.float8_e4m3fn) for x, s in zip((a, b), scales, strict=True))
-    return torch._scaled_mm(a.contiguous(), b.contiguous().T, *scales, out_dtype=torch.float32)
 
 
 class Function(torch.autograd.Function):

@@ -3,11 +3,15 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
+from fp4audit import limits
+from fp4audit.errors import InputError
 from fp4audit.probe.events import EVENTS, Event, Plan
 
+_Kind = TypeVar("_Kind")
 MANIFEST = "fp4audit-run.json"
 JOB_LOG, PROFILER_LOG = "job.log", "nsys.log"
 NSYS_REPORT, NSYS_EXPORT = "trace.nsys-rep", "trace.sqlite"
@@ -86,6 +90,20 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+def read_manifest(path: Path, kind: type[_Kind], newest_format: int) -> _Kind:
+    """Of a run folder or a watch folder. An OSError is left to the caller."""
+    try:
+        document = json.loads(limits.read_small_file(path, limits.RUN_FILE_BYTES, "a manifest"))
+        if (version := document["format"]) > newest_format:
+            raise InputError(
+                f"{path.parent}: recorded by a newer fp4audit (format {version}; this one reads "
+                f"up to {newest_format}). Upgrade fp4audit."
+            )
+        return msgspec.convert(document, kind, str_keys=True)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read: {error}") from error
 
 
 def decode_event(line: bytes) -> Event:

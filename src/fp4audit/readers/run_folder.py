@@ -1,6 +1,5 @@
 """Reads a run folder: its manifest, the probe's record of each process, traces and logs."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
-
-import msgspec
 
 from fp4audit import limits
 from fp4audit.capture.run_folder import (
@@ -19,6 +16,7 @@ from fp4audit.capture.run_folder import (
     NSYS_EXPORT,
     Manifest,
     decode_event,
+    read_manifest,
 )
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.probe import events
@@ -96,7 +94,10 @@ class ProcessRecord:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = _read_manifest(path / MANIFEST)
+        try:
+            self.manifest = read_manifest(path / MANIFEST, Manifest, FORMAT_VERSION)
+        except OSError as error:
+            raise InputError(f"{path / MANIFEST}: cannot be read: {error}") from error
         self.records = [_read_record(file) for file in self.files(events.RECORD_SUFFIX)]
         self.has_probe = (path / events.LOADED_MARKER).exists()
 
@@ -134,19 +135,6 @@ def unpacked_runs(path: Path) -> Iterator[list[Path]]:
             if names := some(str(file.relative_to(folder)) for file in others):
                 say(f"left out of {path}, as part of no run: {names}")
             yield runs
-
-
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        document = json.loads(limits.read_small_file(path, limits.RUN_FILE_BYTES, "a manifest"))
-        if (version := document["format"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path.parent}: recorded by a newer fp4audit (format {version}; this one reads "
-                f"up to {FORMAT_VERSION}). Upgrade fp4audit."
-            )
-        return msgspec.convert(document, Manifest, str_keys=True)
-    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(f"{path}: cannot be read: {error}") from error
 
 
 def _read_record(path: Path) -> ProcessRecord:

@@ -14,7 +14,7 @@ import msgspec
 from fp4audit import limits
 from fp4audit.audit import store
 from fp4audit.audit.model import Audit
-from fp4audit.capture.run_folder import decode_event
+from fp4audit.capture.run_folder import decode_event, read_manifest
 from fp4audit.errors import InputError
 from fp4audit.files import scratch_folder, written_whole
 from fp4audit.policy.loading import settings_from
@@ -56,17 +56,7 @@ class WatchFolder:
             file.write(b" " * PULSE_BYTES)
 
     def manifest(self) -> Manifest:
-        path = self.path / MANIFEST
-        try:
-            document = json.loads(limits.read_small_file(path, limits.RUN_FILE_BYTES, "a manifest"))
-            if (version := document["format"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path}: watched by a newer fp4audit (format {version}; this one reads "
-                    f"up to {FORMAT_VERSION}). Upgrade fp4audit."
-                )
-            return msgspec.convert(document, Manifest)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise InputError(f"{path}: cannot be read: {error}") from error
+        return read_manifest(self.path / MANIFEST, Manifest, FORMAT_VERSION)
 
     def pulse(self) -> Look | None:
         """It is written in place, so it may be read half done."""

@@ -110,7 +110,8 @@ class Judge:
         ranks = frozenset(rank.rank for rank in audit.ranks)
         report = judge(audit, replace(self._settings, ranks=ranks), RULES)
         if not self._has_all_ranks(audit):  # a pipeline's last stage may hold only the head
-            report.gaps = [gap for gap in report.gaps if gap not in list(unmet_request(report))]
+            unmet = list(unmet_request(report))
+            report.gaps = [gap for gap in report.gaps if gap not in unmet]
         precision, asked_by, _ = report.intent.default
         request = Request(precision or "", "recipe", asked_by or "")
         campaign.requested = request if is_low(precision) else None
