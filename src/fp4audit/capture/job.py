@@ -112,7 +112,7 @@ def run_job(
             # Listing all processes is slow enough to disturb the timed steps.
             if progress.update() and not progress.is_measuring:
                 processes.note_descendants()
-                wind_down.note_lasting_files()
+            wind_down.note_lasting_files()
             if protection and root.poll():
                 return UNGUARDED
             if progress.is_over:

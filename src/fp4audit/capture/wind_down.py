@@ -61,9 +61,13 @@ class WindDown:
         self._started = time.time() - _JUST_WRITTEN_S
 
     def note_lasting_files(self) -> None:
-        """What is open by the first step is a log or a database, unless it is named like a save."""
+        """What is open by the first step is a log or a database, unless it is named like a save.
+
+        The job waits there for this, or a save that began a moment later could be taken for one.
+        """
         if self._lasting is None and self._progress.trainers:
             self._lasting = {p for p in self._open_files() if not _CHECKPOINT.search(Path(p).name)}
+            self._permit("may-go-on")
 
     def unwind(self) -> None:
         """Take a job that has finished its steps through its own clean-up. See probe/ending.py."""

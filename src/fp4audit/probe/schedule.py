@@ -99,6 +99,8 @@ class Schedule:
             self._record.announce("stepping")
             self.tell("flush")
         if step.number == 1:
+            if not self._is_endless:
+                self._record.wait_for("may-go-on")
             self._profiler.on_first_step()
         if window.is_traced:
             self._profiler.push(events.label("step", step.number))

@@ -158,6 +158,22 @@ def test_saver_that_began_before_training_is_waited_for(tmp_path):
     assert (tmp_path / "weights").read_text().split() == list("123456")
 
 
+def test_save_is_not_taken_for_a_log_when_check_is_late(tmp_path):
+    """As on a busy node, `check` gets no turn while the job takes its first steps."""
+    saver = "read _; exec >weights; for part in $(seq 12); do echo $part; sleep 0.5; done"
+    before = f"""
+import psutil
+saver = subprocess.Popen({saver!r}, shell=True, stdin=subprocess.PIPE)
+check = next(p for p in psutil.Process().parents() if 'check' in p.cmdline())
+check.suspend(); threading.Timer(2, check.resume).start()
+"""
+    training(tmp_path, before, each_step="if step == 8: saver.stdin.close(); time.sleep(2.5)")
+
+    check_shell(tmp_path, "{train}", "--keep-writes")
+
+    assert (tmp_path / "weights").read_text().split()[-1] == "12"
+
+
 def test_save_that_a_timeout_cuts_off_is_named(tmp_path):
     training(tmp_path, each_step="file = open('out.ckpt', 'wb'); time.sleep(600)")
 
