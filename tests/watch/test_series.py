@@ -10,8 +10,13 @@ from support import ROOT, fp4audit, real
 from watching import course, looked_at, marks, report
 
 import fp4audit as package
-from fp4audit.probe.events import Problem
+from fp4audit.policy.settings import Settings
+from fp4audit.probe.events import PULSE, Problem
+from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.folder import FORMAT_VERSION, Manifest
+from fp4audit.watch.inbox import batches
+from fp4audit.watch.judging import Judge
+from fp4audit.watch.lead import Lead
 
 FALLBACK = ("precision-fallback", ["layers.1"])
 
@@ -131,6 +136,23 @@ def test_a_damaged_look_is_unwatched_time(tmp_path, healthy):
 
     assert (result.code, unwatched(result)) == (3, [(101, 301, 200)])
     assert "Steps 102 to 300 went unwatched, for 3 min" in result.gaps
+
+
+def test_the_verdict_is_as_of_the_last_judged_look_while_the_watcher_is_behind(tmp_path, healthy):
+    (job := Job(tmp_path / "watch", every=100, ranks=70)).look(healthy, 12)
+    judging = Judge(Campaign(), None, Settings())
+    judging.take(*batches(job.folder.inbox))
+    job.folder.save(judging.campaign, judging.latest)
+    job.look(healthy, 101)
+    (job.folder.path / PULSE).write_text(job.head(healthy[0], 105).encode())
+
+    watcher = Lead(job.folder.path)
+    behind = str(package.report(job.folder.path))
+    watcher.leave()
+
+    assert "as of step 12" in behind
+    assert "1 that the watcher has yet to judge" in behind
+    assert "as of step 105" in str(package.report(job.folder.path))
 
 
 def test_many_unwatched_stretches_take_few_lines(tmp_path, healthy):

@@ -1,12 +1,14 @@
 """The rules of slow harm, on constructed series."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from support import recording
 
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.judge import judge
+from fp4audit.watch.episodes import follow
 from fp4audit.watch.series import Point
 from fp4audit.watch.slow_harm import RULES
 
@@ -91,6 +93,22 @@ def test_it_clears_when_the_layer_is_moved_to_high_precision():
             gemm.dispatched = "bf16"
 
     assert not findings(points, judge(audit, Settings(), ()))
+
+
+def test_clipping_is_news_of_its_own_while_flushing_stands(report):
+    flushed, clipped = series("flushed", [0, 0.2, 0.2, 0.2]), series("clipped", [0, 0, 0.1, 0.1])
+    points = [replace(a, gauges=a.gauges | b.gauges) for a, b in zip(flushed, clipped, strict=True)]
+    episodes, told = [], []
+
+    for n, point in enumerate(points, 1):
+        found = findings(points[:n], report)
+        news = follow(episodes, found, point.step, lambda _: None, lambda _: True)
+        told += [(each.finding.step, each.finding.message) for each in news]
+
+    assert told == [
+        (20, "the share of flushed values has grown in 1 layer"),
+        (30, "the share of clipped values has grown in 1 layer"),
+    ]
 
 
 def test_looks_without_gauges_are_quiet(report):

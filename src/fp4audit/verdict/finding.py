@@ -42,6 +42,7 @@ class Finding:
     brief_fix: str | None = None  # `fix` without its caveats and its waiver, where room is short
     step: int | None = None  # the first in which it was seen, if it began during the run
     lost_us: float = 0.0  # the time that it costs in a step, if that is known
+    kind: str | None = None  # sets apart a rule's findings that `watch` follows each by itself
 
 
 @dataclass(frozen=True)

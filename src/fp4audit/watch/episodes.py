@@ -19,7 +19,7 @@ def follow(
     standing = [each for each in episodes if each.cleared_step is None]
     seen: set[int] = set()
     for finding in findings:
-        alike = [each for each in standing if each.finding.rule == finding.rule]
+        alike = [each for each in standing if _is_alike(each.finding, finding)]
         # The layers of a warning come and go at its limit, which is no news.
         is_error = finding.severity == "error"
         own = [e for e in alike if not is_error or _places(e.finding) & _places(finding)]
@@ -48,6 +48,10 @@ def undo_from(episodes: list[Episode], step: int) -> None:
             episode.cleared_step = episode.cleared_step or step
 
 
+def _is_alike(one: Finding, other: Finding) -> bool:
+    return (one.rule, one.kind) == (other.rule, other.kind)
+
+
 def _places(finding: Finding) -> set[tuple[str, str]]:
     return set(product(finding.where.modules or [""], finding.where.passes or [""]))
 
@@ -67,6 +71,6 @@ def _beyond(finding: Finding, episodes: list[Episode]) -> Finding | None:
 
 def _patience(episode: Episode, episodes: list[Episode]) -> int:
     """The looks that it takes to clear it: twice as many each time that it has come back."""
-    rule, places = episode.finding.rule, _places(episode.finding)
+    finding, places = episode.finding, _places(episode.finding)
     ended = (e.finding for e in episodes if e.cleared_step is not None and not e.is_undone)
-    return 1 << sum(each.rule == rule and bool(_places(each) & places) for each in ended)
+    return 1 << sum(_is_alike(each, finding) and bool(_places(each) & places) for each in ended)

@@ -52,6 +52,7 @@ def _check(points: Sequence[Point], report: Report, gauge: str) -> Results:
             Where(tuple(sorted(harm.layer for harm in harms))),
             evidence=evidence(harms, gauge, lambda layer: f", up from {show(starts[layer])}"),
             fix=_FIXES[gauge],
+            kind=gauge,
         )
 
 

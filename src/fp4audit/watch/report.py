@@ -33,6 +33,8 @@ class CampaignReport(Report):
         self.campaign = campaign = judging.campaign
         self.waiting = waiting  # looks that are left to the watcher
         self.late = late  # and that had none, so that nobody was told of them in time
+        last_look = max(campaign.looked.values(), default=0)
+        self.judged_until = last_look if waiting else campaign.now.step
         audit = judging.latest or no_audit()
         settings = replace(settings, ranks=frozenset(rank.rank for rank in audit.ranks) or None)
         super().__init__(audit, settings, RULES)

@@ -45,8 +45,8 @@ def _reason(report: CampaignReport) -> str:
         parts.insert(0, f"{requested} ran as requested in {count(report.campaign.looks, 'look')}")
     if report.waived:
         parts.append(f"{count(len(report.waived), 'finding')} waived")
-    if report.campaign.head:
-        parts.append(f"as of step {report.campaign.now.step}")
+    if report.judged_until:
+        parts.append(f"as of step {report.judged_until}")
     return ", ".join(parts)
 
 
