@@ -90,6 +90,13 @@ def test_a_signature_takes_effect_on_a_saved_audit(tmp_path, signature, code, sa
     assert (result.code, said in result.text) == (code, True), result.text
 
 
+def test_kernels_that_an_earlier_release_did_not_know_are_known_now():
+    """That release left TE's MNIST example inconclusive for cuDNN's convolutions."""
+    result = fp4audit("report", ROOT / "tests" / "data" / "frameworks" / "te_mnist.fp4audit.xz")
+
+    assert (result.code, "unknown purpose" in result.text) == (0, False), result.text
+
+
 def test_a_signature_decides_a_gemm_whose_name_showed_no_type(tmp_path):
     audit = recording("clean_current")
     for row in audit.kernels:

@@ -1,4 +1,4 @@
-"""Applies the user's kernel signatures to an audit that was saved without them."""
+"""Applies kernel signatures to an audit that was saved without them: the user's, and newer ones."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from fp4audit.precision import UNKNOWN, executed_precision
 
 def apply_signatures(audit: Audit, classifier: Classifier) -> None:
     names = {kernel.name for kernel in audit.kernels}
-    signed = {name: named for name in names if (named := classifier.by_the_user(name))}
+    unknown = {kernel.name for kernel in audit.kernels if "unrecognised" in kernel.tags}
+    today = {name: classifier.classify(name) for name in unknown}
+    signed = {name: named for name, named in today.items() if "unrecognised" not in named.tags}
+    signed |= {name: named for name in names if (named := classifier.by_the_user(name))}
     if not signed:
         return
     for gemm in audit.gemms:
