@@ -42,6 +42,7 @@ def test_software_tracing_is_chosen_where_there_is_a_choice(
     manifest = json.loads((tmp_path / "run.trace/fp4audit-run.json").read_text())
     assert {f"--trace={trace}", *given} <= set(options)
     assert len(names) == len(set(names))
+    assert "--export" not in names  # nsys would hold every rank for as long as that takes
     assert manifest["hardware_tracing"] is in_hardware
 
 

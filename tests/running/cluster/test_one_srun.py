@@ -82,6 +82,7 @@ def test_one_report_is_printed_and_written_though_one_task_is_slower(tmp_path, s
     assert (tmp_path / "report.json").read_text() == result.stdout
     assert result.stderr.count("step 12 of 12") == 1
     assert not list((tmp_path / "audits").glob(".*"))
+    assert "audits" not in str(result.json["notes"])  # no task takes another's files for the job's
 
 
 @needs_torch

@@ -1,5 +1,6 @@
 """The example scripts, under a real Slurm."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -35,6 +36,26 @@ def test_training_follows_only_a_pass(tmp_path, slurm, second, code):
     assert all(each.startswith("--nnodes|2|--nproc-per-node|4|") for each in launches)
     assert all(each.endswith("|train.py|two words|") for each in launches)
     assert len(list(tmp_path.glob("fp4audit-runs/*.html"))) == 1
+
+
+def test_every_step_runs_in_a_container_that_sees_the_shared_folder(tmp_path, slurm):
+    """This Slurm has no pyxis, so a stand-in for `srun` notes its options and takes them out."""
+    without_pyxis = f"""#!/bin/bash
+for word; do [[ $word = --container-* ]] && options+=("$word") || rest+=("$word"); done
+echo "${{options[*]}}" >>containers
+exec {shutil.which("srun")} "${{rest[@]}}"
+"""
+    write(tmp_path, "bin/srun", without_pyxis).chmod(0o755)
+    environment = with_replayed_check(tmp_path, slurm, "clean_current", "clean_current")
+    environment |= {"IMAGE": "nemo.sqsh", "MOUNTS": "/data:/data"}
+    environment |= {"GPUS_PER_NODE": "4", "SBATCH_WAIT": "1"}
+
+    command = [EXAMPLES / "ci" / "rehearse_then_submit.sh", "8", "train.py"]
+    subprocess.run(command, cwd=tmp_path, env=environment, timeout=200, check=True)
+
+    mounts = f"--container-mounts={tmp_path}:{tmp_path},/data:/data"
+    options = f"--container-image=nemo.sqsh {mounts} --container-workdir={tmp_path}"
+    assert (tmp_path / "containers").read_text().splitlines() == 3 * [options]
 
 
 @needs_torch
