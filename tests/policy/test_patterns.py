@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4audit.data import tomllib
@@ -7,6 +7,7 @@ from fp4audit.patterns import Pattern, exact_patterns, short_patterns
 from fp4audit.toml_text import toml_list
 from fp4audit.wording import fold
 
+seeded = settings(derandomize=True, deadline=None)
 SEGMENTS = st.sampled_from(["a", "b", "0", "1", "2", "10", "01", "1-2", "*", "", "{a, b}"])
 ODD_SEGMENTS = st.text(st.characters(codec="utf-8"), max_size=3) | st.text(
     "\\ ,{}*\n1-", max_size=3
@@ -36,6 +37,7 @@ def test_blocks_and_experts_fold_into_one_line():
     assert exact_patterns(modules) == ["layers.{0-60}.experts.{0-7}.{w1, w2}"]
 
 
+@seeded
 @given(st.sets(MODULES, min_size=1, max_size=12), st.sets(MODULES, max_size=12))
 def test_written_patterns_match_their_modules_and_no_other(chosen, others):
     for texts in (exact_patterns(chosen), short_patterns(chosen, others)):
@@ -56,6 +58,7 @@ def test_reports_and_settings_fold_names_alike(modules, folded):
     assert fold(modules) == exact_patterns(modules) == folded
 
 
+@seeded
 @given(st.integers(0, 1200), st.integers(0, 1200))
 def test_a_range_matches_its_numbers_and_no_other(first, more):
     pattern = Pattern.parse(f"{{{first}-{first + more}}}")

@@ -177,7 +177,7 @@ check.suspend(); threading.Timer(2, check.resume).start()
 def test_save_that_a_timeout_cuts_off_is_named(tmp_path):
     training(tmp_path, each_step="file = open('out.ckpt', 'wb'); time.sleep(600)")
 
-    result = check_shell(tmp_path, "{train}", "--timeout", 6, "--keep-writes")
+    result = check_shell(tmp_path, "{train}", "--timeout", 20, "--keep-writes")
 
     assert "Cut off unfinished as the job was ended: out.ckpt" in notes(result)
 

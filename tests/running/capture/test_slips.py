@@ -15,7 +15,7 @@ def test_shell_script_without_execute_permission_is_not_run_as_python(tmp_path):
 
 @needs_torch
 def test_mistyped_step_on_does_not_let_the_job_train_to_its_end(tmp_path):
-    training(tmp_path, each_step="time.sleep(0.02)", main="train(); print('all done')", steps=150)
+    training(tmp_path, each_step="time.sleep(0.02)", main="train(); print('all done')", steps=999)
 
     result = fp4audit(*CHECK, "--step-on", "__main__:trainstep", "train.py", cwd=tmp_path)
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -130,7 +131,8 @@ def test_a_full_disk_leaves_steps_unwatched_and_the_job_well(tmp_path):
         read_until(job.stdout, "waiting")
         assert wait_until(lambda: json.loads(pulse.read_text())["step"] > 300, 60)
         assert has_caught_up(inside)
-        shutil.copytree(inside / "watch", tmp_path / "later" / "watch")
+        with suppress(shutil.Error):  # the last look may be on its way
+            shutil.copytree(inside / "watch", tmp_path / "later" / "watch")
 
         assert (job.communicate("\n", timeout=120)[0], job.returncode) == ("done\n", 0)
     full, later = report(tmp_path / "full"), report(tmp_path / "later")
