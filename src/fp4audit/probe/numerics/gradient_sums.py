@@ -75,9 +75,10 @@ class GradientSums:
             is_te = isinstance(operands, TeGemm)
             # The busiest expert stands for its layer.
             group = largest_groups(operands.sizes)[0] if is_te and operands.is_grouped else None
-            self._followed[layer] = self._follow(layer, group, is_te)
+            followed = self._followed[layer] = self._follow(layer, group, is_te)
             if (holder := self._holder(layer, weight_name(layer, group))) is not None:
-                self._kept[layer] = KeptSum(holder)
+                device = (followed.weight if followed else holder).device
+                self._kept[layer] = KeptSum(holder, device)
         followed = self._followed[layer]
         if followed is None or followed.by_autograd or gemm.pass_ != "wgrad":
             return None

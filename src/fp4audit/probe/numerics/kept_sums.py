@@ -20,8 +20,9 @@ _UNCHANGED = 0.01
 
 
 class KeptSum:
-    def __init__(self, holder: Any) -> None:
+    def __init__(self, holder: Any, device: Any) -> None:
         self.holder = holder  # the parameter, or what FSDP keeps in its place
+        self._device = device  # of all samples: a job may offload its gradients to the host
         self._latest: Any = None  # the sum as the last pass left it
         self._is_empty: Any = True  # as the running pass began
         self._terms: Any = 0
@@ -29,7 +30,7 @@ class KeptSum:
         self._lost: Any = 0.0  # squared
 
     def begin_pass(self, is_first: bool) -> None:
-        now, before = _sample(gradient_of(self.holder)), self._latest
+        now, before = _sample(gradient_of(self.holder), self._device), self._latest
         self._is_empty = True if now is None else ~now.any()
         # A step's first Wgrad may write over main_grad.
         if is_first and now is not None and not hasattr(self.holder, "main_grad"):
@@ -39,7 +40,7 @@ class KeptSum:
             self._lost = self._lost * (self._is_empty | ~_differ(now, before))
 
     def end_pass(self) -> None:
-        if (now := _sample(gradient_of(self.holder))) is None:
+        if (now := _sample(gradient_of(self.holder), self._device)) is None:
             return
         before, self._latest = self._latest, now
         self._terms = self._terms + _differ(now, before).int()
@@ -55,7 +56,7 @@ class KeptSum:
         size = latest.norm()
         figures = {"calls": self._terms, "size": size, "carried": self._carried / size}
         # A job may empty the sum into another, and so only what its optimizer gets can tell.
-        if (values := _sample(final)) is not None:
+        if (values := _sample(final, self._device)) is not None:
             is_final = _is_bucket(self.holder, final) & values.any()
             if values.shape == latest.shape:
                 is_final |= fit(values, latest)[0] < _UNCHANGED
@@ -79,9 +80,9 @@ def _is_bucket(holder: Any, final: Any) -> bool:
     )
 
 
-def _sample(gradient: Any) -> Any:
+def _sample(gradient: Any, device: Any) -> Any:
     if not is_readable(gradient):
         return None
     # An odd stride, so that it meets every column.
     stride = (gradient.numel() // _VALUES) | 1
-    return gradient.detach().reshape(-1)[::stride].to(torch.float64, copy=True)
+    return gradient.detach().reshape(-1)[::stride].to(device, torch.float64, copy=True)
