@@ -17,6 +17,7 @@ from fp4audit.probe.graphs.aliases import has_moved  # noqa: E402
 from fp4audit.probe.instruments.gemms import Call, Placed  # noqa: E402
 from fp4audit.probe.layers.owners import LINEAR, Layers  # noqa: E402
 from fp4audit.probe.layers.tape import Forward  # noqa: E402
+from fp4audit.probe.numerics import emulation  # noqa: E402
 from fp4audit.probe.numerics.results import Results  # noqa: E402
 from fp4audit.probe.operands.tap import Tap  # noqa: E402
 
@@ -156,3 +157,14 @@ def test_each_replay_counts_as_seen_or_withheld(device, backend, room, seen, wit
         assert (results.calls(key), tap.withheld[key]) == (seen, withheld)
         tap.detach()
         results.clear()
+
+
+def test_the_hadamard_matrix_is_made_outside_a_graft(monkeypatch):
+    monkeypatch.setattr(scratch._State, "job_stream", "the job's")
+    monkeypatch.setattr(scratch._State, "held", [])
+    monkeypatch.setattr(torch.cuda, "stream", turn_to := mock.MagicMock())
+    emulation._hadamard_matrix.cache_clear()
+
+    emulation.hadamard(torch.ones(1, 16), inverse=True)
+
+    turn_to.assert_called_once_with("the job's")

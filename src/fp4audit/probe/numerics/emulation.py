@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..graphs import scratch
+
 LARGEST = {"e2m1": 6.0, "e4m3": 448.0, "e5m2": 57344.0}
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FP32_MAX = torch.finfo(torch.float32).max
@@ -106,7 +108,8 @@ def hadamard(x: Any, *, inverse: bool = False) -> Any:
 @functools.cache
 def _hadamard_matrix(device: Any, dtype: Any) -> Any:
     rows = [[_SIGNS[i] * (-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)]
-    return torch.tensor(rows, device=device, dtype=dtype)
+    # A graft may be the first to ask, and a capture allows no copy from the host.
+    return scratch.lasting(lambda: torch.tensor(rows, device=device, dtype=dtype))
 
 
 def _at_random(x: Any, element: str, generator: Any) -> Any:
