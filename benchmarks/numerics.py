@@ -1,8 +1,8 @@
 """What the look at the numbers adds to `check`: python benchmarks/numerics.py.
 
-Checks an eager job with and without it, in turn, three times each, and a graphed job once each way.
-Needs a GPU to itself, for two or three minutes. The peak is read from the allocator as the job
-ends, since the audit's own leaves the inspected step out.
+Checks an eager and a graphed job with and without it, in turn, three times each. Needs a GPU to
+itself. The peak is read from the allocator as the job ends, since the audit's own leaves the
+inspected step out.
 """
 
 import json
@@ -14,8 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-# One check of the graphed job times it until its median is steady.
-EAGER_RUNS, GRAPHED_RUNS = 3, 1
+RUNS = 3
 MOST_SECONDS, MOST_MEMORY, MOST_SLOWDOWN = 5, 0.05, 0.01
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 WRAPPER = """
@@ -47,10 +46,10 @@ def run(flag: str, job: list[str]) -> tuple[float, int, float]:
     return seconds, peak, report["ranks"][0]["untraced_step_us"]
 
 
-def measure(count: int, script: str, *arguments: str) -> tuple[float, float, float]:
+def measure(script: str, *arguments: str) -> tuple[float, float, float]:
     """What it adds: seconds, and shares of the peak and of an untraced step."""
     runs: dict[str, list[tuple[float, int, float]]] = {"--no-numerics": [], "--numerics": []}
-    for number in range(count):
+    for number in range(RUNS):
         for flag in list(runs)[:: -1 if number % 2 else 1]:
             runs[flag].append(figures := run(flag, [str(EXAMPLES / script), *arguments]))
             print(script, flag, "{:.1f} s, {:,} bytes, {:.1f} us".format(*figures), flush=True)
@@ -63,10 +62,10 @@ def measure(count: int, script: str, *arguments: str) -> tuple[float, float, flo
 
 
 def main() -> None:
-    seconds, memory, _ = measure(EAGER_RUNS, "clean.py", "current")
+    seconds, memory, _ = measure("clean.py", "current")
     print(f"added to a check: {seconds:+.1f} s (target {MOST_SECONDS} s)")
     print(f"added to the peak: {memory:+.2%} (target {MOST_MEMORY:.0%})", flush=True)
-    _, _, slowdown = measure(GRAPHED_RUNS, "whole_step_graph.py")
+    _, _, slowdown = measure("whole_step_graph.py")
     print(f"added to a graphed step: {slowdown:+.2%} (target {MOST_SLOWDOWN:.0%})")
     sys.exit(seconds > MOST_SECONDS or memory > MOST_MEMORY or slowdown > MOST_SLOWDOWN)
 

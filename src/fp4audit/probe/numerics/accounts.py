@@ -33,7 +33,9 @@ class Account:
     def read(self, gradient: Any) -> Any:
         if gradient is None:
             return torch.zeros_like(self._total)
-        return gradient.view(self.shape)[self.rows[::_EVERY, None], self.columns[::_EVERY]].float()
+        # A job may offload its gradients to the host.
+        rows, columns = (each[::_EVERY].to(gradient.device) for each in (self.rows, self.columns))
+        return gradient.view(self.shape)[rows[:, None], columns].to(self._total)
 
     def add(self, term: Any, exact: Any = None) -> None:
         """Count a term whose addition is not watched."""
