@@ -233,6 +233,33 @@ def test_a_compiled_product_of_a_layers_sizes_is_not_given_to_it(check, tmp_path
     assert forward == {"qk": 5, "proj": 5, "matmul": 10}
 
 
+_WGRAD_IN_BF16 = """
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        return dy @ weight, (dy.T.bfloat16() @ x.bfloat16()).float()
+class Linear(torch.nn.Linear):
+    def forward(self, x):
+        return Product.apply(x, self.weight)
+block = torch.compile(torch.nn.Sequential(Linear(32, 16), Linear(16, 48)), backend="aot_eager")
+model = lambda x: block(x.requires_grad_())
+"""
+
+
+def test_a_regions_first_layer_keeps_its_passes_apart_with_as_many_tokens_as_outputs(
+    check, tmp_path
+):
+    _, audit = check(training(tmp_path, _WGRAD_IN_BF16))
+
+    ways = {(gemm.pass_, gemm.dispatched) for gemm in audit.gemms}
+    assert ways == {("fprop", "fp32"), ("dgrad", "fp32"), ("wgrad", "bf16")}
+
+
 def test_a_compiled_frozen_trunk_keeps_its_dgrad(check):
     result, audit = check("projector.py")
 

@@ -95,6 +95,10 @@ def _in_compiled_code(
         and forward.shape_of("fprop") == (call.m, call.k, call.n)
     ]
     address, is_high = operands.b.data_ptr(), call.precision in _HIGH
+    # A teacher has no Dgrad, and its region's first layer may have none. They get what is left.
+    spare = {id(f) for f, _ in gradients if f.evaluating and is_frozen(f.layer)}
+    if spare:
+        spare.add(id(forwards[-1]))
 
     def unlikeness(candidate: tuple[Forward, str]) -> tuple[bool, ...]:
         layer, pass_ = candidate[0].layer, candidate[1]
@@ -105,9 +109,7 @@ def _in_compiled_code(
         is_elsewhere = is_high and (is_freed or layer.address != address)
         lacks_pass = pass_ == "wgrad" and is_frozen(layer)
         is_unlike, is_left_out = is_repeat != operands.is_telling, is_high and layer.is_left_out
-        # A teacher has no Dgrad, and a region's first layer may have none. They get what is left.
-        is_teacher = candidate[0].evaluating and is_frozen(layer)
-        is_spare = pass_ == "dgrad" and (is_teacher or candidate[0] is forwards[-1])
+        is_spare = pass_ == "dgrad" and id(candidate[0]) in spare
         return was_high != is_high, is_unlike, is_left_out, is_elsewhere, lacks_pass, is_spare
 
     return sorted(repeats + gradients, key=unlikeness)
