@@ -97,3 +97,18 @@ def test_facts_and_times_are_of_the_gpu_that_multiplies(tmp_path, monkeypatch, g
     assert (last.gpu_uuid, last.allocator_peak_bytes) == (f"gpu{gpu}", 1000 + gpu)
     assert (cuda.used, cuda.current) == ({("event", gpu), ("synchronize", gpu)}, 0)
     assert not [event for event in written if isinstance(event, Problem)]
+
+
+def test_a_step_between_looks_neither_waits_for_the_gpu_nor_is_recorded(tmp_path, monkeypatch):
+    record, written = Record(Plan(str(tmp_path), "torch", every=9)), []
+    schedule = Probe(Plan(str(tmp_path), "torch", every=9), record, []).schedule
+    schedule.run(iter([Window(UNTRACED, 1, [])] * 4), is_endless=True)
+    schedule.begin()
+    monkeypatch.setattr(torch, "cuda", cuda := Cuda())
+    monkeypatch.setattr(record, "write", written.append)
+
+    for _ in range(3):
+        schedule.before_update()
+        schedule.end_step()
+
+    assert (schedule.count, cuda.used, written) == (3, set(), [])

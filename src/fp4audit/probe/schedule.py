@@ -14,7 +14,7 @@ from . import ending, events
 from .boundaries import is_capturing
 from .hooks import Hooks
 from .instrument import Instrument, Step, Window
-from .instruments.process import JobsGpu
+from .instruments.process import on_jobs_gpu
 from .other_ranks import pausing_together, world
 from .profilers import Profiler
 from .record import Record
@@ -72,16 +72,16 @@ class Schedule:
                 self.tell("begin")
         return not self._record.is_of_worker
 
-    @JobsGpu.made_current()
     def tell(self, moment: str, *arguments: Any) -> None:
         """Call a method of `Instrument` on those that are attached."""
-        self._tell([*self.window.instruments, *(self._early or ())], moment, *arguments)
+        if self.window.instruments:
+            self._tell([*self.window.instruments, *(self._early or ())], moment, *arguments)
 
     def before_update(self, optimizer: Any = None) -> None:
-        if not is_capturing():
+        if self.window.instruments and not is_capturing():
             self.tell("before_update", self.step, optimizer)
 
-    @JobsGpu.made_current()
+    @on_jobs_gpu
     def end_step(self) -> None:
         if ending.has_ended():
             ending.end_at_once(self._record)
@@ -91,9 +91,12 @@ class Schedule:
         self.count, self._steps = step.count, step.number
         if self._early:
             self._guarded(self._close_early)
-        self.tell("end_step", step)
-        phase = events.WARMUP if step.count - self._opened_after <= window.warmup else window.phase
-        self._record.write(events.Step(step.number, step.count, phase, time.time()))
+        # Between looks there is nothing to record.
+        if window.instruments or not self._is_endless:
+            self.tell("end_step", step)
+            is_warmup = step.count - self._opened_after <= window.warmup
+            phase = events.WARMUP if is_warmup else window.phase
+            self._record.write(events.Step(step.number, step.count, phase, time.time()))
         if step.count == 1:
             self._record.keep_open()
             self._record.announce("stepping")
@@ -112,10 +115,11 @@ class Schedule:
             self._early = window.early
             self._attach(window.early)
 
-    @JobsGpu.made_current()
+    @on_jobs_gpu
     def cut(self) -> None:
         """Close the window, even in the middle of a step, and open the next."""
-        self._guarded(self._close)
+        if self.window.instruments:
+            self._guarded(self._close)
         if following := self._guarded(next, self._windows, None):
             self._open(following)
         elif not self._is_endless:
@@ -138,7 +142,8 @@ class Schedule:
     def _open(self, window: Window) -> None:
         self.window, self._opened_after = window, self.count
         self._opened += 1
-        if self._has_begun:  # a launcher that only imports torch leaves no record
+        # A launcher that only imports torch leaves no record, and a look needs no such mark.
+        if self._has_begun and not self._is_endless:
             self._record.write(events.Opened(self._opened))
         self._attach(window.instruments)
 
@@ -166,8 +171,7 @@ class Schedule:
 
     def _close(self) -> None:
         is_traced, instruments = self.window.is_traced, self._unhook()
-        if instruments:
-            _synchronize()
+        _synchronize()
         self._tell(instruments, "flush")
         if is_traced:
             with pausing_together(None if self._record.is_rehearsal else world()):
@@ -177,11 +181,12 @@ class Schedule:
                 self._record.meet_peers("untraced")
         self._tell(instruments, "detach")
 
+    @on_jobs_gpu
     def _tell(self, instruments: Sequence[Instrument], moment: str, *arguments: Any) -> None:
         for instrument in instruments:
             self._guarded(getattr(instrument, moment), *arguments)
 
-    @JobsGpu.made_current()
+    @on_jobs_gpu
     def _at_exit(self) -> None:
         """Keep what a job that ends by itself has shown so far."""
         instruments = self._unhook()

@@ -1,11 +1,12 @@
 """Facts about the process: its rank, GPU, library versions and precision settings."""
 
+import functools
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -13,6 +14,8 @@ from ..events import INSPECTED, RANK_VARIABLES, Process
 from ..instrument import Instrument, Step, Window
 from ..record import Record
 
+P = ParamSpec("P")
+T = TypeVar("T")
 # With the names of the launch, the only part of the environment that is ever recorded.
 PRECISION_SETTINGS = re.compile(
     r"NVTE_(BACKWARD_OVERRIDE|(NVFP4|FP8|DPA)_\w+|(FLASH|FUSED|UNFUSED)_ATTN|DISABLE_NVRTC"
@@ -27,14 +30,19 @@ class JobsGpu:
 
     index: int | None = None  # of the latest GEMM; None for the current device
 
-    @classmethod
-    @contextmanager
-    def made_current(cls) -> Iterator[None]:
-        """For the probe's own calls of `torch.cuda`, which go to the current device."""
-        is_known = cls.index is not None and torch.cuda.is_initialized()
-        is_elsewhere = is_known and cls.index != torch.cuda.current_device()
-        with torch.cuda.device(cls.index) if is_elsewhere else nullcontext():
-            yield
+
+def on_jobs_gpu(function: Callable[P, T]) -> Callable[P, T]:
+    """For the probe's own calls of `torch.cuda`, which go to the current device."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        index = JobsGpu.index
+        if index is None or not torch.cuda.is_initialized() or index == torch.cuda.current_device():
+            return function(*args, **kwargs)
+        with torch.cuda.device(index):
+            return function(*args, **kwargs)
+
+    return call
 
 
 class ProcessFacts(Instrument):
@@ -44,7 +52,7 @@ class ProcessFacts(Instrument):
         self.earlier_peak = 0
         self._peak_before_inspection: int | None = None
 
-    @JobsGpu.made_current()
+    @on_jobs_gpu
     def peak(self) -> int:
         return max(self.earlier_peak, int(torch.cuda.max_memory_allocated()))
 

@@ -94,9 +94,11 @@ def calling_package() -> str:
 
 
 def called_from(function_suffix: str) -> bool:
-    return any(
-        frame.f_code.co_name.endswith(function_suffix) for frame, _ in walk_stack(sys._getframe(1))
-    )
+    # Not `walk_stack`, which works out each line number: this runs in every backward pass.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_name.endswith(function_suffix):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _first_module(frames: Iterable[FrameType]) -> Any:
