@@ -60,7 +60,13 @@ def _gemm(probe: Probe, *args: Any, **options: Any) -> After | None:
     call = describe_call("te", layout, read_operand(a), read_operand(b), 1, *args[6:7])
     if options.get("comm_overlap") is not None:
         call = call._replace(overlapped=True)
+    if call.output_type == "fp32" and any(map(_has_row_scales, (a, b))):
+        call = call._replace(output_type=None)  # TE scales this result, and only then casts it
     return probe.tap.around(open_gemm(probe, call, layout, [a]), TeGemm.dense, args, options)
+
+
+def _has_row_scales(operand: Any) -> bool:
+    return bool(getattr(getattr(operand, "_quantizer", None), "row_scaled_nvfp4", False))
 
 
 def _grouped_gemm(probe: Probe, operands: Any, /, *args: Any, **options: Any) -> After | None:
