@@ -9,7 +9,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from fp4audit.probe.backends import te_gemms
+from fp4audit.probe.backends import te_gemms, te_grouped_mlp
 from fp4audit.probe.core import Probe
 from fp4audit.probe.events import MEASURED, Plan, Problem, Site
 from fp4audit.probe.instrument import Window
@@ -61,3 +61,39 @@ def test_an_fp32_product_that_is_yet_to_be_scaled_is_no_layers_output(
     te_gemms._gemm(probe, weight, True, x, False, None, None, asked)(None)
 
     assert [(site.precision, site.output_type) for site in sites(written)] == [("nvfp4", recorded)]
+
+
+def multiply_experts(probe, offsets):
+    """A Dgrad and a Wgrad of two experts with 32 inputs and 64 outputs, in 768 rows."""
+    scales = torch.empty(1, dtype=torch.float8_e8m0fnu)
+
+    def operands(*shapes):
+        a, b = (torch.empty(shape, dtype=torch.float8_e4m3fn) for shape in shapes)
+        return {"a_tensor": a, "b_tensor": b, "sfa_tensor": scales, "sfb_tensor": scales}
+
+    te_grouped_mlp._gemm(probe, **operands((768, 64, 1), (32, 64, 2)), padded_offsets=offsets)(None)
+    te_grouped_mlp._wgrad(probe, **operands((64, 768), (768, 32)), offsets_tensor=offsets)(None)
+
+
+def shapes(written):
+    return {site.pass_: (site.m, site.k, site.n) for site in sites(written)}
+
+
+def test_spare_rows_of_the_experts_buffer_are_no_tokens(probe, written):
+    for tokens in (256, 512):
+        multiply_experts(probe, torch.tensor([256, tokens], dtype=torch.int32))
+    probe.gemms.flush()
+
+    assert shapes(written) == {"dgrad": (384, 64, 32), "wgrad": (32, 384, 64)}
+
+
+def test_a_graphs_tokens_are_those_of_its_replay(probe, written, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    multiply_experts(probe, offsets := torch.tensor([-5, 10**9], dtype=torch.int32))
+    probe.gemms.flush()
+    assert shapes(written)["dgrad"] == (768, 64, 32)
+
+    offsets.copy_(torch.tensor([256, 512]))
+    probe.gemms.flush()
+
+    assert shapes(written) == {"dgrad": (512, 64, 32), "wgrad": (32, 512, 64)}

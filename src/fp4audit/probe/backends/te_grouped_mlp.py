@@ -52,8 +52,7 @@ def _gemm(probe: Probe, *, a_tensor: Any, sfa_tensor: Any, **given: Any) -> Afte
     # One wrapper serves FC2's Fprop and FC1's Dgrad.
     layout, shape = ("TN", (n, k)) if called_from("fuser_forward") else ("NN", (k, n))
     operands = Operand(of_weight, *shape), Operand(format_, tokens, k)
-    call = describe_call("te", layout, *operands, len(given["padded_offsets"]))
-    return probe.tap.around(open_gemm(probe, call, layout, ()), no_operands)
+    return _open(probe, layout, operands, given["padded_offsets"])
 
 
 def _wgrad(probe: Probe, *, a_tensor: Any, b_tensor: Any, **given: Any) -> After | None:
@@ -62,5 +61,13 @@ def _wgrad(probe: Probe, *, a_tensor: Any, b_tensor: Any, **given: Any) -> After
     tokens = a_tensor.shape[1] * of_gradient.values_per_element
     x = Operand(block_format(b_tensor.dtype, given["sfb_tensor"]), tokens, b_tensor.shape[1])
     gradient = Operand(of_gradient, tokens, a_tensor.shape[0])
-    call = describe_call("te", "NT", x, gradient, len(given["offsets_tensor"]))
-    return probe.tap.around(open_gemm(probe, call, "NT", ()), no_operands)
+    return _open(probe, "NT", (x, gradient), given["offsets_tensor"])
+
+
+def _open(
+    probe: Probe, layout: str, operands: tuple[Operand, Operand], offsets: Any
+) -> After | None:
+    call = describe_call("te", layout, *operands, len(offsets))
+    if leave := open_gemm(probe, call, layout, ()):
+        probe.gemms.keep_offsets(offsets)
+    return probe.tap.around(leave, no_operands)

@@ -1,9 +1,10 @@
 """Gives each GEMM a range in the trace, and each call site a record."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from ..profilers import Profiler
 from ..record import Record
 from .casts import Casts
 from .tally import Tally
+
+_MOST_OFFSETS = 8  # of one site
 
 
 class Call(NamedTuple):
@@ -64,7 +67,8 @@ class Gemms(Instrument):
         self._step, self._is_traced, self._warmup = 1, False, 0
         self._casts, self._profiler = casts, profiler
         self._ids = itertools.count()
-        self._sites: dict[tuple[Placed, bool], int] = {}
+        self._sites: dict[tuple[Placed, bool], Site] = {}
+        self._offsets: dict[tuple[Placed, bool], deque[Any]] = {}
         self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
         self.calls: Tally[int] = Tally(self.hooks)
         self._backward_passes: Counter[int] = Counter()  # by step
@@ -111,13 +115,12 @@ class Gemms(Instrument):
         captured = call.on_gpu and torch.cuda.is_current_stream_capturing()
         self.thread.latest = placed = Placed(call, forward, pass_)
         if (site := self._sites.get((placed, captured))) is None:
-            site = self._sites[placed, captured] = next(self._ids)
             self.placed.append(placed)
             self.kinds[forward.layer, pass_, call.precision] = placed
             m, k, n = forward.shape_of(pass_)
-            described = Site(
+            site = self._sites[placed, captured] = Site(
                 **call._replace(m=m, k=k, n=n)._asdict(),
-                id=site,
+                id=next(self._ids),
                 layer=forward.layer.id,
                 pass_=pass_,
                 scope=forward.scope,
@@ -129,12 +132,21 @@ class Gemms(Instrument):
                 step=self._step,
                 untraced=not self._is_traced,
             )
-            self.record.write(described)
-        self.calls.add(site, captured)
+            self.record.write(site)
+        self.calls.add(site.id, captured)
         if self._is_traced:
-            self._profiler.push(label("gemm", site, weight_casts))
+            self._profiler.push(label("gemm", site.id, weight_casts))
         self.thread.in_range = True
         return self._leave
+
+    def keep_offsets(self, offsets: Any) -> None:
+        """The GEMM just opened has a buffer for its tokens, which is filled to the last of these.
+
+        They lie on the GPU, so they are read only at a flush. A graph's are of its latest replay.
+        """
+        if self._is_traced:
+            key = self.thread.latest, torch.cuda.is_current_stream_capturing()
+            self._offsets.setdefault(key, deque(maxlen=_MOST_OFFSETS)).append(offsets)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
@@ -160,10 +172,15 @@ class Gemms(Instrument):
     def flush(self) -> None:
         for step, sites in self.calls.take():
             self.record.write(Calls(step, dict(Counter(sites)), self._backward_passes.pop(step, 0)))
+        # After a CUDA error, which is the job's to report, every call fails.
+        with suppress(RuntimeError):
+            for key, offsets in self._offsets.items():
+                self.record.write(_without_spare_rows(self._sites[key], offsets))
 
     def detach(self) -> None:
         self.spans_steps, self.tape = self.tape.spans_steps, Tape()
         self._sites.clear()
+        self._offsets.clear()
         # A window may be cut in the middle of a step.
         self.calls.running.clear()
         self._backward_passes.clear()
@@ -172,3 +189,12 @@ class Gemms(Instrument):
         self.thread.in_range = False
         if self._is_traced:
             self._profiler.pop()
+
+
+def _without_spare_rows(site: Site, offsets: Iterable[Any]) -> Site:
+    """The site with the mean of its calls' tokens. It takes the place of the one recorded."""
+    rows = site.k if site.pass_ == "wgrad" else site.m
+    # Those of a graph that has yet to run hold anything.
+    counts = [count for each in offsets if 0 < (count := each.tolist()[-1]) <= rows]
+    tokens = sum(counts) // len(counts) if counts else rows
+    return replace(site, k=tokens) if site.pass_ == "wgrad" else replace(site, m=tokens)
