@@ -1,59 +1,32 @@
 """What `check` costs a step: python benchmarks/overhead.py DIR. Needs a GPU to itself.
 
-Runs two jobs bare and under `check`, in turn. Of the GPU-bound one it takes the traced steps. Of
-the host-bound one it takes the untraced steps, and compares two audits from each turn, which must
-never give `slower`. The audits stay in DIR.
+A GPU-bound job runs bare and under `check`, in turn, for its traced steps and its whole run. A
+host-bound job's pace drifts between runs, so its untraced steps take turns with those of a bare
+twin. Its audits are also compared, which must never give `slower`. The audits stay in DIR.
 """
 
 import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, permutations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from turns import ALL_STEPS, EXAMPLES, FIRST_STEPS, Job
 
 from fp4audit.probe.events import Plan
 
-RUNS = 5
-MOST_DELAY_S = 8
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+RUNS, AUDITS, STEPS_IN_A_TURN = 3, 4, 5
+MOST_TRACED, MOST_UNTRACED, MOST_DELAY_S = 0.015, 0.02, 8
+PATIENCE_S = 120
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
-TRACED_END = Plan.warmup + Plan.steps
-
-
-class Job(NamedTuple):
-    """Its script prints a line that starts "step " once the GPU has finished each step."""
-
-    script: str
-    arguments: list[str]
-    key: str  # of the step in `check`'s JSON
-    steps: slice  # the same steps in a bare run, counted from 0
-    most_slowdown: float
-    turn: tuple[str, ...]
-
-
-GPU_BOUND = Job(
-    "clean.py", ["current"], "step_us", slice(Plan.warmup, TRACED_END), 0.015, ("bare", "check")
-)
-HOST_BOUND = Job(
-    "small_gemms.py",
-    ["current", "200"],
-    "untraced_step_us",
-    slice(TRACED_END, None),
-    0.02,
-    ("check", "bare", "again"),
-)
-
-
-def run_bare(job: Job) -> float:
-    """The median step, in microseconds."""
-    command = [sys.executable, "-u", EXAMPLES / job.script, *job.arguments]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
-        ends = [time.perf_counter() for line in process.stdout if line.startswith("step ")]
-    return 1e6 * statistics.median([end - start for start, end in pairwise([0, *ends])][job.steps])
+# It prints a line that starts "step " once the GPU has finished each step.
+GPU_BOUND = [str(EXAMPLES / "clean.py"), "current"]
+HOST_BOUND = [str(EXAMPLES / "small_gemms.py"), "current", str(ALL_STEPS)]
 
 
 def fp4audit(command: str, *arguments: Any) -> dict[str, Any]:
@@ -61,54 +34,93 @@ def fp4audit(command: str, *arguments: Any) -> dict[str, Any]:
     return json.loads(subprocess.run(line, capture_output=True).stdout)
 
 
-def audit_of(folder: Path, job: Job, kind: str, number: int) -> Path:
-    return folder / f"{Path(job.script).stem}-{kind}-{number}.fp4audit"
+def bare_step_us() -> float:
+    """The median of the steps that `check` would trace."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([sys.executable, "-u", *GPU_BOUND], **pipes) as process:
+        ends = [time.perf_counter() for line in process.stdout if line.startswith("step ")]
+    ends = ends[Plan.warmup - 1 : Plan.warmup + Plan.steps]
+    return 1e6 * statistics.median(end - start for start, end in pairwise(ends))
 
 
-def measure(folder: Path, job: Job) -> tuple[float, float]:
-    """What `check` adds to a step, as a share of it, and to the whole run, in seconds."""
-    runs: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
+def traced_cost(folder: Path) -> tuple[float, float]:
+    """What `check` adds to a traced step, as a share of it, and to the whole run, in seconds."""
+    runs: dict[str, list[tuple[float, float]]] = {"bare": [], "checked": []}
     for number in range(RUNS):
         # Forth and back, so that none always follows another.
-        for kind in job.turn[:: -1 if number % 2 else 1]:
+        for kind in list(runs)[:: -1 if number % 2 else 1]:
             started = time.perf_counter()
-            if is_bare := kind == "bare":
-                step_us = run_bare(job)
+            if kind == "bare":
+                step_us = bare_step_us()
             else:
-                saving = ("--save", audit_of(folder, job, kind, number))
-                report = fp4audit("check", *saving, EXAMPLES / job.script, *job.arguments)
-                step_us = report["ranks"][0][job.key]
-            runs[is_bare].append((step_us, seconds := time.perf_counter() - started))
-            print(f"{job.script} {kind}: {step_us / 1e3:.2f} ms, run {seconds:.1f} s", flush=True)
+                report = fp4audit("check", "--save", folder / f"gpu-{number}.fp4audit", *GPU_BOUND)
+                step_us = report["ranks"][0]["step_us"]
+            runs[kind].append((step_us, seconds := time.perf_counter() - started))
+            print(f"GPU-bound, {kind}: {step_us / 1e3:.2f} ms, run {seconds:.1f} s", flush=True)
     (bare_us, bare_s), (step_us, seconds) = (
         map(statistics.median, zip(*own, strict=True)) for own in runs.values()
     )
     slowdown, delay = step_us / bare_us - 1, seconds - bare_s
     print(
-        f"{job.script}, medians: {bare_us / 1e3:.2f} ms bare, {step_us / 1e3:.2f} checked "
+        f"GPU-bound, medians: {bare_us / 1e3:.2f} ms bare, {step_us / 1e3:.2f} checked "
         f"({slowdown:+.1%}); the run takes {delay:+.1f} s"
     )
     return slowdown, delay
 
 
+def ratios_in_turns(bare: Job, checked: Job) -> list[float]:
+    """Checked over bare for each turn of the further steps, until `check` ends its job."""
+    checked.run(Plan("", "").total_steps - FIRST_STEPS)
+    ratios: list[float] = []
+    while True:
+        order = (bare, checked)[:: -1 if len(ratios) % 2 else 1]
+        ms = {job: job.run(STEPS_IN_A_TURN) for job in order}
+        if not all(ms.values()):
+            checked.process.wait()
+            return ratios
+        ratios.append(statistics.median(ms[checked]) / statistics.median(ms[bare]))
+
+
+def untraced_cost(scratch: Path) -> float:
+    """What `check` adds to an untraced step, as a share of it."""
+    checks = [[*FP4AUDIT, "check", "--save", f"{n}.fp4audit", "--"] for n in range(RUNS)]
+    jobs = [Job(x, HOST_BOUND, scratch / f"{n}.log", scratch) for n, x in enumerate([[], *checks])]
+    try:
+        deadline, ratios = time.monotonic() + PATIENCE_S, []
+        if all(job.arrives(deadline) for job in jobs) and jobs[0].run(STEPS_IN_A_TURN):
+            ratios = [each for job in jobs[1:] for each in ratios_in_turns(jobs[0], job)]
+    finally:
+        for job in jobs:
+            job.process.terminate()
+            job.process.wait()
+    if len(ratios) < RUNS:
+        sys.exit("".join(log.read_text() for log in scratch.glob("*.log")))
+    low, median, high = (each - 1 for each in statistics.quantiles(ratios, method="inclusive"))
+    print(f"host-bound, {len(ratios)} turns: {median:+.1%} (quartiles {low:+.1%}, {high:+.1%})")
+    return median
+
+
 def false_alarms(folder: Path) -> int:
-    alarms = 0
-    for number in range(RUNS):
-        audits = (audit_of(folder, HOST_BOUND, kind, number) for kind in ("check", "again"))
-        for pair in permutations(audits):
-            result = fp4audit("compare", *pair)
-            alarms += any(finding["rule"] == "slower" for finding in result["findings"])
-            print(f"pair {number}: {result['speedup']:.3f}x ±{result['speedup_spread']:.1%}")
-    print(f"{alarms} of {2 * RUNS} comparisons gave `slower`")
+    audits = [folder / f"host-{number}.fp4audit" for number in range(AUDITS)]
+    for audit in audits:
+        step_us = fp4audit("check", "--save", audit, *HOST_BOUND)["ranks"][0]["untraced_step_us"]
+        print(f"host-bound, checked: {step_us / 1e3:.2f} ms", flush=True)
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda pair: fp4audit("compare", *pair), permutations(audits, 2)))
+    for result in results:
+        print(f"{result['speedup']:.3f}x ±{result['speedup_spread']:.1%}")
+    alarms = sum(any(x["rule"] == "slower" for x in result["findings"]) for result in results)
+    print(f"{alarms} of {len(results)} comparisons gave `slower`")
     return alarms
 
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    run_bare(GPU_BOUND)  # fills the caches
-    (traced, delay), (untraced, _) = measure(folder, GPU_BOUND), measure(folder, HOST_BOUND)
-    is_slow = traced > GPU_BOUND.most_slowdown or untraced > HOST_BOUND.most_slowdown
-    sys.exit(bool(false_alarms(folder)) or is_slow or delay > MOST_DELAY_S)
+    bare_step_us()  # fills the caches
+    (traced, delay), alarms = traced_cost(folder), false_alarms(folder)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        untraced = untraced_cost(Path(scratch))
+    sys.exit(alarms > 0 or traced > MOST_TRACED or untraced > MOST_UNTRACED or delay > MOST_DELAY_S)
 
 
 if __name__ == "__main__":
