@@ -1,6 +1,6 @@
 """What `watch` costs a job. Needs a GPU to itself.
 
-    watch.py steps SCRIPT [ARG]...    a step between looks, as of examples/small_gemms.py current
+    watch.py steps SCRIPT [ARG]...    a step between looks: examples/small_gemms.py current 9999
     watch.py whole COMMAND...         a whole run, with the defaults
 
 For the first, a bare and a watched job take turns of a few steps, which evens out a drifting host.

@@ -41,6 +41,7 @@ COMPILED = f"""-m torchtitan.train --compile.enable --training.steps 1000
     --job.config_file {TITAN}/torchtitan/models/llama3/train_configs/debug_model.toml
     --model.hf_assets_path {TITAN}/tests/assets/tokenizer
     --training.dataset_path {os.environ.get("DATA", f"{TITAN}/tests/assets/c4_test")}"""
+SMALL = f"{EXAMPLES}/small_gemms.py"
 
 
 class Pair(NamedTuple):
@@ -52,7 +53,7 @@ class Pair(NamedTuple):
 
 
 CASES = {
-    "small_gemms": Pair(5, 8, f"{EXAMPLES}/small_gemms.py bf16", f"{EXAMPLES}/small_gemms.py"),
+    "small_gemms": Pair(5, 8, f"{SMALL} bf16 {ALL_STEPS}", f"{SMALL} current {ALL_STEPS}"),
     "torchtitan": Pair(3, 5, COMPILED, f"{COMPILED} --model.converters quantize.linear.float8"),
     "clean": Pair(13, 4, f"{EXAMPLES}/clean.py bf16", f"{EXAMPLES}/clean.py current"),
     "megatron": Pair(31, 1, WIDE, f"{WIDE_FP8} --fp8-param-gather", WIDE_FP8),

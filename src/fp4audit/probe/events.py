@@ -221,7 +221,7 @@ class Scope(NamedTuple):
 
 @dataclass
 class Site(Event):
-    """A way in which a GEMM was called. The labels of its ranges hold its id."""
+    """A way in which a GEMM was called. Its ranges' labels hold its id, whose last site counts."""
 
     is_measurement = True
     id: int
