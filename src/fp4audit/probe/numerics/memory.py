@@ -8,6 +8,7 @@ import torch
 
 # What must be free beyond the job's own peak: a share of that, and room for one comparison.
 _SPARE_SHARE, _SPARE_BYTES = 0.03, 256 << 20
+_SHARE_FOR_GRAPHS = 0.25  # of all that is spare
 _own_peaks: dict[int, int] = {}  # the job's, for as long as torch's stays where a window left it
 
 
@@ -24,6 +25,12 @@ def room_for_samples() -> float | None:
     """In bytes, or None if they are not free."""
     wanted = _SPARE_BYTES + _SPARE_SHARE * _peak()
     return wanted if spare_bytes() > wanted else None
+
+
+def room_for_graphs() -> float:
+    """More, where it is spare: a pipeline has graphs for each microbatch, and all keep samples."""
+    room = room_for_samples()
+    return 0.0 if room is None else max(room, _SHARE_FOR_GRAPHS * spare_bytes())
 
 
 @contextmanager
