@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from .. import events
-from ..boundaries import is_capturing
+from ..boundaries import BACKWARD, is_capturing
 from ..core import Probe
 from ..events import INSPECTED, RESUME, START, UNTRACED, Event, Look
 from ..instrument import Instrument, Step, Window
@@ -76,6 +76,7 @@ class Looks(Instrument):
         self._is_paused = self._has_loaded = self._has_stalled = False
         self._wanted: Window | None = None  # in the middle of a step
         self._step_began: tuple[int, int] | None = None
+        self._in_first_step: set[int] = set()  # optimizers, be they inside another
         self._takes_two_steps = False
         self._known_kinds = 0
         self._zero: events.Gradients | None = None  # the latest look's
@@ -91,10 +92,20 @@ class Looks(Instrument):
             self._opened_at, self._opened_after = time.monotonic(), self._schedule.count
             yield self._window
 
+    def before_optimizer(self, optimizer: Any) -> None:
+        self._in_first_step.add(id(optimizer))
+
     def end_step(self, step: Step) -> None:
-        if not self._probe.backward_passes and self._false_starts < _MOST_FALSE_STARTS:
+        probe = self._probe
+        has_trained = probe.backward_passes and probe.layers.all
+        if not has_trained and self._false_starts < _MOST_FALSE_STARTS:
             self._false_starts += 1
             self._schedule.restart()
+            # This optimizer may from now on step only inside another, so nothing waits for it.
+            self._optimizers.forget_steps()
+            self._in_first_step.clear()
+            sign, probe.boundaries.sign = probe.boundaries.sign, BACKWARD
+            probe.boundaries.rely_on(sign)
 
     def before_capture(self, graph: Any) -> None:
         """A graph's GEMMs are seen only now. Whatever else this step runs may be a trial."""
@@ -198,7 +209,7 @@ class Looks(Instrument):
         """After the first step, which has shown what there is to look at."""
         self._courier, self._pid = Courier(self._record.folder), os.getpid()
         atexit.register(self._probe.step_hooks.guarded, self._leave)
-        self._takes_two_steps = len(self._probe.optimizers) > 1
+        self._takes_two_steps = not self._in_first_step.issuperset(map(id, self._probe.optimizers))
         os.environ[events.TRAINER_VARIABLE] = str(self._pid)
         self._has_loaded = RESUME in self._pauses.seen
         self._pauses.seen.clear()

@@ -14,6 +14,9 @@ class Optimizers:
     def note_step(self, optimizer: object) -> None:
         self._stepped.add(id(optimizer))
 
+    def forget_steps(self) -> None:
+        self._stepped = set()
+
     def begin_look(self) -> None:
         self._awaited |= self._stepped
         self._stepped = set()
