@@ -7,7 +7,7 @@ from fp4audit import checks
 from fp4audit.attribution.from_run import audit_look
 from fp4audit.audit.model import SHARED_TABLES, Audit, Gap, Request, Run, add_new
 from fp4audit.audit.store import TABLES
-from fp4audit.checks import unused_waiver
+from fp4audit.checks import unused_waiver, wrong_result
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, Look
@@ -56,7 +56,7 @@ class Judge:
         campaign.mark(step - looks[0].steps + 1, {x for look in looks for x in look.reasons})
         # As in `check`, the first steps of a job that starts afresh are warm-up.
         if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
-            return news
+            return self._judge_warm_up(audit, step) if is_whole else news
         self._date_changes(audit, step)
         if self._has_all_ranks(audit):
             audit.gaps += _unseen_layers(audit)
@@ -72,6 +72,12 @@ class Judge:
             if self._has_all_ranks(audit) or news.episodes or not self.latest:
                 self._keep_evidence(report)
         return news
+
+    def _judge_warm_up(self, audit: Audit, step: int) -> News:
+        """Such a look follows loaded weights. Only its results must be right already."""
+        report = judge(audit, self._settings, [wrong_result])
+        report.findings = [each for each in report.findings if each.rule == wrong_result.RULE]
+        return News(list(self._follow(report, step, is_whole=False)))
 
     def _has_all_ranks(self, audit: Audit) -> bool:
         return len(audit.ranks) >= len(self.campaign.ranks)

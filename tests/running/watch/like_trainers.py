@@ -34,4 +34,20 @@ def resumed_after_100():
     train(14, container)
 
 
+def fresh():
+    """Megatron's distributed optimizer loads its own empty state."""
+    inner.load_state_dict(inner.state_dict())
+    model.layers[2].gain = 2
+    train(13)
+
+
+def pretrained():
+    model.load_state_dict(model.state_dict())
+    model.layers[1].is_high = True
+    model.layers[2].gain = 2
+    train(4)
+    model.layers[1].is_high = False
+    train(9)
+
+
 globals()[sys.argv[1]]()

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+import pytest
 from support import JOBS, fp4audit, needs_torch
-from watching import looked_at, report
+from watching import course, looked_at, report
 
 pytestmark = needs_torch
 
@@ -22,3 +23,8 @@ def test_a_load_that_steps_an_inner_optimizer_hides_no_step(tmp_path):
 
     assert (result.code, result.json["campaign"]["first_step"]) == (0, 101)
     assert looked_at(result) == [102, 112]
+
+
+@pytest.mark.parametrize(("case", "step"), [("fresh", 12), ("pretrained", 2)])
+def test_only_loaded_weights_get_an_early_verdict_on_their_numbers(tmp_path, case, step):
+    assert course(report_on(case, tmp_path)) == [("wrong-result", ["layers.2"], None, step, None)]

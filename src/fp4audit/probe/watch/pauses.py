@@ -75,7 +75,7 @@ class Pauses:
 
     def _pausing(self, kind: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         guarded = self._hooks.guarded
-        if (args and guarded(_is_no_pause, kind, args[0])) or not guarded(self._begins, kind, kind):
+        if (args and guarded(_is_no_pause, kind, *args)) or not guarded(self._begins, kind, kind):
             return original(*args, **kwargs)
         self._depth += 1
         try:
@@ -105,8 +105,10 @@ class Pauses:
             self._on_end()
 
 
-def _is_no_pause(kind: str, subject: Any) -> bool:
+def _is_no_pause(kind: str, subject: Any, *rest: Any) -> bool:
     """Pickling a tensor saves its storage, and a moving average loads a model that rests."""
     if kind == RESUME and isinstance(subject, torch.nn.Module):
         return not any(weight.requires_grad for weight in subject.parameters())
+    if kind == RESUME and isinstance(subject, torch.optim.Optimizer) and rest:
+        return not rest[0].get("state")  # Megatron's loads an empty one as it is built
     return bool(torch.is_storage(subject))
