@@ -1,9 +1,9 @@
-"""What stock trainers do around their steps: like_trainers.py CASE."""
+"""What trainers do to their optimizers and states: like_trainers.py CASE."""
 
 import sys
 
 import torch
-from fp8_model import Model, loss_of
+from fp8_model import WIDTH, Linear, Model, loss_of
 
 torch.manual_seed(0)
 model = Model()
@@ -48,6 +48,36 @@ def pretrained():
     train(4)
     model.layers[1].is_high = False
     train(9)
+
+
+def converted():
+    train(14)
+    model.layers[1] = Linear(WIDTH, WIDTH, bias=False)
+    train(18)
+
+
+def dropped():
+    train(14)
+    held = inner.param_groups[0]["params"]
+    held[:] = [weight for weight in held if weight is not model.layers[1].weight]
+    train(18)
+
+
+def uncopied():
+    """One master goes on alone, and gets as far from its weight as many steps would take it."""
+    masters = {weight: weight.detach().clone() for weight in model.parameters()}
+    inner.param_groups[0].update(params=list(masters.values()), lr=1e-2)
+    for step in range(1, 33):
+        loss_of(model).backward()
+        for weight, master in masters.items():
+            master.grad = weight.grad.clone()
+        inner.step()
+        model.zero_grad()
+        for weight, master in masters.items():
+            if step < 14 or weight is not model.layers[1].weight:
+                weight.data.copy_(master)
+            elif step == 14:
+                master += 2 * master.std() * torch.randn_like(master)
 
 
 globals()[sys.argv[1]]()

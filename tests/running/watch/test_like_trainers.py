@@ -1,4 +1,4 @@
-"""`watch` on what stock trainers do as they start. These are imitations, on the CPU."""
+"""`watch` on what trainers do to their optimizers and states. These are imitations, on the CPU."""
 
 import os
 from pathlib import Path
@@ -10,10 +10,11 @@ from watching import course, looked_at, report
 pytestmark = needs_torch
 
 
-def report_on(case, folder):
+def report_on(case, folder, every=200):
     path = os.pathsep.join(filter(None, (str(JOBS), os.environ.get("PYTHONPATH"))))
     job = Path(__file__).with_name("like_trainers.py")
-    watched = fp4audit("watch", "--save", "watch", job, case, cwd=folder, env={"PYTHONPATH": path})
+    command = ("watch", "--save", "watch", "--every", every, job, case)
+    watched = fp4audit(*command, cwd=folder, env={"PYTHONPATH": path})
     assert watched.code == 0, watched.stderr
     return report(folder)
 
@@ -28,3 +29,10 @@ def test_a_load_that_steps_an_inner_optimizer_hides_no_step(tmp_path):
 @pytest.mark.parametrize(("case", "step"), [("fresh", 12), ("pretrained", 2)])
 def test_only_loaded_weights_get_an_early_verdict_on_their_numbers(tmp_path, case, step):
     assert course(report_on(case, tmp_path)) == [("wrong-result", ["layers.2"], None, step, None)]
+
+
+@pytest.mark.parametrize("case", ["converted", "dropped", "uncopied"])
+def test_weights_that_stop_moving_need_not_wait_for_the_next_usual_look(tmp_path, case):
+    result = report_on(case, tmp_path, every=20)
+
+    assert [each[::3] for each in course(result)] == [("weights-not-updated", 30)]

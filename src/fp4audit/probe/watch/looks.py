@@ -58,8 +58,8 @@ class Looks(Instrument):
         probe.descriptions.on_placed = self._models.learn
         self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions, self._models]
         # The limits on how little weights may move hold for as many steps as `check` gives them.
-        span = probe.plan.total_steps - probe.plan.warmup
-        updates = Updates(record, layers, optimizers, span)
+        self._span = probe.plan.total_steps - probe.plan.warmup
+        updates = Updates(record, layers, optimizers, self._span)
         usual = [*self._placing, probe.facts, Gradients(record, layers), probe.clock]
         self._first = Window(INSPECTED, 1, [self, *probe.setup(), updates, *usual])
         self._stall = Window(INSPECTED, 1, usual)
@@ -79,6 +79,9 @@ class Looks(Instrument):
         self._in_first_step: set[int] = set()  # optimizers, be they inside another
         self._takes_two_steps = False
         self._known_kinds = 0
+        self._unheld: set[int] = set()  # layers whose weights no optimizer has held
+        self._had_master: set[int] = set()
+        self._compare_at = 0  # the count of a look that is to show whether weights still move
         self._zero: events.Gradients | None = None  # the latest look's
 
     def windows(self) -> Iterator[Window]:
@@ -192,6 +195,9 @@ class Looks(Instrument):
         has_time = pacing.has_time_for(step) and not (self._courier and self._courier.is_behind)
         if pacing.requires(step) or has_time or count == self._probe.plan.total_steps:
             self._reasons.add("schedule")
+        if 0 < self._compare_at <= count:
+            self._compare_at = 0
+            self._reasons.add("again")
         if self._pauses.seen and not pacing.has_time_after_pause:
             self._pauses.seen.clear()
         return (
@@ -230,8 +236,11 @@ class Looks(Instrument):
         last = self._schedule.step.number - 1
         found = self._record.take(range(last - steps + 1, last + 1))
         has_new_zeros = self._add_earlier_zeros(found)
+        has_new_layers = self._quantized_kinds() > self._known_kinds
+        if (self._adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
+            self._compare_at = count + self._span
         # It takes one look to learn of a layer, and two to call a gradient dead.
-        is_short = self._quantized_kinds() > self._known_kinds or has_new_zeros or START in reasons
+        is_short = has_new_layers or has_new_zeros or START in reasons
         is_whole = not is_short or self._retakes == _MOST_RETAKES
         self._send(sorted(reasons), found, steps, is_whole)
         if is_whole or (START in reasons and not self._is_resumed):
@@ -274,6 +283,20 @@ class Looks(Instrument):
         if earlier:
             found.insert(0, earlier)
         return not zero.keys() <= (earlier.states.keys() if earlier else set())
+
+    def _adds_unheld(self, found: list[Event]) -> bool:
+        """Whether weights have left their optimizer or master. They may have moved until then."""
+        updates = (each for each in found if isinstance(each, events.Update))
+        new = {each.layer for each in updates if each.holder == "none" and each.changed}
+        # A master that has moved far from its weight is no longer recognised.
+        for each in (each for each in found if isinstance(each, events.Weights)):
+            if each.astray is not None:
+                self._had_master.add(each.layer)
+            elif each.layer in self._had_master:
+                new.add(each.layer)
+        new -= self._unheld
+        self._unheld |= new
+        return bool(new)
 
     def _quantized_kinds(self) -> int:
         return sum(placed.call.is_low for placed in self._probe.gemms.kinds.values())
