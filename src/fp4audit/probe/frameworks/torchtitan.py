@@ -160,6 +160,7 @@ ADAPTER = Adapter(
         Hook(["torchtitan.components.loss"], _attach_loss),
     ),
     savers=[_CHECKPOINT],
+    evaluators=["torchtitan.components.validator:Validator.validate"],  # from 0.4
     closer=_closer,
     is_edited=True,
     # These fit every release that has the feature.
