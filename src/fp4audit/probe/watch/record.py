@@ -34,9 +34,8 @@ class LookRecord(Record):
 
     def take(self, steps: Collection[int]) -> list[Event]:
         """All that a judge needs of these steps. The rest is dropped."""
+        self._keep_recipes()
         own = self._drop()
-        # An autocast around the whole loop is entered only once.
-        self._recipes = [each for each in own if isinstance(each, events.Recipe)] or self._recipes
         known = [*self._standing.values(), *(e for e in own if not isinstance(e, events.Recipe))]
         calls = (each for each in own if isinstance(each, events.Calls) and each.step in steps)
         called = {site for each in calls for site in each.counts}
@@ -50,6 +49,10 @@ class LookRecord(Record):
                 taken.append(event)
         return [*(self._layers[each] for each in sorted(layers & self._layers.keys())), *taken]
 
+    def _keep_recipes(self) -> None:
+        """An autocast around the whole loop, or inside a graph, is entered only once."""
+        self._recipes = [x for x in self._events if isinstance(x, events.Recipe)] or self._recipes
+
     def _drop(self) -> list[Event]:
         dropped, self._events = self._events, []
         self._declared.clear()
@@ -57,6 +60,8 @@ class LookRecord(Record):
 
     def pass_over(self) -> None:
         """Drop a window that is no look. The next look is told of its problems."""
+        if self.is_setting_up:
+            self._keep_recipes()
         if self._events:
             for problem in [each for each in self._drop() if isinstance(each, events.Problem)]:
                 self.write(problem)
