@@ -100,9 +100,11 @@ def _start_watcher(
         say(f"cannot write {path}: {error.strerror}. The job goes on, unwatched while that lasts.")
 
     def work(is_running: Callable[[], bool]) -> None:
+        from fp4audit.watch.command import Command
         from fp4audit.watch.telling import Teller
         from fp4audit.watch.watcher import Watcher
 
-        Watcher(folder, manifest, Teller(path, on_finding, manifest.launched)).run(is_running)
+        command = Command(on_finding, is_running) if on_finding else None
+        Watcher(folder, manifest, Teller(path, command, manifest.launched)).run(is_running)
 
     launch.beside(work)

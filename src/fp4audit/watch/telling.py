@@ -1,7 +1,5 @@
 """Tells of a campaign's news: on standard error, to the user's command, and to TensorBoard."""
 
-import subprocess
-import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +8,16 @@ from fp4audit.render.escaping import printable, to_json
 from fp4audit.render.summary import notices
 from fp4audit.watch.board import Board
 from fp4audit.watch.campaign import Campaign
+from fp4audit.watch.command import Command
 from fp4audit.watch.judging import News
 from fp4audit.watch.series import Episode
 from fp4audit.watch.views.json_view import episode_as_json
 from fp4audit.watch.views.words import dated, unwatched
 from fp4audit.wording import say
 
-_COMMAND_S = 60
-
 
 class Teller:
-    def __init__(self, folder: Path, command: str | None, launched: float) -> None:
+    def __init__(self, folder: Path, command: Command | None, launched: float) -> None:
         self._command, self._launched = command, launched
         self._board = Board(folder / "tensorboard")
 
@@ -37,7 +34,8 @@ class Teller:
             for episode in standing:
                 if episode.last_step == campaign.now.step and not episode.is_told:
                     episode.is_told = True
-                    self._run_command(episode)
+                    if self._command:
+                        self._command.run(to_json(episode_as_json(episode)) + "\n")
         if news.point:
             severities = Counter(each.finding.severity for each in standing)
             with suppress(OSError):
@@ -46,22 +44,6 @@ class Teller:
     def close(self) -> None:
         with suppress(OSError):
             self._board.close()
-
-    def _run_command(self, episode: Episode) -> None:
-        if not self._command:
-            return
-        text = to_json(episode_as_json(episode)) + "\n"
-        try:
-            subprocess.run(
-                self._command,
-                shell=True,
-                input=text.encode(),
-                stdout=sys.stderr,
-                timeout=_COMMAND_S,
-                check=True,
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            say(f"--on-finding: {error}")
 
 
 def _paragraph(episode: Episode, has_ranks: bool) -> str:

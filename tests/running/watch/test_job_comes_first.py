@@ -6,10 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
+from constructed_looks import Job, stored_looks
 from support import JOBS, needs_torch
 from watching import course, read_until, report, start, watch, watcher_of
 
@@ -58,6 +60,21 @@ def test_a_signal_reaches_the_job_itself(tmp_path):
         job.terminate()
 
         assert (job.communicate(timeout=120)[0], job.returncode) == ("saving\n", 5)
+
+
+def test_a_slow_command_finishes_but_holds_no_stream_of_an_ended_job(tmp_path):
+    job = Job(tmp_path / "watch")
+    job.time = time.time() + 3600  # only this launch's findings are passed on
+    job.look(stored_looks(tmp_path / "stored")[1], 11)
+    command = "until [ -e go ]; do sleep 0.1; done; cat > draft; mv draft told"
+
+    result = watch(tmp_path, "--on-finding", command, "--", "true")
+    (tmp_path / "go").touch()
+
+    assert "error[precision-fallback]" in result.stderr
+    assert wait_until((tmp_path / "told").exists, 120)
+    assert "timed out" not in result.stderr
+    assert json.loads((tmp_path / "told").read_text())["rule"] == "precision-fallback"
 
 
 def test_a_folder_that_cannot_be_made_stops_no_job(tmp_path):
