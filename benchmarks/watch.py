@@ -1,9 +1,10 @@
 """What `watch` costs a job. Needs a GPU to itself.
 
-    watch.py steps SCRIPT [ARG]...    a step between looks, as of examples/small_gemms.py current
+    watch.py steps SCRIPT [ARG]...    a step between looks
     watch.py whole COMMAND...         a whole run, with the defaults
 
 For the first, a bare and a watched job take turns of a few steps, which evens out a drifting host.
+The script must last 800 steps, as `examples/small_gemms.py current 800` does.
 """
 
 import statistics

@@ -4,30 +4,36 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
 from gradient_cases import CASES, FOLDER
 from support import EXAMPLES, fp4audit
 from test_gradient_jobs import launch
-from watching import course, looked_at, marks, read_until, report, start
+from watching import course, looked_at, marks, report, start
 
 STEPS, KILLED_IN = 300, 150
+# torchtitan's own choice for validation would be downloaded.
+TITANS_DATA = os.environ.get("DATA") or f"{os.environ.get('TITAN')}/tests/assets/c4_test"
 # Each with the variable that names its checkout, its log's words for a step, and a fault.
 TRAINERS = {
-    "megatron": (
+    f"megatron-{graphs.split()[0]}": (
         "MEGATRON",
         f"""megatron.sh --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024
-        --fp8-amax-compute-algo max --cuda-graph-impl transformer_engine --te-rng-tracker
+        --fp8-amax-compute-algo max --cuda-graph-impl {graphs} --te-rng-tracker
         --num-layers 2 --train-iters {STEPS} --eval-interval 50 --save-interval 100
         --save saved --load saved""",
         f"{KILLED_IN}/",
         ("--fp8-margin 16", "wrong-result"),
-    ),
+    )
+    for graphs in ("transformer_engine", "full_iteration --no-check-for-nan-in-loss-and-grad")
+} | {
     "torchtitan": (
         "TITAN",
         f"""titan.sh --model.converters quantize.linear.float8 --compile.enable
         --training.steps {STEPS} --validation.enable --validation.freq 50 --validation.steps 2
+        --validation.dataset c4_test --validation.dataset_path {TITANS_DATA}
         --checkpoint.enable --checkpoint.interval 100""",
         f"step: {KILLED_IN}",
         ("--quantize.linear.float8.filter_fqns output,w2", "precision-fallback"),
@@ -54,25 +60,33 @@ def test_a_look_in_every_step_finds_what_check_does_and_changes_no_loss(name, tm
 
 @pytest.mark.parametrize("has_fault", [False, True])
 @pytest.mark.parametrize("name", TRAINERS)
-def test_a_trainer_that_is_killed_and_resumed(name, has_fault, tmp_path):
+def test_a_trainer_that_is_killed_and_resumed(name, has_fault, tmp_path, monkeypatch):
     variable, line, last_words, (fault, rule) = TRAINERS[name]
     if variable not in os.environ:
         pytest.skip(f"{variable} names no checkout")
+    # Without it, TE refuses the delayed scales in the checkpoint that this test has written.
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
     script, *flags = line.split()
     command = ["--", "bash", "-c", 'exec bash "$@" 2>&1', "-", EXAMPLES / "stock" / script, *flags]
 
     with start(tmp_path, *command) as job:
-        read_until(job.stdout, last_words)
+        output = ""
+        while last_words not in (said := job.stdout.readline()):
+            output += said
+            assert said, output[-3000:]
         for process in [*psutil.Process(job.pid).children(recursive=True), job]:
-            process.send_signal(signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
     with start(tmp_path, *command, *(fault.split() if has_fault else [])) as job:
         output = job.communicate(timeout=500)[0]
     result = report(tmp_path)
 
     assert job.returncode == 0, output[-3000:]
     assert (marks(result, "restart"), result.json["campaign"]["last_step"]) == ([101], STEPS)
-    assert {51, 151, 201, 251} <= set(marks(result, "evaluation"))
+    # An evaluation that captures a graph is looked at a step later.
+    assert {51, 151, 251} <= set(marks(result, "evaluation"))
+    assert {201, 202} & set(marks(result, "evaluation"))
     if has_fault:
         assert min(step for found, _, _, step, _ in course(result) if found == rule) in (101, 102)
     else:
-        assert (result.code, course(result)) == (0, [])
+        assert (result.code, course(result), result.gaps) == (0, [], "")
