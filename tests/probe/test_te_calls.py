@@ -11,7 +11,7 @@ import torch
 
 from fp4audit.probe.backends import te_gemms, te_grouped_mlp
 from fp4audit.probe.core import Probe
-from fp4audit.probe.events import MEASURED, Plan, Problem, Site
+from fp4audit.probe.events import MEASURED, Attention, Plan, Problem, Site
 from fp4audit.probe.instrument import Window
 from fp4audit.probe.profilers import Untraced
 from fp4audit.probe.record import Record
@@ -61,6 +61,13 @@ def test_an_fp32_product_that_is_yet_to_be_scaled_is_no_layers_output(
     te_gemms._gemm(probe, weight, True, x, False, None, None, asked)(None)
 
     assert [(site.precision, site.output_type) for site in sites(written)] == [("nvfp4", recorded)]
+
+
+def test_attention_is_recorded_again_for_a_later_look(probe, written):
+    for _ in range(2):
+        te_gemms._attention(probe, "fprop", torch.empty(1, dtype=torch.bfloat16))
+
+    assert [each.fp8 for each in written if isinstance(each, Attention)] == [False, False]
 
 
 def multiply_experts(probe, offsets):

@@ -42,7 +42,7 @@ def attach(probe: Probe, _te: Any) -> None:
     for name in _MULTI_TENSOR_CASTS:
         casts(name, partial(_cast, probe), optional=True)
     for name, pass_ in (("fused_attn_fwd", "fprop"), ("fused_attn_bwd", "dgrad")):
-        probe.casts.hooks.observe(extension, name, partial(_attention, probe, pass_))
+        probe.gemms.hooks.observe(extension, name, partial(_attention, probe, pass_))
     custom = sys.modules["transformer_engine.pytorch.cpp_extensions"].gemm
     probe.gemms.hooks.observe(custom, "custom_gemm", partial(_custom_gemm, probe), optional=True)
     probe.tap.originals.observe(probe.tap.hooks)
@@ -186,10 +186,9 @@ def _cast(probe: Probe, *_: Any, **__: Any) -> After | None:
 def _attention(probe: Probe, pass_: str, *args: Any, **_: Any) -> None:
     if probe.schedule.begin():
         requested = probe.gemms.scopes[-1].fp8_attention
-        _record_attention(probe, pass_, frozenset(map(type, args)), requested)
+        probe.record.write(Attention(pass_, _has_quantized(frozenset(map(type, args))), requested))
 
 
 @functools.cache
-def _record_attention(probe: Probe, pass_: str, types: frozenset[type], requested: bool) -> None:
-    is_fp8 = any(issubclass(each, torch.Tensor) and storage_of_class(each) for each in types)
-    probe.record.write(Attention(pass_, is_fp8, requested))
+def _has_quantized(types: frozenset[type]) -> bool:
+    return any(issubclass(each, torch.Tensor) and storage_of_class(each) for each in types)

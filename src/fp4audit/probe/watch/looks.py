@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from .. import events
-from ..boundaries import BACKWARD, is_capturing
+from ..boundaries import is_capturing
 from ..core import Probe
 from ..events import INSPECTED, RESUME, START, UNTRACED, Event, Look
 from ..instrument import Instrument, Step, Window
@@ -107,8 +107,7 @@ class Looks(Instrument):
             # This optimizer may from now on step only inside another, so nothing waits for it.
             self._optimizers.forget_steps()
             self._in_first_step.clear()
-            sign, probe.boundaries.sign = probe.boundaries.sign, BACKWARD
-            probe.boundaries.rely_on(sign)
+            probe.boundaries.forget_actors()
 
     def before_capture(self, graph: Any) -> None:
         """A graph's GEMMs are seen only now. Whatever else this step runs may be a trial."""
