@@ -44,7 +44,7 @@ def check_shell(folder, line, *options):
     """Checks a launch script that holds this line. `{train}` is the usual command."""
     write(folder, "launch.sh", line.replace("{train}", f"{PYTHON} train.py") + "\n")
     command = (*CHECK, *options, "--", "bash", "launch.sh")
-    return fp4audit(*command, cwd=folder, env={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
+    return fp4audit(*command, cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
 def notes(result):

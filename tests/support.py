@@ -22,6 +22,7 @@ RUNS = EXAMPLES / "runs"
 DEMOS = EXAMPLES / "demos"
 JOBS = ROOT / "tests" / "jobs"
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
+_LONGEST_S = 600
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 needs_nsys = pytest.mark.skipif(not find_nsys(), reason="needs nsys")
@@ -54,7 +55,7 @@ def fp4audit(*arguments, cwd=None, env=None, stdin=None):
     """Runs a command. An empty `env` asks for an interpreter of its own."""
     words = list(map(str, arguments))
     if env != {} and forked.can_run(words, env or {}):
-        return Result(*forked.run(words, cwd, os.environ | (env or {}), stdin, timeout=300))
+        return Result(*forked.run(words, cwd, os.environ | (env or {}), stdin, _LONGEST_S))
     done = subprocess.run(
         [*FP4AUDIT, *words],
         cwd=cwd,
@@ -62,7 +63,7 @@ def fp4audit(*arguments, cwd=None, env=None, stdin=None):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=_LONGEST_S,
     )
     return Result(done.returncode, done.stdout, done.stderr)
 

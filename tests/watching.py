@@ -1,6 +1,5 @@
 """Runs jobs under `watch`, and judges their folder."""
 
-import os
 import subprocess
 import sys
 
@@ -14,7 +13,7 @@ WATCH = [*FP4AUDIT, "watch", "--save", "watch"]
 
 def watch(folder, *arguments, every=10):
     command = ("watch", "--save", "watch", "--every", every, *arguments)
-    return fp4audit(*command, cwd=folder, env={"OMP_NUM_THREADS": "1"})
+    return fp4audit(*command, cwd=folder)
 
 
 def campaign(folder, *words, every=10):
@@ -24,8 +23,7 @@ def campaign(folder, *words, every=10):
 def start(folder, *arguments, under=()):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = list(map(str, [*under, *WATCH, *arguments]))
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes)
+    return subprocess.Popen(command, cwd=folder, text=True, **pipes)
 
 
 def read_until(stream, word):

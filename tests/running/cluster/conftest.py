@@ -19,5 +19,5 @@ def slurm():
         assert settings, "Slurm did not start"
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         own = {"SLURM_CONF": settings, "PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-        yield os.environ | own | {"OMP_NUM_THREADS": "1"}
+        yield os.environ | own
         subprocess.run(["scancel", "--user=root"], env=os.environ | own, check=True)

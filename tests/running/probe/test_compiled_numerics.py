@@ -21,7 +21,7 @@ def launch(words, ranks):
 
 
 def check(folder, words, ranks=0):
-    return fp4audit(*CHECK, "--", *launch(words, ranks), cwd=folder, env={"OMP_NUM_THREADS": "1"})
+    return fp4audit(*CHECK, "--", *launch(words, ranks), cwd=folder)
 
 
 def reasons(result):

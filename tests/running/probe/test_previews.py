@@ -10,12 +10,12 @@ from support import JOBS, fp4audit, needs_torch
 
 pytestmark = needs_torch
 MODEL = JOBS / "language_model.py"
-ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def preview(folder, *arguments, env=None):
     result = fp4audit(
-        "preview", "--format", "json", *arguments, cwd=folder, env=ONE_CPU | (env or {})
+        "preview", "--format", "json", *arguments, cwd=folder, env=NO_GPU | (env or {})
     )
     assert "Traceback" not in result.stderr or result.code == 3
     return result
@@ -161,7 +161,7 @@ def test_other_recipes(tmp_path, recipe, dgrad):
 def test_check_knows_the_layers_and_reads_the_map(tmp_path):
     zoo = JOBS / "zoo.py"
     result = preview(tmp_path, "-o", "keep.toml", zoo)
-    checked = fp4audit(*CHECK, "--config", "keep.toml", zoo, cwd=tmp_path, env=ONE_CPU)
+    checked = fp4audit(*CHECK, "--config", "keep.toml", zoo, cwd=tmp_path, env=NO_GPU)
     requested = {gemm["module"]: gemm["requested"] for gemm in checked.json["gemms"]}
 
     def first_loss(run):

@@ -60,7 +60,7 @@ def check_with_gpu(folder, line, *options):
     write(folder, "launch.sh", f"{line}; echo the launcher went on\n")
     command = (*CHECK, "--save", "run.fp4audit", *options, "--", "bash", "launch.sh")
     path = f"{folder / 'nvml'}:{JOBS.parents[1] / 'src'}"
-    result = fp4audit(*command, cwd=folder, env={"PYTHONPATH": path, "OMP_NUM_THREADS": "1"})
+    result = fp4audit(*command, cwd=folder, env={"PYTHONPATH": path})
     assert "the launcher went on" not in result.stderr
     assert "The job" not in result.gaps.replace("The job did not use the GPU", "")
     return result, store.load(folder / "run.fp4audit")

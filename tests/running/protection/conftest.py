@@ -12,7 +12,6 @@ def work(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "work"

@@ -15,7 +15,6 @@ from support import JOBS, fp4audit
 
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
