@@ -74,7 +74,7 @@ def write_error(message: str, out: TextIO) -> None:
 
 def finding_as_json(finding: Finding) -> dict[str, object]:
     fields = asdict(finding)
-    del fields["brief_fix"], fields["lost_us"]
+    del fields["brief_fix"], fields["lost_us"], fields["kind"]
     return {"rule": finding.rule, "severity": finding.severity, **fields.pop("where"), **fields}
 
 
