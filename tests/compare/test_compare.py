@@ -81,6 +81,7 @@ def test_no_two_real_runs_of_one_model_raise_the_memory_warning():
 def test_a_missing_saving_of_nvfp4_warns(compare, tmp_path):
     result = compare(relabelled("mxfp8"), relabelled("nvfp4"))
     (finding,) = result.findings("no-memory-saving")
+    assert not finding.keys() & {"brief_fix", "lost_us", "kind"}
     assert (finding["severity"], result.code) == ("warning", 0)
     assert result.json["memory"]["predicted_bytes"] == 1140 * MIB
     config = tmp_path / "fp4audit.toml"

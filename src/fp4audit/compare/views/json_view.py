@@ -5,9 +5,9 @@ from typing import TextIO
 
 from fp4audit.compare.results import Comparison
 from fp4audit.render.escaping import to_json
+from fp4audit.render.json_report import finding_as_json
 
 SCHEMA = 1
-_LEFT_OUT = ("where", "brief_fix")
 
 
 def write(comparison: Comparison, out: TextIO) -> None:
@@ -19,11 +19,7 @@ def write(comparison: Comparison, out: TextIO) -> None:
         "speedup_spread": comparison.spread if comparison.speedup else None,
         "unequal_work": comparison.unequal_work,
         "max_slowdown": comparison.max_slowdown,
-        "findings": [
-            {key: value for key, value in asdict(finding).items() if key not in _LEFT_OUT}
-            | {"modules": finding.where.modules}
-            for finding in comparison.findings
-        ],
+        "findings": [finding_as_json(finding) for finding in comparison.findings],
         "gaps": [{"message": gap.message, "fix": gap.fix} for gap in comparison.gaps],
         "warnings": comparison.warnings,
         "notes": comparison.notes,
