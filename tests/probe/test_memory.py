@@ -23,4 +23,6 @@ def test_graphs_get_a_quarter_of_what_is_spare_and_nothing_of_a_full_card(
     for name, value in readings.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
 
-    assert memory.room_for_graphs() / GIB == pytest.approx(for_graphs, abs=0.01)
+    room = memory.room_for_graphs(memory.room_for_samples())
+
+    assert room / GIB == pytest.approx(for_graphs, abs=0.01)

@@ -23,13 +23,13 @@ class Boundaries:
 
     def rely_on(self, sign: int) -> None:
         if sign > self.sign:
-            self.sign, self._anchor = sign, None
+            self.sign = sign
+            self.forget_actors()
             self._restart()
 
     def forget_actors(self) -> None:
         """Let whoever steps next mark the ends of steps."""
         self._anchor = None
-        self._others.clear()
 
     def happened(self, sign: int, actor: int = 0) -> None:
         """Note an optimizer's step, a backward pass or the user's mark, which may end a step."""

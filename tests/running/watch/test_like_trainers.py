@@ -1,20 +1,14 @@
 """`watch` on what trainers do to their optimizers and states. These are imitations, on the CPU."""
 
-import os
-from pathlib import Path
-
 import pytest
-from support import JOBS, fp4audit, needs_torch
-from watching import course, looked_at, report
+from support import JOBS, needs_torch
+from watching import course, looked_at, report, watch
 
 pytestmark = needs_torch
 
 
 def report_on(case, folder, every=200):
-    path = os.pathsep.join(filter(None, (str(JOBS), os.environ.get("PYTHONPATH"))))
-    job = Path(__file__).with_name("like_trainers.py")
-    command = ("watch", "--save", "watch", "--every", every, job, case)
-    watched = fp4audit(*command, cwd=folder, env={"PYTHONPATH": path})
+    watched = watch(folder, JOBS / "like_trainers.py", case, every=every)
     assert watched.code == 0, watched.stderr
     return report(folder)
 

@@ -69,7 +69,7 @@ class Numerics(Instrument):
         if (room := room_for_samples() if results.wanted else 0) is None:
             results.give_up(results.wanted, _SHORT_OF_MEMORY)
         self._worst = WorstCalls(_KEPT_SHARE * (room or 0) if self._is_thorough else 0)
-        self._tap.grafts.room = room_for_graphs() if room else 0
+        self._tap.grafts.room = room_for_graphs(room)
         modules = self._functions.attach()
         self.experts.attach({layer for layer in self._quantized if layer.hides_operands})
         if results.wanted:

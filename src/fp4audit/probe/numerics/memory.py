@@ -27,10 +27,9 @@ def room_for_samples() -> float | None:
     return wanted if spare_bytes() > wanted else None
 
 
-def room_for_graphs() -> float:
+def room_for_graphs(for_samples: float | None) -> float:
     """More, where it is spare: a pipeline has graphs for each microbatch, and all keep samples."""
-    room = room_for_samples()
-    return 0.0 if room is None else max(room, _SHARE_FOR_GRAPHS * spare_bytes())
+    return max(for_samples, _SHARE_FOR_GRAPHS * spare_bytes()) if for_samples else 0.0
 
 
 @contextmanager
