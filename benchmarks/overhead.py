@@ -16,13 +16,21 @@ from itertools import pairwise, permutations
 from pathlib import Path
 from typing import Any
 
-from turns import ALL_STEPS, EXAMPLES, FIRST_STEPS, Job
+from turns import (
+    ALL_STEPS,
+    EXAMPLES,
+    FIRST_STEPS,
+    forth_and_back,
+    logs_in,
+    median_excess,
+    ratios_in_turns,
+    side_by_side,
+)
 
 from fp4audit.probe.events import Plan
 
 RUNS, AUDITS, STEPS_IN_A_TURN = 3, 4, 5
 MOST_TRACED, MOST_UNTRACED, MOST_DELAY_S = 0.015, 0.02, 8
-PATIENCE_S = 120
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
 # It prints a line that starts "step " once the GPU has finished each step.
 GPU_BOUND = [str(EXAMPLES / "clean.py"), "current"]
@@ -47,8 +55,7 @@ def traced_cost(folder: Path) -> tuple[float, float]:
     """What `check` adds to a traced step, as a share of it, and to the whole run, in seconds."""
     runs: dict[str, list[tuple[float, float]]] = {"bare": [], "checked": []}
     for number in range(RUNS):
-        # Forth and back, so that none always follows another.
-        for kind in list(runs)[:: -1 if number % 2 else 1]:
+        for kind in forth_and_back(runs, number):
             started = time.perf_counter()
             if kind == "bare":
                 step_us = bare_step_us()
@@ -68,36 +75,21 @@ def traced_cost(folder: Path) -> tuple[float, float]:
     return slowdown, delay
 
 
-def ratios_in_turns(bare: Job, checked: Job) -> list[float]:
-    """Checked over bare for each turn of the further steps, until `check` ends its job."""
-    checked.run(Plan("", "").total_steps - FIRST_STEPS)
-    ratios: list[float] = []
-    while True:
-        order = (bare, checked)[:: -1 if len(ratios) % 2 else 1]
-        ms = {job: job.run(STEPS_IN_A_TURN) for job in order}
-        if not all(ms.values()):
-            checked.process.wait()
-            return ratios
-        ratios.append(statistics.median(ms[checked]) / statistics.median(ms[bare]))
-
-
 def untraced_cost(scratch: Path) -> float:
     """What `check` adds to an untraced step, as a share of it."""
     checks = [[*FP4AUDIT, "check", "--save", f"{n}.fp4audit", "--"] for n in range(RUNS)]
-    jobs = [Job(x, HOST_BOUND, scratch / f"{n}.log", scratch) for n, x in enumerate([[], *checks])]
-    try:
-        deadline, ratios = time.monotonic() + PATIENCE_S, []
-        if all(job.arrives(deadline) for job in jobs) and jobs[0].run(STEPS_IN_A_TURN):
-            ratios = [each for job in jobs[1:] for each in ratios_in_turns(jobs[0], job)]
-    finally:
-        for job in jobs:
-            job.process.terminate()
-            job.process.wait()
+    ratios: list[float] = []
+    with side_by_side([[], *checks], HOST_BOUND, scratch) as (bare, *others):
+        bare.run(STEPS_IN_A_TURN)
+        for checked in others:
+            checked.run(Plan("", "").total_steps - FIRST_STEPS)
+            # The further steps, until `check` ends its job.
+            ratios += ratios_in_turns(bare, checked, STEPS_IN_A_TURN)
+            if bare.process.poll() is None:
+                checked.process.wait()
     if len(ratios) < RUNS:
-        sys.exit("".join(log.read_text() for log in scratch.glob("*.log")))
-    low, median, high = (each - 1 for each in statistics.quantiles(ratios, method="inclusive"))
-    print(f"host-bound, {len(ratios)} turns: {median:+.1%} (quartiles {low:+.1%}, {high:+.1%})")
-    return median
+        sys.exit(logs_in(scratch))
+    return median_excess("host-bound", ratios)
 
 
 def false_alarms(folder: Path) -> int:

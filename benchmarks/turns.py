@@ -8,17 +8,20 @@ import functools
 import os
 import runpy
 import socket
+import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, pairwise
 from pathlib import Path
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 FIRST_STEPS, ALL_STEPS = 2, 10**6
 # The card's clock follows the work of the job before.
 SETTLING_STEPS = 2
+PATIENCE_S = 300
 
 
 class Job:
@@ -59,6 +62,50 @@ class Job:
             print(SETTLING_STEPS + steps, file=self._line, flush=True)
             ends = [float(word) * 1e3 for word in self._line.readline().split()]
         return [end - start for start, end in pairwise(ends[SETTLING_STEPS - 1 :])]
+
+
+@contextmanager
+def side_by_side(befores: list[list[str]], script: list[str], scratch: Path) -> Iterator[list[Job]]:
+    """One job for each of these commands, all waiting for their first turn."""
+    jobs = [Job(before, script, scratch / f"{n}.log", scratch) for n, before in enumerate(befores)]
+    try:
+        deadline = time.monotonic() + PATIENCE_S
+        if not all(job.arrives(deadline) for job in jobs):
+            sys.exit(logs_in(scratch))
+        yield jobs
+    finally:
+        for job in jobs:
+            job.process.terminate()
+            job.process.wait()
+
+
+def logs_in(scratch: Path) -> str:
+    return "".join(log.read_text() for log in sorted(scratch.glob("*.log")))
+
+
+def forth_and_back(things: Iterable, turn: int) -> list:
+    """So that none always follows another."""
+    return list(things)[:: -1 if turn % 2 else 1]
+
+
+def ratios_in_turns(bare: Job, other: Job, steps: int) -> Iterator[float]:
+    """The other's median step over the bare job's, in each turn until one of them ends."""
+    for turn in count():
+        ms = {job: job.run(steps) for job in forth_and_back((bare, other), turn)}
+        if not all(ms.values()):
+            return
+        yield statistics.median(ms[other]) / statistics.median(ms[bare])
+
+
+def median_excess(title: str, ratios: list[float]) -> float:
+    """How far the median lies above 1. It is printed, with the quartiles."""
+    median = statistics.median(ratios) - 1
+    line = f"{title}, median of {len(ratios)}: {median:+.1%}"
+    if len(ratios) > 1:
+        low, _, high = (each - 1 for each in statistics.quantiles(ratios, method="inclusive"))
+        line += f" (quartiles {low:+.1%}, {high:+.1%})"
+    print(line)
+    return median
 
 
 class Turn:
