@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -22,7 +23,8 @@ TRAINERS = {
         "MEGATRON",
         f"""megatron.sh --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024
         --fp8-amax-compute-algo max --cuda-graph-impl {graphs} --te-rng-tracker
-        --num-layers 2 --train-iters {STEPS} --eval-interval 50 --save-interval 100
+        --num-layers 2 --hidden-size 1024 --ffn-hidden-size 3584 --num-attention-heads 8
+        --vocab-size 8192 --train-iters {STEPS} --eval-interval 50 --save-interval 100
         --save saved --load saved""",
         f"{KILLED_IN}/",
         ("--fp8-margin 16", "wrong-result"),
@@ -41,6 +43,12 @@ TRAINERS = {
 }
 
 
+def shown_report(folder, output):
+    """pytest shows what this prints if the test fails."""
+    print(output, fp4audit("report", "watch", cwd=folder).stdout, sep="\n")
+    return report(folder)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if "graph" in name])
 def test_a_look_in_every_step_finds_what_check_does_and_changes_no_loss(name, tmp_path):
     command, variables = launch(name)
@@ -50,7 +58,7 @@ def test_a_look_in_every_step_finds_what_check_does_and_changes_no_loss(name, tm
     with subprocess.Popen(command, text=True, **options) as bare:
         watched = fp4audit(*watching, *command, cwd=FOLDER, env=variables)
         losses = re.findall(r"loss 0x\S+", bare.stdout.read())
-    result = report(tmp_path)
+    result = shown_report(tmp_path, watched.stderr)
 
     assert (len(losses), re.findall(r"loss 0x\S+", watched.stdout)) == (14, losses)
     assert {rule for rule, *_ in course(result)} >= CASES[name].get("errors", {}).keys()
@@ -79,9 +87,11 @@ def test_a_trainer_that_is_killed_and_resumed(name, has_fault, tmp_path, monkeyp
                 process.send_signal(signal.SIGKILL)
     with start(tmp_path, *command, *(fault.split() if has_fault else [])) as job:
         output = job.communicate(timeout=500)[0]
-    result = report(tmp_path)
+    for checkpoints in ("saved", "outputs"):
+        shutil.rmtree(tmp_path / checkpoints, ignore_errors=True)
+    result = shown_report(tmp_path, output[-3000:])
 
-    assert job.returncode == 0, output[-3000:]
+    assert job.returncode == 0
     assert (marks(result, "restart"), result.json["campaign"]["last_step"]) == ([101], STEPS)
     # An evaluation that captures a graph is looked at a step later.
     assert {51, 151, 251} <= set(marks(result, "evaluation"))
