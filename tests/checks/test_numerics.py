@@ -11,6 +11,7 @@ from output_support import in_every_format
 from support import ROOT, fp4audit, real, recording, report_on, saved
 
 from fp4audit import report
+from fp4audit.audit.model import JUST_RESUMED
 
 DATA = ROOT / "tests" / "data" / "numerics"
 RULES = {"wrong-result", "out-of-range", "weights-not-updated"}
@@ -51,6 +52,17 @@ def test_a_fault_has_its_cause_and_fix(name, rule, passes, cause, fix):
     assert result.code == (rule != "out-of-range")
     assert set(finding["passes"]) >= set(passes.split())
     assert re.search(cause, finding["cause"]) and fix in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("flushed_gradients_some", "history were lost"), ("margin", "margin of 16")]
+)
+def test_just_after_a_resume_scales_of_1_are_put_down_to_that(name, cause, tmp_path):
+    constructed = audit(name)
+    constructed.options.append(JUST_RESUMED)
+
+    (finding,) = report_on(constructed, tmp_path).findings("wrong-result")
+    assert cause in finding["cause"]
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,15 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from delayed_cases import FORGETFUL, HEALTHY, report_on, wrong_results
 from gradient_cases import CASES, FOLDER
 from support import EXAMPLES, fp4audit
 from test_gradient_jobs import launch
 from watching import course, looked_at, marks, report, start
 
 STEPS, KILLED_IN = 300, 150
+# Without it, TE refuses the delayed scales in the checkpoints that these tests have written.
+LOAD_SCALES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1"
 # torchtitan's own choice for validation would be downloaded.
 TITANS_DATA = os.environ.get("DATA") or f"{os.environ.get('TITAN')}/tests/assets/c4_test"
 # Each with the variable that names its checkout, its log's words for a step, and a fault.
@@ -66,14 +69,27 @@ def test_a_look_in_every_step_finds_what_check_does_and_changes_no_loss(name, tm
     assert len(looked_at(result)) > 5
 
 
+@pytest.mark.parametrize("name", [*HEALTHY, "forgetful"])
+def test_first_scales_are_blamed_only_if_a_history_is_lost(name, tmp_path, monkeypatch):
+    monkeypatch.setenv(*LOAD_SCALES)
+    launches, vouching = HEALTHY.get(name, (FORGETFUL, None))
+
+    result = report_on(launches, tmp_path, "te")
+
+    if vouching:
+        assert (result.code, course(result), vouching in looked_at(result)) == (0, [], True)
+    else:
+        assert wrong_results(result) == [(20, 22)]
+        assert "history were lost" in result.findings("wrong-result")[0]["cause"]
+
+
 @pytest.mark.parametrize("has_fault", [False, True])
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_trainer_that_is_killed_and_resumed(name, has_fault, tmp_path, monkeypatch):
     variable, line, last_words, (fault, rule) = TRAINERS[name]
     if variable not in os.environ:
         pytest.skip(f"{variable} names no checkout")
-    # Without it, TE refuses the delayed scales in the checkpoint that this test has written.
-    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    monkeypatch.setenv(*LOAD_SCALES)
     script, *flags = line.split()
     command = ["--", "bash", "-c", 'exec bash "$@" 2>&1', "-", EXAMPLES / "stock" / script, *flags]
 

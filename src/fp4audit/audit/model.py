@@ -287,6 +287,7 @@ class Option:
 # Whether `check` was to look at the numbers. The audits of several nodes may bring both rows.
 NUMBERS_ASKED = {True: Option("fp4audit.numerics", "on"), False: Option("fp4audit.numerics", "off")}
 EXPECT_OPTION = "fp4audit.expect"  # holds the `--expect` of its check
+JUST_RESUMED = Option("fp4audit.resumed", "on")  # of a look in the first steps after a load
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from fp4audit.audit.model import Audit, Gemm, Numbers, Operand
+from fp4audit.audit.model import JUST_RESUMED, Audit, Gemm, Numbers, Operand
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.finding import Where
 
@@ -63,12 +63,14 @@ class Diagnosis:
             return Cause("lone-hadamard")
         if operand and abs(error - (row.scaled_error or 0)) < _EXPLAINED * error:
             harm = "clipped" if (operand.headroom or 0) < 1 else "flushed or rounded coarsely"
+            is_margin = self.margin and (self.margin < 0) == (harm == "clipped")
+            if is_margin and operand.scale != 1:
+                return Cause("margin", harm)
+            if JUST_RESUMED in self._audit.options:
+                return Cause("lost-history", harm)
             if operand.scale == 1:
                 way = "backward" if operand.name == "gradient" else "forward"
                 return Cause(f"{way}-scales-stuck", harm)
-            is_margin = self.margin and (self.margin < 0) == (harm == "clipped")
-            if is_margin:
-                return Cause("margin", harm)
             return Cause(
                 "short-history" if self._forgets_within_a_step(row) else "scales-lag", harm
             )

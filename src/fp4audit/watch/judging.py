@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from fp4audit import checks
 from fp4audit.attribution.from_run import audit_look
-from fp4audit.audit.model import SHARED_TABLES, Audit, Gap, Request, Run, add_new
+from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Request, Run, add_new
 from fp4audit.audit.store import TABLES
 from fp4audit.checks import unused_waiver, wrong_result
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
-from fp4audit.probe.events import DELAYED_SCALING_STEPS, Look
+from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look
 from fp4audit.verdict.evidence import unmet_request
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge
-from fp4audit.watch import slow_harm
+from fp4audit.watch import first_scales, slow_harm
 from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.episodes import follow
 from fp4audit.watch.gauges import gauges
@@ -53,7 +53,13 @@ class Judge:
         if not (looks and audit.ranks):
             return news
         step, is_whole = campaign.now.step, all(look.is_whole for look in looks)
-        campaign.mark(step - looks[0].steps + 1, {x for look in looks for x in look.reasons})
+        steps = range(step - max(look.steps for look in looks) + 1, step + 1)
+        campaign.mark(steps[0], reasons := {x for look in looks for x in look.reasons})
+        if starting := first_scales.starting_layers(campaign.delayed_since, audit, steps):
+            first_scales.excuse(audit, starting)
+            is_whole = False
+        if RESUME in reasons or looks[0].count <= DELAYED_SCALING_STEPS:
+            audit.options.append(JUST_RESUMED)
         # As in `check`, the first steps of a job that starts afresh are warm-up.
         if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
             return self._judge_warm_up(audit, step) if is_whole else news

@@ -81,7 +81,9 @@ class Looks(Instrument):
         self._known_kinds = 0
         self._unheld: set[int] = set()  # layers whose weights no optimizer has held
         self._had_master: set[int] = set()
-        self._compare_at = 0  # the count of a look that is to show whether weights still move
+        self._delayed: set[int] = set()  # layers that had delayed scaling when they last ran
+        # The counts of looks that are to show whether "weights" still move, or "scales" now fit.
+        self._again_at: dict[str, int] = {}
         self._zero: events.Gradients | None = None  # the latest look's
 
     def windows(self) -> Iterator[Window]:
@@ -194,8 +196,8 @@ class Looks(Instrument):
         has_time = pacing.has_time_for(step) and not (self._courier and self._courier.is_behind)
         if pacing.requires(step) or has_time or count == self._probe.plan.total_steps:
             self._reasons.add("schedule")
-        if 0 < self._compare_at <= count:
-            self._compare_at = 0
+        for purpose in [each for each, at in self._again_at.items() if at <= count]:
+            del self._again_at[purpose]
             self._reasons.add("again")
         if self._pauses.seen and not pacing.has_time_after_pause:
             self._pauses.seen.clear()
@@ -237,12 +239,15 @@ class Looks(Instrument):
         has_new_zeros = self._add_earlier_zeros(found)
         has_new_layers = self._quantized_kinds() > self._known_kinds
         if (self._adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
-            self._compare_at = count + self._span
+            self._again_at["weights"] = count + self._span
+        is_fresh = START in reasons and not self._is_resumed
+        if self._may_have_first_scales(found, RESUME in reasons) and not is_fresh:
+            self._again_at["scales"] = count + events.DELAYED_SCALING_STEPS
         # It takes one look to learn of a layer, and two to call a gradient dead.
         is_short = has_new_layers or has_new_zeros or START in reasons
         is_whole = not is_short or self._retakes == _MOST_RETAKES
         self._send(sorted(reasons), found, steps, is_whole)
-        if is_whole or (START in reasons and not self._is_resumed):
+        if is_whole or is_fresh:
             self._retakes = 0
         else:
             self._retakes += 1
@@ -296,6 +301,14 @@ class Looks(Instrument):
         new -= self._unheld
         self._unheld |= new
         return bool(new)
+
+    def _may_have_first_scales(self, found: list[Event], has_loaded: bool) -> bool:
+        """Whether a layer is new to delayed scaling, or may have gone back to before it."""
+        sites = [each for each in found if isinstance(each, events.Site)]
+        delayed = {each.layer for each in sites if each.scaling == "delayed"}
+        known = set() if has_loaded else self._delayed
+        self._delayed = known - {each.layer for each in sites} | delayed
+        return not delayed <= known
 
     def _quantized_kinds(self) -> int:
         return sum(placed.call.is_low for placed in self._probe.gemms.kinds.values())
