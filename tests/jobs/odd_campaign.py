@@ -57,6 +57,38 @@ def idle_expert():
     train(20, lambda x: model(model.experts[0](x) + 0 * model.experts[1](x)))
 
 
+class Taught(torch.nn.Module):
+    """The teacher is quantized too. Its input needs a gradient, and gets none from it."""
+
+    def __init__(self, teacher):
+        super().__init__()
+        self.teacher, self.student = teacher, model
+
+    def forward(self, x):
+        with torch.no_grad():
+            targets = self.teacher(x)
+        return self.student(x) - targets
+
+
+def teacher():
+    train(22, Taught(Model()))
+
+
+def compiled_teacher():
+    train(22, Taught(torch.compile(Model(), backend="aot_eager")))
+
+
+def compiled_with_teacher():
+    train(22, torch.compile(Taught(Model()), backend="aot_eager"))
+
+
+def wrong_teacher():
+    taught = Taught(Model())
+    layer = taught.teacher.layers[1]
+    layer.forward = lambda x: 2 * Linear.forward(layer, x)
+    train(22, taught)
+
+
 def unseen_kernel():
     train(15)
     layer = model.layers[1]

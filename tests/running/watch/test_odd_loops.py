@@ -33,6 +33,23 @@ def test_what_is_healthy_stays_quiet(tmp_path, case):
     assert (watched.code, watched.stderr, result.code, marks(result, "restart")) == (0, "", 0, [])
 
 
+@pytest.mark.parametrize("case", ["teacher", "compiled_teacher", "compiled_with_teacher"])
+def test_a_quantized_teacher_under_no_grad_is_judged(tmp_path, case):
+    watched = watch(tmp_path, JOB, case, every=20)
+    result = report(tmp_path)
+
+    errors = [row["error"] for row in result.json["numerics"] if "teacher" in row["module"]]
+    assert (watched.stderr, result.code, result.json["numbers_judged"]) == ("", 0, 1)
+    assert errors == pytest.approx([0.037] * 3, rel=0.1)
+
+
+def test_a_teacher_whose_results_are_off_does_not_pass(tmp_path):
+    watch(tmp_path, JOB, "wrong_teacher", every=20)
+    result = report(tmp_path)
+
+    assert (result.code, "Fprop in teacher.layers.1 (" in result.gaps) == (3, True)
+
+
 @pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
 def test_lightnings_evaluation_ends_without_a_call_of_train(tmp_path):
     watch(tmp_path, JOB, "under_lightning", every=200)

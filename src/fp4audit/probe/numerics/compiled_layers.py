@@ -14,6 +14,7 @@ from weakref import WeakSet
 import torch
 
 from ..layers.owners import Layer
+from ..layers.tape import in_custom_function
 from ..operands.compiled import GRADIENT, OUTPUT, RealCall, refuse_graphs
 from ..operands.functions import Weights, is_one_product, unwrapped
 from ..operands.programs import Program, listeners
@@ -90,18 +91,21 @@ class CompiledLayers:
         return [key for key in self._results.wanted if key[0] in own]
 
     def _before_call(self, program: Program, inputs: Sequence[Any]) -> After | None:
-        """As elsewhere, only calls with gradients on are judged."""
-        is_wanted = torch.is_grad_enabled()
-        return self._tap.quietly(self._on_call, program, inputs) if is_wanted else None
+        """As elsewhere, layers that train are judged only in calls with gradients on."""
+        if not (has_gradients := torch.is_grad_enabled()) and in_custom_function():
+            return None
+        return self._tap.quietly(self._on_call, program, inputs, has_gradients)
 
-    def _on_call(self, program: Program, inputs: Sequence[Any]) -> After | None:
+    def _on_call(
+        self, program: Program, inputs: Sequence[Any], has_gradients: bool
+    ) -> After | None:
         # One graph serves many blocks, so only the weights that it is given tell the layers.
         places, modules = {id(each): place for place, each in enumerate(inputs)}, {}
         for module in self._members:
             if (place := places.get(id(_parameter(module, "weight")))) is not None:
                 modules[place] = module, places.get(id(_parameter(module, "bias")))
         keys = self._keys([x for module, _ in modules.values() for x in self._members[module]])
-        if not keys:
+        if not keys or not (has_gradients or all(pass_ == "fprop" for _, pass_ in keys)):
             return None
         try:
             refuse_graphs()
@@ -112,6 +116,7 @@ class CompiledLayers:
             self._results.miss(keys, str(reason), int(torch._C._current_autograd_node() is None))
             return None
         call = RealCall(self._tap, program, inputs, list(modules), partial(self._judge, modules))
+        call.has_gradients = has_gradients
         self._calls.add(call)
         return call.returned
 
@@ -193,8 +198,10 @@ class CompiledLayers:
         def leave(outputs: list[Any]) -> None:
             latest, replay.latest = replay.latest, None
             if latest and (edges := _edges(weights.weight, inputs, outputs)):
+                # The region itself may run a teacher under no_grad, which cuts no path.
+                x, y = edges if torch.is_grad_enabled() else (edges[0].detach(), edges[1])
                 for layer in self._members[module]:
-                    self._tap.quietly(self._follow, layer, weights, *edges, latest, keep)
+                    self._tap.quietly(self._follow, layer, weights, x, y, latest, keep)
 
         return leave
 

@@ -68,6 +68,8 @@ class FunctionLayers:
             if module is not None and (is_one_product(module) or not module._modules):
                 self._followed[id(module)] = layer
                 self._parametrized.follow(module)
+                if calls[layer].keys() == {"fprop"}:
+                    self._tap.forward_only.add(id(module))
         if self._stacks and (torchao := sys.modules.get(_TORCHAO_MODULE)):
             self._hooks.observe(torchao, _GROUPED_PRODUCT, self._before_stack, optional=True)
             self._hooks.apply()

@@ -48,7 +48,9 @@ class Replay:
         inputs = list(map(_stand_in, call.inputs))
         places = {id(each): place for place, each in enumerate(inputs)}
         for place, leaf in enumerate(inputs):
-            if getattr(leaf, "requires_grad", False):
+            if getattr(leaf, "requires_grad", False) and not call.has_gradients:
+                leaf.requires_grad_(False)
+            elif getattr(leaf, "requires_grad", False):
                 leaf.register_post_accumulate_grad_hook(partial(self._take_gradient, place))
         with self._isolated():
             with ExitStack() as stack:

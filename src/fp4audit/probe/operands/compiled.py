@@ -64,6 +64,7 @@ class RealCall:
         self.random_states = [each.get_state() for each in generators()]
         self.products: list[Product] = []
         self.gradients: dict[int, Any] = {}  # by the place of the output
+        self.has_gradients = True
         self.obstacle: str | None = None  # why it cannot be run again
         self._tap, self._done = tap, done
         self._versions = _versions(self.inputs)

@@ -14,6 +14,7 @@ from ..graphs.grafts import Grafts
 from ..instrument import Instrument, Step, Window
 from ..instruments.gemms import Gemms, Placed
 from ..layers.owners import LINEAR, Layer
+from ..layers.tape import in_custom_function
 from ..numerics.samples import UnseenError
 from ..patching import After, Before, Patches
 from ..record import Record
@@ -27,7 +28,7 @@ class Consumer(Protocol):
         """`operands` is a `TeGemm` or a `TorchGemm`; None where a backend has none to offer."""
 
     def after_module(self, module: Any, x: Any, y: Any) -> None:
-        """A module that is followed has made `y` of `x`, with gradients on."""
+        """A module that is followed has made `y` of `x`, with gradients on if it trains."""
 
     def on_error(self, error: Exception) -> None:
         """Tensor work has failed."""
@@ -41,6 +42,7 @@ class Tap(Instrument):
         self.grafts = Grafts(self.hooks)
         # The quantized calls of each layer and pass that this window's consumer was not shown.
         self.withheld: Counter[tuple[Layer, str]] = Counter()
+        self.forward_only: set[int] = set()  # modules that are followed under no_grad too
         self._may_graft = self._was_connected = False
         self._thread, self._unseen = gemms.thread, gemms.unseen
         self._module_hooks = Patches()
@@ -77,6 +79,7 @@ class Tap(Instrument):
         self._module_hooks.undo()
         self._module_hooks, self._was_connected = Patches(), False
         self.withheld.clear()
+        self.forward_only.clear()
         self.grafts.remove()
 
     def pass_on(self, before: Before, /, *args: Any, **options: Any) -> After | None:
@@ -156,9 +159,14 @@ class Tap(Instrument):
         )
 
     def _after_module(self, module: Any, args: Any, output: Any) -> None:
+        if not (self.consumer and args and isinstance(output, torch.Tensor)):
+            return
         # Only its graph shows what a module did. A checkpoint runs it again to make one.
-        if self.consumer and args and isinstance(output, torch.Tensor) and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self.quietly(self.consumer.after_module, module, args[0], output)
+        elif id(module) in self.forward_only and not in_custom_function():
+            x = args[0].detach() if isinstance(args[0], torch.Tensor) else args[0]
+            self.quietly(self.consumer.after_module, module, x, output)
 
 
 def no_operands(*_: Any) -> None:
