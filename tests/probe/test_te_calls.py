@@ -104,3 +104,22 @@ def test_a_graphs_tokens_are_those_of_its_replay(probe, written, monkeypatch):
     probe.gemms.flush()
 
     assert shapes(written) == {"dgrad": (512, 64, 32), "wgrad": (32, 512, 64)}
+
+
+def test_spare_rows_of_a_grouped_tensor_are_no_tokens(probe, written):
+    def tokens(width):
+        fields = {"quantizer": None, "fake_dtype": torch.bfloat16, "num_tensors": 2}
+        sizes = torch.tensor([256, 128])
+        return SimpleNamespace(logical_shape=(768, width), first_dims=sizes, **fields)
+
+    weights = [torch.empty(64, 32, dtype=torch.bfloat16)] * 2
+    te_gemms._grouped_tensor_gemm(probe, weights, tokens(32), tokens(64))(None)
+    te_gemms._grouped_tensor_gemm(probe, weights, tokens(64), tokens(32), layout="NN")(None)
+    te_gemms._grouped_tensor_gemm(probe, tokens(32), tokens(64), weights, layout="NT")(None)
+    probe.gemms.flush()
+
+    assert shapes(written) == {
+        "fprop": (384, 32, 64),
+        "dgrad": (384, 64, 32),
+        "wgrad": (32, 384, 64),
+    }

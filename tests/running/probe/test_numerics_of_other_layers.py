@@ -91,3 +91,28 @@ for _ in range(12):
 
     calls = {g["module"]: g["calls"] for g in result.json["gemms"] if g["pass"] == "fprop"}
     assert calls == {"1": 10, "1.matmul": 5}
+
+
+SPARE_ROWS = """\
+import sys, torch
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(2, 64, 32, dtype=torch.bfloat16))
+    def forward(self, x):
+        ends = torch.tensor([48, 160], dtype=torch.int32)
+        if sys.argv[1] == "weights_first":
+            return torch._grouped_mm(self.weight, x.T, ends).T[:160]
+        return torch._grouped_mm(x, self.weight.mT, ends)[:160]
+model = torch.nn.Sequential(Experts())
+while True:
+    model(torch.randn(256, 32, dtype=torch.bfloat16, requires_grad=True)).square().sum().backward()
+"""
+
+
+@pytest.mark.parametrize("order", ["tokens_first", "weights_first"])
+def test_spare_rows_of_torchs_grouped_gemms_are_no_work(tmp_path, order):
+    gemms = check(tmp_path, write(tmp_path, "train.py", SPARE_ROWS), order).json["gemms"]
+
+    assert [sorted(gemm[size] for size in "mkn") for gemm in gemms] == 3 * [[32, 64, 160]]
+    assert {gemm["module"] for gemm in gemms} == {"0"}

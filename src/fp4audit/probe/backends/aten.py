@@ -9,7 +9,7 @@ import torch
 from ..core import Probe
 from ..instruments.gemms import Call
 from ..layers.callers import callers
-from ..operands.aten import TorchGemm
+from ..operands.aten import TorchGemm, offsets_in
 from ..operands.programs import listeners
 from ..patching import After
 from .formats import combine, format_of_dtype, scaled_mm_format
@@ -62,6 +62,9 @@ def _open(probe: Probe, name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> Aft
     is_telling = "scaled" not in name or any(flag is True for flag in rest)
     style = (call.operands, b.stride(-2) == 1, is_telling)
     leave = place(probe, call, Operands(a, b, style, is_telling), where)
+    if leave and "grouped" in name and (offsets := offsets_in(rest)) is not None:
+        rows = call.n if a.dim() > 2 else call.m if b.dim() > 2 else call.k
+        probe.gemms.keep_offsets(offsets, rows)
     return probe.tap.around(leave, TorchGemm, a, b, rest)
 
 
@@ -73,12 +76,10 @@ def _describe(name: str, a: Any, b: Any, rest: tuple[Any, ...]) -> Call:
         formats = [format_of_dtype(a.dtype), format_of_dtype(b.dtype)]
     m, k, n = a.shape[-2], a.shape[-1] * formats[0].values_per_element, b.shape[-1]
     groups = max(math.prod(a.shape[:-2]), math.prod(b.shape[:-2]))
-    if a.dim() > 2:
+    if "grouped" in name and (offsets := offsets_in(rest)) is not None:
+        groups = len(offsets)  # they share out the tokens, in whichever dimension those lie
+    elif a.dim() > 2:
         m *= groups
-    elif "grouped" in name and b.dim() == 2:
-        # The experts' Wgrad: only the offsets tell how many share out the tokens.
-        offsets = (x for x in rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32)
-        groups = next(map(len, offsets), 1)
     precision, operands, scaling = combine(*formats)
     output = format_of_dtype(next((x for x in rest if type(x) is torch.dtype), a.dtype)).element
     return Call(

@@ -21,10 +21,6 @@ from .te_storage import Operand, read_custom, read_operand, storage_of_class
 
 # At this boundary the layout is the pass. TE's C++ then rewrites most layouts to TN.
 _PASSES = {"TN": "fprop", "NN": "dgrad", "NT": "wgrad"}
-_NEWER_GEMMS = tuple(
-    f"te_general_grouped_gemm_for_{form}"
-    for form in ("grouped_tensor", "discrete_in", "discrete_out")
-)
 _OUTPUT_TYPES = {"kFloat32": "fp32", "kBFloat16": "bf16", "kFloat16": "fp16"}
 _MULTI_TENSOR_CASTS = ("split_quantize", "multi_tensor_quantize", "group_quantize")
 
@@ -35,16 +31,17 @@ def attach(probe: Probe, _te: Any) -> None:
     gemms = partial(probe.gemms.hooks.observe, extension, everywhere=True)
     casts = partial(probe.casts.hooks.observe, extension, everywhere=True)
     gemms("generic_gemm", partial(_gemm, probe))
-    gemms("te_general_grouped_gemm", partial(_grouped_gemm, probe, TeGemm.grouped))
-    for name in _NEWER_GEMMS:
-        gemms(name, partial(_grouped_gemm, probe, no_operands), optional=True)
+    gemms("te_general_grouped_gemm", partial(_grouped_gemm, probe))
     casts("quantize", partial(_quantize, probe))
     for name in _MULTI_TENSOR_CASTS:
         casts(name, partial(_cast, probe), optional=True)
     for name, pass_ in (("fused_attn_fwd", "fprop"), ("fused_attn_bwd", "dgrad")):
         probe.gemms.hooks.observe(extension, name, partial(_attention, probe, pass_))
-    custom = sys.modules["transformer_engine.pytorch.cpp_extensions"].gemm
-    probe.gemms.hooks.observe(custom, "custom_gemm", partial(_custom_gemm, probe), optional=True)
+    gemm = sys.modules["transformer_engine.pytorch.cpp_extensions"].gemm
+    wrappers = partial(probe.gemms.hooks.observe, gemm, optional=True, everywhere=True)
+    wrappers("custom_gemm", partial(_custom_gemm, probe), everywhere=False)
+    # The extension is told only on the device whether this one adds to its output.
+    wrappers("general_grouped_gemm_for_grouped_tensor", partial(_grouped_tensor_gemm, probe))
     probe.tap.originals.observe(probe.tap.hooks)
     if probe.plan.numerics:
         probe.numerics.attention.observe(probe.tap.hooks)
@@ -69,18 +66,29 @@ def _has_row_scales(operand: Any) -> bool:
     return bool(getattr(getattr(operand, "_quantizer", None), "row_scaled_nvfp4", False))
 
 
-def _grouped_gemm(probe: Probe, operands: Any, /, *args: Any, **options: Any) -> After | None:
-    a, transpose_a, b, transpose_b = args[:4]
+def _grouped_gemm(probe: Probe, /, *args: Any, **options: Any) -> After | None:
+    a, transpose_a, b, transpose_b, _out, output = args[:6]
     layout = "NT"[bool(transpose_a)] + "NT"[bool(transpose_b)]
+    return probe.tap.around(
+        _open_groups(probe, layout, a, b, output), TeGemm.grouped, args, options
+    )
+
+
+def _grouped_tensor_gemm(probe: Probe, /, *args: Any, **options: Any) -> After | None:
+    given = dict(zip(("A", "B", "out"), args, strict=False)) | options
+    leave = _open_groups(probe, given.get("layout", "TN"), given["A"], tokens := given["B"])
+    if leave and tokens.first_dims is not None:
+        probe.gemms.keep_offsets(tokens.first_dims, tokens.logical_shape[0], are_sizes=True)
+    return probe.tap.around(leave, no_operands)
+
+
+def _open_groups(probe: Probe, layout: str, a: Any, b: Any, output: Any = None) -> After | None:
     (left, groups), (right, _groups) = _read_groups(a), _read_groups(b)
     if layout != "NT":
         # Each group has a weight of its own, but the groups share out the tokens.
         left = left._replace(rows=left.rows // groups)
-    # The newer forms take the type from their output.
-    output = None if operands is no_operands else args[5]
     call = describe_call("te", layout, left, right, groups, output)
-    leave = open_gemm(probe, call, layout, a if isinstance(a, list | tuple) else [a])
-    return probe.tap.around(leave, operands, args, options)
+    return open_gemm(probe, call, layout, a if isinstance(a, list | tuple) else [a])
 
 
 def _custom_gemm(probe: Probe, a: Any, b: Any, *args: Any, **kwargs: Any) -> After | None:

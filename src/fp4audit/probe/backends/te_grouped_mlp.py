@@ -69,5 +69,5 @@ def _open(
 ) -> After | None:
     call = describe_call("te", layout, *operands, len(offsets))
     if leave := open_gemm(probe, call, layout, ()):
-        probe.gemms.keep_offsets(offsets)
+        probe.gemms.keep_offsets(offsets, operands[1].rows)
     return probe.tap.around(leave, no_operands)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class Gemms(Instrument):
         self._casts, self._profiler = casts, profiler
         self._ids = itertools.count()
         self._sites: dict[tuple[Placed, bool], Site] = {}
-        self._offsets: dict[tuple[Placed, bool], deque[Any]] = {}
+        self._offsets: dict[tuple[tuple[Placed, bool], int, bool], deque[Any]] = {}
         self._sources: dict[tuple[Layer, Scope, bool, bool, bool], str | None] = {}
         self.calls: Tally[int] = Tally(self.hooks)
         self._backward_passes: Counter[int] = Counter()  # by step
@@ -139,14 +139,16 @@ class Gemms(Instrument):
         self.thread.in_range = True
         return self._leave
 
-    def keep_offsets(self, offsets: Any) -> None:
-        """The GEMM just opened has a buffer for its tokens, which is filled to the last of these.
+    def keep_offsets(self, offsets: Any, rows: int, *, are_sizes: bool = False) -> None:
+        """The GEMM just opened has a buffer of `rows` tokens, which is filled to the last of these.
 
         They lie on the GPU, so they are read only at a flush. A graph's are of its latest replay.
         """
         if self._is_traced:
-            key = self.thread.latest, torch.cuda.is_current_stream_capturing()
-            self._offsets.setdefault(key, deque(maxlen=_MOST_OFFSETS)).append(offsets)
+            placed = self.thread.latest
+            key = placed, placed.call.on_gpu and torch.cuda.is_current_stream_capturing()
+            kept = self._offsets.setdefault((key, rows, are_sizes), deque(maxlen=_MOST_OFFSETS))
+            kept.append(offsets)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
@@ -174,8 +176,9 @@ class Gemms(Instrument):
             self.record.write(Calls(step, dict(Counter(sites)), self._backward_passes.pop(step, 0)))
         # After a CUDA error, which is the job's to report, every call fails.
         with suppress(RuntimeError):
-            for key, offsets in self._offsets.items():
-                self.record.write(_without_spare_rows(self._sites[key], offsets))
+            for (key, rows, are_sizes), kept in self._offsets.items():
+                counts = [sum(each.tolist()[0 if are_sizes else -1 :]) for each in kept]
+                self.record.write(_without_spare_rows(self._sites[key], rows, counts))
 
     def detach(self) -> None:
         self.spans_steps, self.tape = self.tape.spans_steps, Tape()
@@ -191,10 +194,12 @@ class Gemms(Instrument):
             self._profiler.pop()
 
 
-def _without_spare_rows(site: Site, offsets: Iterable[Any]) -> Site:
+def _without_spare_rows(site: Site, rows: int, counts: list[int]) -> Site:
     """The site with the mean of its calls' tokens. It takes the place of the one recorded."""
-    rows = site.k if site.pass_ == "wgrad" else site.m
     # Those of a graph that has yet to run hold anything.
-    counts = [count for each in offsets if 0 < (count := each.tolist()[-1]) <= rows]
-    tokens = sum(counts) // len(counts) if counts else rows
-    return replace(site, k=tokens) if site.pass_ == "wgrad" else replace(site, m=tokens)
+    counts = [count for count in counts if 0 < count <= rows] or [rows]
+    # A product of no known layer may have its tokens anywhere.
+    sizes = ("k", "m", "n") if site.pass_ == "wgrad" else ("m", "k", "n")
+    found = [size for size in sizes if getattr(site, size) == rows][:1]
+    changes: dict[str, Any] = dict.fromkeys(found, sum(counts) // len(counts))
+    return replace(site, **changes)

@@ -15,6 +15,10 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in _HIGH
 
 
+def offsets_in(arguments: tuple[Any, ...]) -> Any:
+    return next((x for x in arguments if torch.is_tensor(x) and x.dtype == torch.int32), None)
+
+
 class TorchGemm(NamedTuple):
     a: Any
     b: Any
@@ -22,8 +26,8 @@ class TorchGemm(NamedTuple):
 
     def groups(self) -> list[slice]:
         """Each expert's tokens, if it is grouped by offsets."""
-        offsets = [x for x in self.rest if isinstance(x, torch.Tensor) and x.dtype == torch.int32]
-        return [slice(*ends) for ends in pairwise([0, *offsets[0].tolist()])] if offsets else []
+        ends = offsets_in(self.rest)
+        return [] if ends is None else [slice(*each) for each in pairwise([0, *ends.tolist()])]
 
     def products(self) -> Products:
         """Empty if an operand is quantized."""
