@@ -13,18 +13,40 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformer_engine.common import recipe as recipes
 
 WORDS, RANK = set(sys.argv[2:]), int(os.environ.get("RANK", "0"))
-WIDTH, TOKENS = (256, 512) if sys.argv[1] == "nvfp4" else (1024, 2048)
+WIDTH, TOKENS = (256, 512) if sys.argv[1] in ("nvfp4", "mxfp8") else (1024, 2048)
 MICROBATCHES = 8 if "loud" in WORDS else 3
 RECIPE = {
     "current": recipes.Float8CurrentScaling,
     "block": recipes.Float8BlockScaling,
     "nvfp4": recipes.NVFP4BlockScaling,
+    "mxfp8": recipes.MXFP8BlockScaling,
     "delayed": lambda: recipes.DelayedScaling(fp8_dpa="attention" in WORDS),
     "forgetful": lambda: recipes.DelayedScaling(amax_history_len=2),
     "margin": lambda: recipes.DelayedScaling(margin=16),
 }[sys.argv[1]]()
 OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
 PLACE = {"device": "cuda", "dtype": torch.bfloat16}
+# Of each expert. The last quarter of the buffer is spare.
+SIZES = [TOKENS // 4, TOKENS // 2]
+HOST, PADDING = {}, {}
+if "padded" in WORDS:
+    ends = torch.tensor([0, TOKENS // 2, TOKENS * 3 // 4], dtype=torch.int32, device="cuda")
+    PADDING = {"attn_mask_type": "padding", "cu_seqlens_q": ends, "cu_seqlens_kv": ends}
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        options = {"params_dtype": torch.bfloat16, "use_grouped_tensor": True}
+        options["fuse_wgrad_accumulation"] = "fused" in WORDS
+        self.up = te.GroupedLinear(len(SIZES), WIDTH, 3 * WIDTH, bias="bias" in WORDS, **options)
+        self.down = te.GroupedLinear(len(SIZES), 3 * WIDTH, WIDTH, bias=False, **options)
+
+    def forward(self, x, **first):
+        sizes = torch.tensor(SIZES, device="cuda")
+        y = self.down(F.gelu(self.up(F.rms_norm(x, [WIDTH]), sizes, **first)), sizes, **first)
+        # Spare rows are never written.
+        return x + F.pad(y[: sum(SIZES)], (0, 0, 0, TOKENS - sum(SIZES)))
 
 
 class Block(torch.nn.Module):
@@ -48,19 +70,40 @@ class Block(torch.nn.Module):
         y = self.up(F.rms_norm(x, [WIDTH]), fp8_output="outputs" in WORDS, **first)
         if "attention" in WORDS:
             parts = y.view(2, TOKENS // 2, 3, -1, 128).unbind(2)
-            y = self.attention(*(part.contiguous() for part in parts)).flatten(0, 1)
+            y = self.attention(*(part.contiguous() for part in parts), **PADDING).flatten(0, 1)
         return x + self.down(y if "outputs" in WORDS else F.gelu(y), **first)
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.ModuleList(Block() for _ in range(2))
+        block = Experts if "experts" in WORDS else Block
+        self.layers = torch.nn.ModuleList(block() for _ in range(2))
+        self.offloading, self.commit = te.get_cpu_offload_context("te_offload" in WORDS, 1, 2)
 
     def forward(self, x, **options):
+        if "te_offload" in WORDS:
+            for layer in self.layers:
+                with self.offloading:
+                    x = layer(x, **options)
+                x = self.commit(x)
+            return x
         with torch.no_grad() if "resting" in WORDS else contextlib.nullcontext():
             x = self.layers[0](x, **options)
         return self.layers[1](x.detach() if "detached" in WORDS else x, **options)
+
+
+def offload(tensor):
+    """With `one_buffer`, the quantized activations of one shape all wait in the same place."""
+    if type(tensor) is not torch.Tensor:
+        return tensor
+    copy = tensor.to("cpu", copy=True)
+    is_shared = "one_buffer" in WORDS and tensor.dtype == torch.uint8 and TOKENS in tensor.shape
+    return HOST.setdefault(tensor.shape, copy).copy_(copy) if is_shared else copy
+
+
+def reload(tensor):
+    return tensor.to("cuda", copy=True) if type(tensor) is torch.Tensor else tensor
 
 
 def plant_faults_in_the_library():
@@ -85,7 +128,8 @@ def passes():
     for microbatch, x in enumerate(inputs):
         if "cleared" in WORDS:
             model.zero_grad()
-        with te.autocast(recipe=RECIPE):
+        hooks = torch.autograd.graph.saved_tensors_hooks(offload, reload)
+        with te.autocast(recipe=RECIPE), hooks if "offload" in WORDS else contextlib.nullcontext():
             y = model(x, **options(microbatch))
         loss = (y.float() - x.detach().roll(1, 1)).square().mean()
         (loss * (1e3 if "loud" in WORDS and microbatch == 6 else 1)).backward()

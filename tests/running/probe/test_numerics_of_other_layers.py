@@ -116,3 +116,12 @@ def test_spare_rows_of_torchs_grouped_gemms_are_no_work(tmp_path, order):
 
     assert [sorted(gemm[size] for size in "mkn") for gemm in gemms] == 3 * [[32, 64, 160]]
     assert {gemm["module"] for gemm in gemms} == {"0"}
+
+
+def test_layers_whose_saved_tensors_are_moved_are_judged_alike(tmp_path, result):
+    hooks = "torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), torch.clone)"
+    text = f"import runpy, torch\nwith {hooks}:\n    runpy.run_path({str(JOB)!r})\n"
+
+    moved = check(tmp_path, write(tmp_path, "train.py", text), *KINDS)
+
+    assert moved.json["numerics"] == result.json["numerics"]

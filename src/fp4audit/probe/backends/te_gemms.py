@@ -47,7 +47,7 @@ def attach(probe: Probe, _te: Any) -> None:
         probe.numerics.attention.observe(probe.tap.hooks)
         grouped = sys.modules.get("transformer_engine.pytorch.ops.basic.grouped_linear")
         if grouped is not None:
-            probe.numerics.experts.observe(probe.tap.hooks, grouped.GroupedLinear)
+            probe.numerics.experts.observe_delayed(probe.tap.hooks, grouped.GroupedLinear)
 
 
 def _gemm(probe: Probe, *args: Any, **options: Any) -> After | None:
@@ -79,7 +79,10 @@ def _grouped_tensor_gemm(probe: Probe, /, *args: Any, **options: Any) -> After |
     leave = _open_groups(probe, given.get("layout", "TN"), given["A"], tokens := given["B"])
     if leave and tokens.first_dims is not None:
         probe.gemms.keep_offsets(tokens.first_dims, tokens.logical_shape[0], are_sizes=True)
-    return probe.tap.around(leave, no_operands)
+    # TE's own layers scale nothing but a bias.
+    if any(given.get(name) is not None for name in ("alpha", "beta", "bias_scale")):
+        return probe.tap.around(leave, no_operands)
+    return probe.tap.around(leave, TeGemm.of_first_expert, given)
 
 
 def _open_groups(probe: Probe, layout: str, a: Any, b: Any, output: Any = None) -> After | None:

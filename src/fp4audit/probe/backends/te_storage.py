@@ -38,7 +38,7 @@ _PER_TENSOR_SCALINGS = {"Float8Quantizer": "delayed", "Float8CurrentScalingQuant
 def read_operand(operand: Any) -> Operand:
     storage = storage_of_class(operand.__class__)
     if storage is None:
-        if hasattr(operand, "logical_shape"):
+        if is_grouped_tensor(operand):
             return _read_grouped(operand)
         return Operand(format_of_dtype(operand.dtype), *_flatten(operand.shape))
     rows = getattr(operand, storage.row_buffer)
@@ -53,6 +53,15 @@ def read_custom(operand: Any) -> Operand:
     """A reference quantizer's tensor, in the format that it imitates."""
     storage = storage_of(operand)
     return Operand(storage.format if storage else UNKNOWN, *_flatten(operand.original_shape))
+
+
+def is_grouped_tensor(value: Any) -> bool:
+    """Whether it holds all experts' tokens or weights, one beneath the other."""
+    return hasattr(value, "logical_shape")
+
+
+def is_quantized(value: Any) -> bool:
+    return bool(storage_of(value.quantizer if is_grouped_tensor(value) else value))
 
 
 def storage_of(value: Any) -> _Storage | None:
@@ -78,26 +87,30 @@ def _decode(
     quantizer: str,
     parts: Parts,
 ) -> Operand:
-    format_ = storage.format._replace(parts=parts)
     rows, columns = _flatten(shape)
     if has_rows:
-        columns *= format_.values_per_element
+        columns *= storage.format.values_per_element
     elif storage.column_is_transposed:
-        rows, columns = math.prod(shape[1:]) * format_.values_per_element, shape[0]
+        rows, columns = math.prod(shape[1:]) * storage.format.values_per_element, shape[0]
+    return Operand(_format(storage, element, quantizer, parts), rows, columns)
+
+
+def _format(storage: _Storage, element: Any, quantizer: str, parts: Parts) -> Format:
+    format_ = storage.format._replace(parts=parts)
     # TE's own enum prints as a number in some releases.
     if "E5M2" in getattr(element, "name", ""):
         format_ = format_._replace(element="e5m2")
     if format_.precision == "fp8" and format_.scaling is None:
         format_ = format_._replace(scaling=_PER_TENSOR_SCALINGS.get(quantizer))
-    return Operand(format_, rows, columns)
+    return format_
 
 
 def _read_grouped(operand: Any) -> Operand:
-    if operand.quantizer is None:
-        format_ = format_of_dtype(operand.fake_dtype)
+    quantizer = operand.quantizer
+    if storage := storage_of(quantizer):
+        format_ = _format(storage, quantizer.dtype, type(quantizer).__name__, parts_of(quantizer))
     else:
-        storage = storage_of(operand.quantizer)
-        format_ = storage.format._replace(parts=parts_of(operand.quantizer)) if storage else UNKNOWN
+        format_ = format_of_dtype(operand.fake_dtype) if quantizer is None else UNKNOWN
     return Operand(format_, *operand.logical_shape)
 
 

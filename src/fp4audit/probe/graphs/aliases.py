@@ -10,8 +10,18 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..backends.te_storage import is_grouped_tensor
+
 # One for each of the job's, since a quantized tensor is known by its storage.
 _storages = WeakIdKeyDictionary()
+
+
+class _Identity:
+    """Is shared by the aliases of one object."""
+
+
+def identity_of(holder: Any) -> Any:
+    return getattr(holder, "_identity", holder)
 
 
 def alias(value: Any, storages: Any = _storages) -> Any:
@@ -22,10 +32,13 @@ def alias(value: Any, storages: Any = _storages) -> Any:
         return {key: alias(each, storages) for key, each in value.items()}
     if holder := _holder_class(value):
         copy: Any = object.__new__(holder)
-        buffers = {name: each for name, each in vars(value).items() if name.startswith("_")}
+        start = "" if is_grouped_tensor(value) else "_"
+        buffers = {name: each for name, each in vars(value).items() if name.startswith(start)}
         vars(copy).update(alias(buffers, storages))
         if isinstance(value, torch.Tensor):
             copy._dtype = value.dtype
+        else:
+            copy._identity = storages.setdefault(identity_of(value), _Identity())
         return copy
     if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
         return _of_tensor(value, storages)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..backends.te_storage import read_operand
+from ..backends.te_storage import is_grouped_tensor, read_operand
 from .emulation import DTYPES, LARGEST
-from .samples import UnseenError
+from .samples import UnseenError, as_matrix, is_readable
 
 _BLOCKS = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}
 
@@ -18,6 +18,20 @@ def decoded(quantized: Any, index: Any, by_column: bool) -> Any:
     """An FP32 row for each index. A Hadamard transform is not undone."""
     values, scales = values_and_scales(quantized, index, by_column)
     return values * scales
+
+
+def first_rows(tokens: Any, count: int) -> Any:
+    """Of the experts' input or its gradient, which NCCL EP may deliver in MXFP8."""
+    if is_readable(tokens):
+        return as_matrix(tokens)[:count]
+    format_, _, columns = read_operand(tokens)
+    is_mxfp8 = is_grouped_tensor(tokens) and format_.precision == "mxfp8"
+    if not is_mxfp8 or tokens._with_gemm_swizzled_scales:
+        raise UnseenError("experts")
+    blocks = tokens.rowwise_data.view(DTYPES[format_.element]).view(-1, _BLOCKS["mxfp8"])
+    blocks = blocks[: count * columns // _BLOCKS["mxfp8"]].to(torch.bfloat16)
+    scales = _powers_of_two(tokens.scale_inv.view(torch.uint8).view(-1, 1)[: len(blocks)])
+    return blocks.mul_(scales).view(count, columns)
 
 
 def is_decodable(quantized: Any) -> bool:
@@ -57,7 +71,7 @@ def values_and_scales(quantized: Any, index: Any, by_column: bool) -> tuple[Any,
     else:
         values = data[index].view(DTYPES[format_.element]).float()
     if format_.precision == "mxfp8":
-        scales = (scales.int() << 23).view(torch.float32)
+        scales = _powers_of_two(scales)
     return values, scales[:, :count, None].expand(-1, -1, block).flatten(1)[:, :length]
 
 
@@ -67,7 +81,7 @@ def copies(quantized: Any) -> tuple[Any, Any] | None:
     pair: tuple[Any, Any]
     if hasattr(quantized, "_scale_inv"):
         pair = quantized._data, None if quantized._transpose_invalid else quantized._transpose
-    elif format_.precision == "fp8" and quantized._is_2D_scaled:
+    elif format_.precision == "fp8" and getattr(quantized, "_is_2D_scaled", False):
         pair = quantized._rowwise_data, quantized._columnwise_data
     else:
         return None
@@ -91,6 +105,10 @@ def _unswizzled(scales: Any, rows: Any, count: int) -> Any:
     """cuBLASLt wants scales in tiles of 128 x 4, each stored as 32 x 4 x 4."""
     tiles = scales.reshape(-1, -(-count // 4), 32, 4, 4)
     return tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1)
+
+
+def _powers_of_two(exponents: Any) -> Any:
+    return (exponents.int() << 23).view(torch.float32)
 
 
 def _e2m1(packed: Any) -> Any:

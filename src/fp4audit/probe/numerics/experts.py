@@ -1,4 +1,4 @@
-"""Judges experts whose GEMMs show no operands: grouped tensors, and TE's fused grouped MLP.
+"""Judges TE's fused grouped MLP, whose GEMMs show no operands.
 
 The first expert's tokens and weights make ordinary GEMMs, and the edges of the operation show their
 results. How many tokens it has is known only on the device, so they are masked rather than cut out.
@@ -8,51 +8,47 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..backends.te_storage import storage_of
+from ..backends.te_storage import read_operand, storage_of
 from ..hooks import Hooks
 from ..layers.owners import Layer
 from ..operands.tap import Tap
+from ..operands.te import first_member
 from ..patching import FAILED, After
 from .comparison import Result, Side
+from .decoding import first_rows
 from .emulation import RECIPES
 from .of_te import SampledCall
 from .results import Pass, Results
 from .samples import (
     GRADIENT,
     INPUT,
-    SIZE,
     WEIGHT,
     Slab,
     UnseenError,
     as_matrix,
+    first_tokens,
     is_readable,
+    masked,
     spread,
 )
 
-# The most tokens that the first expert may have, as a multiple of its even share.
-_MOST_LOAD = 4
 # What the casts before a GEMM inside the fused MLP may add to its error.
 _UPSTREAM = {"nvfp4": 0.25}
 _UPSTREAM_IN_8_BITS = 0.06
 _ACTIVATIONS = ("ScaledSwiGLU", "ScaledSReLU")
 
 
-class _Tokens(NamedTuple):
-    rows: Any  # sampled among the first expert's
-    mask: Any  # of the first rows, which are all that can be its own; NaN if it has more
-
-
 @dataclass(eq=False)
 class _Call:
     """One forward pass, and what its backward pass needs."""
 
-    operations: tuple[Any, ...]  # one linear one, or two with an activation between them
+    operations: tuple[Any, ...]  # two linear ones, with an activation between them
     kept: dict[str, Any] = field(default_factory=dict)
 
 
@@ -64,13 +60,15 @@ class Experts:
         self._layers: dict[int, Layer] = {}  # by their operation's id
         self._calls = WeakIdKeyDictionary()  # by their first operation's context
         self._sampled: WeakSet[_Call] = WeakSet()  # a graph's calls outlive the window
-        self._delayed: dict[int, deque[tuple[Slab, Slab, bool]]] = defaultdict(deque)
+        self._delayed: dict[int, deque[tuple[Slab, Slab]]] = defaultdict(deque)
 
     def observe(self, hooks: Hooks, operation_class: type) -> None:
         hooks.observe(operation_class, "fuser_forward", self._forward_called)
         hooks.observe(operation_class, "fuser_backward", self._backward_called)
+
+    def observe_delayed(self, hooks: Hooks, linear_class: type) -> None:
         late = partial(self._tap.pass_on, self._late)
-        hooks.observe(operation_class, "backward_dw", late, optional=True)
+        hooks.observe(linear_class, "backward_dw", late, optional=True)
 
     def attach(self, layers: set[Layer]) -> None:
         operations = (each for each in layers if hasattr(each.owner(), "fuser_forward"))
@@ -87,7 +85,7 @@ class Experts:
 
     def _forward_called(self, operation: Any, contexts: Any, x: Any, **given: Any) -> After | None:
         # A context holds the job's tensors, which a postponed hook must not keep alive.
-        call = _Call(tuple(getattr(operation, "basic_ops", [operation])))
+        call = _Call(tuple(operation.basic_ops))
         self._calls[contexts[0]] = call
         return self._tap.pass_on(self._forward, call, x, given["basic_op_extra_inputs"])
 
@@ -101,27 +99,23 @@ class Experts:
             return None
 
         def keep() -> None:
-            if any(each.has_bias for each in linear) or not is_readable(x):
+            if any(each.has_bias for each in linear):
                 raise UnseenError("experts")
-            if len(linear) > 1 and type(call.operations[1]).__name__ not in _ACTIVATIONS:
+            if type(call.operations[1]).__name__ not in _ACTIVATIONS:
                 raise UnseenError("experts")
-            matrix = as_matrix(x)
-            kept["rows"], kept["mask"] = _tokens(extra[0][0], len(matrix), matrix.device)
-            matrix = matrix[: len(kept["mask"])]
-            kept["x_rows"] = matrix[kept["rows"]]
+            total, device = read_operand(x).rows, _parameter(linear[0]).device
+            kept["rows"], kept["mask"] = first_tokens(extra[0][0], total, device)
+            matrix = first_rows(x, len(kept["mask"]))
             kept["x_columns"] = matrix.T[self._columns(linear[0])]
-            if len(linear) > 1:
-                weight, channels = _weight(linear[0]), self._channels(call)
-                kept["inner_rows"] = kept["x_rows"] @ weight.T.to(matrix.dtype)
-                kept["inner_columns"] = weight[channels].to(matrix.dtype) @ matrix.T
-                kept["shares"] = extra[1][0].reshape(-1)[: len(matrix)].float().clone()
+            weight, channels = _weight(linear[0]), self._channels(call)
+            kept["inner_rows"] = matrix[kept["rows"]] @ weight.T.to(matrix.dtype)
+            kept["inner_columns"] = weight[channels].to(matrix.dtype) @ matrix.T
+            kept["shares"] = extra[1][0].reshape(-1)[: len(matrix)].float().clone()
             self._tap.originals.note_scratch(kept.values())
 
         def judge(result: Any) -> None:
-            left = kept["x_rows"]
-            if len(linear) > 1:
-                inner = kept["inner_rows"].float()
-                left = _activated(call, inner)[0] * kept["shares"][kept["rows"], None]
+            inner = kept["inner_rows"].float()
+            left = _activated(call, inner)[0] * kept["shares"][kept["rows"], None]
             self._offer_product(call, "fprop", left, _weight(linear[-1]), result[0])
 
         self._sampled.add(call)
@@ -136,30 +130,29 @@ class Experts:
 
     def _backward(self, call: _Call, gradient: Any) -> After | None:
         linear, kept = call.operations[::2], call.kept
-        if "x_rows" not in kept:
+        if "rows" not in kept:
             self._results.miss(self._wants(call, "dgrad") + self._wants(call, "wgrad"), "experts")
             return None
         sides: dict[str, Any] = {}
 
+        def slab(index: Any, values: Any) -> Slab:
+            return Slab(index, masked(values, kept["mask"]).to(torch.bfloat16))
+
         def prepare() -> None:
-            matrix = as_matrix(gradient)[: len(kept["mask"])]
+            matrix = first_rows(gradient, len(kept["mask"]))
             rows = spread(matrix.shape[1], GRADIENT, 1, matrix.device)
-            sides["dgrad"], last = matrix[kept["rows"]], Slab(rows, matrix.T[rows])
-            inputs = Slab(self._columns(linear[0]), kept["x_columns"])
-            sides["wgrad"] = [(last, inputs)]
-            if len(linear) > 1:
-                weight, shares = _weight(linear[1]).to(matrix.dtype), kept["shares"]
-                outer = (sides["dgrad"] @ weight).float() * shares[kept["rows"], None]
-                sides["dgrad"] = _through(call, kept["inner_rows"].float(), outer)
-                columns, inner = self._columns(linear[1]), kept["inner_columns"].T.float()
-                outer = (matrix @ weight[:, columns]).float() * shares[:, None]
-                first = _through(call, inner, outer, is_sampled=True)
-                middle = _activated(call, inner, is_sampled=True)[0] * shares[:, None]
-                sides["wgrad"] = [
-                    (Slab(self._channels(call), first.T), inputs),
-                    (last, Slab(columns, middle.T)),
-                ]
-            sides["wgrad"] = [tuple(_masked(x, kept["mask"]) for x in p) for p in sides["wgrad"]]
+            weight, shares = _weight(linear[1]).to(matrix.dtype), kept["shares"]
+            outer = (matrix[kept["rows"]] @ weight).float() * shares[kept["rows"], None]
+            sides["dgrad"] = _through(call, kept["inner_rows"].float(), outer)
+            columns, inner = self._columns(linear[1]), kept["inner_columns"].T.float()
+            outer = (matrix @ weight[:, columns]).float() * shares[:, None]
+            first = _through(call, inner, outer, is_sampled=True)
+            middle = _activated(call, inner, is_sampled=True)[0] * shares[:, None]
+            inputs = slab(self._columns(linear[0]), kept["x_columns"])
+            sides["wgrad"] = [
+                (slab(self._channels(call), first.T), inputs),
+                (slab(rows, matrix.T[rows]), slab(columns, middle.T)),
+            ]
             sides["before"] = [_held(o, *p) for o, p in zip(linear, sides["wgrad"], strict=True)]
 
         def dgrad(result: Any) -> None:
@@ -171,9 +164,9 @@ class Experts:
                 operation, (left, right), before, gradients = parts
                 if operation.wgrad_store and operation.wgrad_store.delay_wgrad_compute():
                     self._tap.originals.note_scratch([left.values, right.values])
-                    self._delayed[id(operation)].append((left, right, len(linear) > 1))
+                    self._delayed[id(operation)].append((left, right))
                 else:
-                    self._offer_wgrad(operation, left, right, before, gradients[0], len(linear) > 1)
+                    self._offer_wgrad(operation, left, right, before, gradients[0])
 
         def after(result: Any) -> None:
             if "before" in sides:
@@ -190,12 +183,12 @@ class Experts:
         """A delayed Wgrad."""
         if not (waiting := self._delayed.get(id(operation))):
             return None
-        left, right, is_fused = waiting.popleft()
+        left, right = waiting.popleft()
         before = self._tap.quietly(_held, operation, left, right)
 
         def judge() -> None:
             returned = _parameter(operation).grad
-            self._offer_wgrad(operation, left, right, before, returned, is_fused)
+            self._offer_wgrad(operation, left, right, before, returned)
 
         def after(result: Any) -> None:
             self._attempt(_Call((operation,)), "wgrad", judge, result)
@@ -224,17 +217,17 @@ class Experts:
         slabs = Slab(rows, left * call.kept["mask"][0]), Slab(columns, weight[columns])
         result = Result(as_matrix(output)[rows[:, None], columns].float(), output.dtype)
         for key in keys:
-            self._offer(key, _sampled(precision, pass_, slabs, result, len(call.operations) > 1))
+            self._offer(key, _sampled(precision, pass_, slabs, result))
             self._results.see(key)
 
     def _offer_wgrad(
-        self, operation: Any, left: Slab, right: Slab, before: Any, returned: Any, is_fused: bool
+        self, operation: Any, left: Slab, right: Slab, before: Any, returned: Any
     ) -> None:
         if call := self._results.wanted.get(key := (self._layers[id(operation)], "wgrad")):
             weight = _parameter(operation)
             output = weight.main_grad if operation._accumulate_into_main_grad else returned
             result = Result(_cut(operation, output, left, right), output.dtype, before)
-            self._offer(key, _sampled(call.precision, "wgrad", (left, right), result, is_fused))
+            self._offer(key, _sampled(call.precision, "wgrad", (left, right), result))
             self._results.see(key)
 
     def _columns(self, operation: Any) -> Any:
@@ -251,32 +244,15 @@ class Experts:
         return torch.cat([gates, gates + run])
 
 
-def _tokens(splits: Any, total: int, device: Any) -> _Tokens:
-    most, count = min(total, _MOST_LOAD * -(-total // len(splits))), splits[0].to(device)
-    rows = torch.arange(SIZE, device=device) * count.clamp(max=most) // SIZE
-    mask = (torch.arange(most, device=device) < count).float()
-    return _Tokens(rows, torch.where(count > most, torch.nan, mask))
-
-
-def _masked(slab: Slab, mask: Any) -> Slab:
-    """Rows beyond the last expert's are never written, and so may hold anything."""
-    values = torch.where(mask == 0, 0, slab.values * mask)
-    return Slab(slab.index, values.to(torch.bfloat16))
-
-
 def _parameter(operation: Any) -> Any:
     return operation.weight if operation.single_grouped_weight else operation.weight0
 
 
 def _weight(operation: Any) -> Any:
     """The first expert's."""
-    weight, shape = _parameter(operation), (operation.out_features, operation.in_features)
-    if operation.single_grouped_weight:
-        if weight.quantizer is not None:
-            raise UnseenError("experts")
-        return weight.rowwise_data.view(-1, *shape)[0]
+    weight = first_member(_parameter(operation))
     weight = weight.dequantize() if storage_of(weight) else weight
-    if not is_readable(weight) or weight.shape != shape:
+    if not is_readable(weight) or weight.shape != (operation.out_features, operation.in_features):
         raise UnseenError("hidden")
     return weight.detach()
 
@@ -295,12 +271,10 @@ def _held(operation: Any, left: Slab, right: Slab) -> Any:
     return _cut(operation, weight.main_grad, left, right)
 
 
-def _sampled(
-    precision: str, pass_: str, slabs: tuple[Slab, Slab], result: Result, is_fused: bool
-) -> SampledCall:
+def _sampled(precision: str, pass_: str, slabs: tuple[Slab, Slab], result: Result) -> SampledCall:
     pairs = zip(slabs, RECIPES[precision][pass_], strict=True)
     left, right = (Side(slab, slab.values.abs().max().float(), scheme) for slab, scheme in pairs)
-    upstream = _UPSTREAM.get(precision, _UPSTREAM_IN_8_BITS) if is_fused else 0.0
+    upstream = _UPSTREAM.get(precision, _UPSTREAM_IN_8_BITS)
     return SampledCall(left, right, result, upstream=upstream)
 
 

@@ -81,6 +81,8 @@ class Numerics(Instrument):
 
     def before_gemm(self, gemm: Placed, operands: Any) -> After | None:
         key = layer, pass_ = gemm.forward.layer, _base(gemm.pass_)
+        # The fused MLP runs some of its GEMMs as other layers do.
+        operands = None if self.experts.judges(layer) else operands
         is_te, count, sampler = isinstance(operands, TeGemm), None, None
         if self._adds_up and layer in self._quantized:
             count = self._tap.quietly(self._sums.before_gemm, gemm, operands)
@@ -88,7 +90,7 @@ class Numerics(Instrument):
             self._results.wanted[key] = gemm.call  # its recipe may have changed since
         if key in self._results.wanted and not is_te:
             return self._functions.before_gemm(key, gemm, operands)
-        if key in self._results.wanted and gemm.call.is_low and not self.experts.judges(layer):
+        if key in self._results.wanted and gemm.call.is_low:
             sampler = TeSampler(self._tap, gemm.forward, pass_, operands)
         return partial(self._after_te_gemm, key, sampler, count) if sampler or count else None
 

@@ -4,12 +4,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.te_storage import read_operand, storage_of
+from ..backends.te_storage import is_grouped_tensor, is_quantized, read_operand, storage_of
 from ..layers.owners import Layer
 from ..layers.tape import Forward
 from ..layers.weights import weight_of
 from ..operands.tap import Tap
-from ..operands.te import Product, TeGemm, largest_groups, run_of, scheme_of, shares_memory
+from ..operands.te import (
+    Product,
+    TeGemm,
+    first_member,
+    largest_groups,
+    run_of,
+    scheme_of,
+    shares_memory,
+)
 from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, staleness
 from .decoding import copies, decoded, values_and_scales
 from .emulation import hadamard
@@ -55,7 +63,7 @@ class TeSampler:
         self._before = {
             product.group: tap.quietly(self._sampled_output, product)
             for product in self._products
-            if given["accumulate"] and storage_of(product.left)
+            if given["accumulate"] and is_quantized(product.left)
         }
 
     def calls(self, result: Any) -> list[SampledCall]:
@@ -91,8 +99,9 @@ class TeSampler:
         mixed = all(has)
         left, right = (x._replace(scheme=x.scheme._replace(hadamard=mixed)) for x in (left, right))
         # A Wgrad is handed the bias only to work out its gradient.
-        has_bias = product.bias is not None and not given["grad"] and product.bias.numel()
-        base = product.bias[right.slab.index].float() if has_bias else 0.0
+        bias = first_member(product.bias)
+        has_bias = bias is not None and not given["grad"] and bias.numel()
+        base = bias.flatten()[right.slab.index].float() if has_bias else 0.0
         if given["accumulate"]:
             if (before := self._before.get(product.group)) is None:
                 raise UnseenError("epilogue")
@@ -103,12 +112,14 @@ class TeSampler:
             result = Result(values, torch.float32, base, alpha, scheme_of(output))
         else:
             result = Result(values, output.dtype, base, alpha)
-        may_drift = left.scale is not None and not given.get("split")
+        may_drift = left.scheme.block == (0, 0) and not given.get("split")
         return SampledCall(left, right, result, any(has) and not mixed, may_drift)
 
     def _find_weight(self, layer: Layer, product: Product) -> None:
         """Keep the original of a weight that this step has not cast, and judge any cached copy."""
         used, weight = product.right, weight_of(layer, product.group)
+        if is_grouped_tensor(used):
+            raise UnseenError("experts")
         run = run_of(used)
         if storage_of(weight) and shares_memory(weight, used):
             self._originals.keep(used, sample_of(_dequantized(used), WEIGHT, run))
@@ -131,7 +142,7 @@ class TeSampler:
         if sample is None or sample.shape[1] != columns:
             # FP8 attention hands its neighbours tensors that never exist in high precision.
             if not (self._forward.scope.fp8_attention and hasattr(quantized, "_scale_inv")):
-                raise UnseenError("hidden")
+                raise UnseenError("experts" if is_grouped_tensor(quantized) else "hidden")
             return spread(columns if by_column else rows, seed, 1, quantized._scale_inv.device)
         if by_column or sample.shape[0] == rows:
             return (sample.columns if by_column else sample.rows).index

@@ -13,6 +13,8 @@ SIZE = 128
 # Seeds. The operands of a GEMM need different ones, or a square product's diagonal weighs too much.
 INPUT, WEIGHT, GRADIENT = range(3)
 _PIECES = 8
+# The most tokens that the first expert may have, as a multiple of its even share.
+_MOST_LOAD = 4
 
 
 class UnseenError(Exception):
@@ -39,6 +41,32 @@ def sample_of(tensor: Any, seed: int, run: int = 1) -> Sample:
     rows, columns = (spread(size, seed, run, matrix.device) for size in matrix.shape)
     slabs = Slab(rows, matrix[rows]), Slab(columns, matrix.T[columns])
     return Sample(tuple(matrix.shape), *slabs, _amax(matrix))
+
+
+def sample_of_first_expert(tensor: Any, sizes: Any, seed: int) -> Sample:
+    """`sizes` are the tokens of each expert."""
+    matrix = as_matrix(tensor)
+    rows, mask = first_tokens(sizes, len(matrix), matrix.device)
+    own, columns = matrix[: len(mask)], spread(matrix.shape[1], seed, 1, matrix.device)
+    slabs = Slab(rows, masked(own[rows], mask[0])), Slab(columns, masked(own.T[columns], mask))
+    peaks = torch.linalg.vector_norm(own, float("inf"), dim=1)
+    return Sample(tuple(matrix.shape), *slabs, _amax(masked(peaks, mask)))
+
+
+def first_tokens(sizes: Any, total: int, device: Any) -> tuple[Any, Any]:
+    """Rows sampled among the first expert's, and a mask of all that can be its own.
+
+    Their number is known only on the device. The mask is NaN if they are more than it covers.
+    """
+    most, count = min(total, _MOST_LOAD * -(-total // len(sizes))), sizes[0].to(device)
+    rows = torch.arange(SIZE, device=device) * count.clamp(max=most) // SIZE
+    mask = (torch.arange(most, device=device) < count).float()
+    return rows, torch.where(count > most, torch.nan, mask)
+
+
+def masked(values: Any, mask: Any) -> Any:
+    """Padding and spare rows may never have been written, and so may hold anything."""
+    return torch.where(mask == 0, 0, values * mask.to(values.dtype))
 
 
 def sample_of_result(function: Callable[..., Any], inputs: Sequence[Any], seed: int) -> Sample:

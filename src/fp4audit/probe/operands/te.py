@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..backends.te_storage import read_operand, storage_of
+from ..backends.te_storage import is_grouped_tensor, is_quantized, read_operand, storage_of
 from ..graphs import scratch
-from ..graphs.aliases import has_moved
+from ..graphs.aliases import has_moved, identity_of
 from ..hooks import Hooks
 from ..layers.callers import callers
 from ..numerics.emulation import Scheme
@@ -25,6 +25,7 @@ from ..numerics.samples import (
     UnseenError,
     as_matrix,
     sample_of,
+    sample_of_first_expert,
     sample_of_result,
 )
 from ..patching import FAILED, After, Before
@@ -35,6 +36,7 @@ _FUSED = re.compile(r"(layer|rms)norm_fwd|(?!scaled_|group_)\w*lu")
 # Transposing, swizzling and gathering replace some of a tensor's buffers, but never all.
 _BUFFERS = ["_data", "_rowwise_data", "_columnwise_data", "_transpose"]
 _BUFFERS += ["_scale_inv", "_rowwise_scale_inv", "_columnwise_scale_inv", "_amax_columnwise"]
+_BUFFERS += ["rowwise_data", "columnwise_data"]  # a grouped tensor's
 _MOST_GROUPS = 4
 # The extension's positional arguments.
 _GEMM = "a transpose_a b transpose_b out quantizer _ bias _ gelu _ grad _ _ accumulate split"
@@ -66,6 +68,18 @@ class TeGemm(NamedTuple):
         groups = enumerate(zip(given["b"], given["a"], given["bias"], strict=True))
         return cls(given, [Product(*parts, group) for group, parts in groups])
 
+    @classmethod
+    def of_first_expert(cls, given: dict[str, Any]) -> "TeGemm":
+        """In grouped tensors, whose sizes lie on the device, only that one's place is known."""
+        right, out = (x[0] if isinstance(x, list) else x for x in (given["A"], given["out"]))
+        options = dict.fromkeys(("sizes", "single", "gelu", "grad")) | {
+            "out": [out],
+            "transpose_a": given.get("layout", "TN") == "TN",
+            "accumulate": given.get("accumulate"),
+            "split": given.get("use_split_accumulator"),
+        }
+        return cls(options, [Product(given["B"], right, given.get("bias"), 0)])
+
     @property
     def is_grouped(self) -> bool:
         return "sizes" in self.given
@@ -94,12 +108,12 @@ class TeGemm(NamedTuple):
         if product.group is None:
             return out if result is None else result[0]
         if not self.given["single"]:
-            return out[product.group]
+            return first_member(out[product.group])
         return as_matrix(out[0]).split(self.sizes)[product.group]
 
 
 class Originals:
-    """Keeps each original, whole or as a `Sample`, while its quantized tensor's memory lives."""
+    """Keeps each original, whole or as a `Sample`, while the cast or its memory lives."""
 
     def __init__(self, quietly: Callable[..., Any], pass_on: Callable[..., After | None]) -> None:
         self.are_whole = False
@@ -116,6 +130,8 @@ class Originals:
         observe(extension, "quantize", self._cast)
         observe(extension, "bgrad_quantize", self._cast)
         observe(extension, "split_quantize", self._split)
+        observe(extension, "group_quantize", self._cast_groups)
+        observe(extension, "bgrad_group_quantize", self._cast_groups)
         unfused = {name: f for name, f in vars(extension).items() if _FUSED.fullmatch(name)}
         for name in unfused:
             plain = unfused[name.removeprefix("dbias_")]
@@ -127,12 +143,12 @@ class Originals:
         observe(base, "fill_userbuffers_buffer_for_all_gather", self._gather_in_gemm)
 
     def get(self, quantized: Any) -> Any:
-        places = (self._kept.get(memory, {}).get(start) for memory, start in _places(quantized))
+        places = (self._kept.get(key, {}).get(start) for key, start in _keys(quantized))
         return next((original for original in places if original is not None), None)
 
     def keep(self, quantized: Any, original: Any) -> None:
-        for memory, start in _places(quantized):
-            self._kept.setdefault(memory, {})[start] = original
+        for key, start in _keys(quantized):
+            self._kept.setdefault(key, {})[start] = original
         if isinstance(original, Sample):
             self.note_scratch([original.rows.values, original.columns.values, original.amax])
 
@@ -183,6 +199,30 @@ class Originals:
             for group in groups if result is not FAILED else []:
                 part = tensor[starts[group] : starts[group + 1]].detach()
                 self.keep(result[group], part if self.are_whole else sample_of(part, seed))
+
+        return functools.partial(self._quietly, keep)
+
+    def _cast_groups(
+        self,
+        seed: int,
+        tensor: Any,
+        _quantizer: Any,
+        count: int,
+        sizes: Any,
+        *_: Any,
+        **options: Any,
+    ) -> After:
+        def keep(result: Any) -> None:
+            if (grouped := _quantized_in(result)) is None:
+                return
+            if self.are_whole or options.get("noop_flag") is not None:
+                self.keep(grouped, None)
+            elif sizes is not None:
+                self.keep(grouped, sample_of_first_expert(tensor, sizes, seed))
+            else:
+                weights = as_matrix(tensor)
+                first = sample_of(weights[: len(weights) // count], WEIGHT, run_of(grouped))
+                self.keep(grouped, first._replace(shape=tuple(weights.shape)))
 
         return functools.partial(self._quietly, keep)
 
@@ -238,7 +278,8 @@ def _look_up_again(operation: Any, *_: Any, **__: Any) -> None:
 
 def scheme_of(quantized: Any) -> Scheme:
     """How its row-wise copy is quantized, and but for the Hadamard transform the other too."""
-    format_, quantizer = read_operand(quantized).format, getattr(quantized, "_quantizer", None)
+    format_, is_grouped = read_operand(quantized).format, is_grouped_tensor(quantized)
+    quantizer: Any = getattr(quantized, "quantizer" if is_grouped else "_quantizer", None)
     is_square = getattr(quantizer, "with_2d_quantization", False)
     scale = "pow2" if getattr(quantizer, "force_pow_2_scales", False) else "fp32"
     if format_.precision == "nvfp4":
@@ -251,7 +292,8 @@ def scheme_of(quantized: Any) -> Scheme:
     if format_.precision != "fp8":
         raise UnseenError("scheme")
     if format_.scaling == "block":
-        return Scheme(format_.element, (128 if quantized._is_2D_scaled else 1, 128), scale)
+        is_square = quantizer.block_scaling_dim == 2 if is_grouped else quantized._is_2D_scaled
+        return Scheme(format_.element, (128 if is_square else 1, 128), scale)
     return Scheme(format_.element, scale=scale)
 
 
@@ -265,13 +307,31 @@ def largest_groups(sizes: Sequence[int]) -> list[int]:
     return sorted(used, key=lambda group: -sizes[group])[:_MOST_GROUPS]
 
 
+def first_member(tensor: Any) -> Any:
+    """Of a grouped tensor in high precision. If sizes differ, the others' rows follow its own."""
+    if not is_grouped_tensor(tensor):
+        return tensor
+    if tensor.quantizer is not None:
+        raise UnseenError("experts")
+    rows, columns = tensor.logical_shape
+    rows //= tensor.num_tensors if tensor.first_dims is None else 1
+    return tensor.rowwise_data.view(-1, columns)[:rows]
+
+
 def shares_memory(one: Any, other: Any) -> bool:
     return not {start for _, start in _places(one)}.isdisjoint(at for _, at in _places(other))
 
 
 def _quantized_in(result: Any) -> Any:
     results = result if isinstance(result, list | tuple) else [result]
-    return next(filter(storage_of, results), None)
+    return next(filter(is_quantized, results), None)
+
+
+def _keys(quantized: Any) -> Iterator[tuple[Any, int]]:
+    # Autograd saves only a storage's buffers, which an offloading job brings back to other memory.
+    if not isinstance(quantized, torch.Tensor):
+        yield identity_of(quantized), 0
+    yield from _places(quantized)
 
 
 def _places(quantized: Any) -> Iterator[tuple[Any, int]]:
