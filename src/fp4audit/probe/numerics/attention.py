@@ -21,7 +21,7 @@ from ..patching import FAILED, After
 from .comparison import Figures, against_exact, distance
 from .emulation import DTYPES, Scheme, quantize
 from .results import Pass
-from .samples import INPUT, spread
+from .samples import INPUT, masked, spread
 from .worst_calls import lasting_copy
 
 _UNWINDOWED = ((-1, -1), (-1, 0))
@@ -80,7 +80,7 @@ def _is_plain(given: dict[str, Any]) -> bool:
     return (
         getattr(q, "_data", None) is not None
         and given["qkv_layout"][:2] in ("bs", "sb")
-        and given["attn_mask_type"] in ("causal", "no_mask")
+        and given["attn_mask_type"] in ("causal", "no_mask", "padding_causal", "padding")
         and tuple(given["window_size"]) in _UNWINDOWED
         and (given["attn_bias_type"], given["dropout"]) == ("no_bias", 0)
         and given.get("softmax_type", "vanilla") == "vanilla"
@@ -90,7 +90,7 @@ def _is_plain(given: dict[str, Any]) -> bool:
 
 def _forward(given: dict[str, Any], output: Any) -> Figures:
     index, weights = _weights(given)
-    values = _head(given, given["v"])
+    values = _head(given, given["v"], "kv")
     emulated = _as_written(_cast(weights, "e4m3") @ values, output)
     exact = weights @ values
     return against_exact(_head(given, output)[index], exact, distance(emulated, exact))
@@ -98,8 +98,8 @@ def _forward(given: dict[str, Any], output: Any) -> Figures:
 
 def _backward(given: dict[str, Any], of_queries: Any) -> Figures:
     index, weights = _weights(given)
-    keys, values, output, gradient = (_head(given, given[x]) for x in ("k", "v", "o", "d_o"))
-    output, gradient = output[index], gradient[index]
+    keys, values = (_head(given, given[x], "kv") for x in ("k", "v"))
+    output, gradient = (_head(given, given[x])[index] for x in ("o", "d_o"))
     of_scores = weights * (gradient @ values.T - (gradient * output).sum(1, keepdim=True))
     of_scores *= _scale(given)
     element = read_operand(given["d_o"]).format.element
@@ -110,27 +110,36 @@ def _backward(given: dict[str, Any], of_queries: Any) -> Figures:
 
 def _weights(given: dict[str, Any]) -> tuple[Any, Any]:
     """The sampled queries, and the softmax of their scores."""
-    queries, keys = _head(given, given["q"]), _head(given, given["k"])
-    index = spread(len(queries), INPUT, 1, queries.device)
+    queries, keys = _head(given, given["q"]), _head(given, given["k"], "kv")
+    index = spread(len(queries), INPUT, 1, queries.device) * _length(given, "q") // len(queries)
+    places = torch.arange(len(keys), device=keys.device)
+    is_hidden = places >= _length(given, "kv")
+    if "causal" in given["attn_mask_type"]:
+        is_hidden = is_hidden | (places > index[:, None])
     scores = queries[index] @ keys.T * _scale(given)
-    if given["attn_mask_type"] == "causal":
-        is_later = torch.arange(len(keys), device=keys.device) > index[:, None]
-        scores.masked_fill_(is_later, -torch.inf)
-    return index, scores.softmax(1)
+    return index, scores.masked_fill_(is_hidden, -torch.inf).softmax(1)
+
+
+def _length(given: dict[str, Any], side: str) -> Any:
+    """Of the last sequence, without its padding."""
+    if "padding" in given["attn_mask_type"]:
+        return given[f"cu_seqlens_{side}"].diff()[-1]
+    return given["q"]._data.shape[given["qkv_layout"].index("s")]
 
 
 def _scale(given: dict[str, Any]) -> float:
     return float(given["attn_scale"] or given["q"]._data.shape[-1] ** -0.5)
 
 
-def _head(given: dict[str, Any], tensor: Any) -> Any:
+def _head(given: dict[str, Any], tensor: Any, side: str = "q") -> Any:
     """The last head of the last sequence, which grouped queries share with their keys."""
     data = tensor._data if storage_of(tensor) else tensor
     data = data.view(*given["q"]._data.shape[:2], -1, data.shape[-1]) if data.dim() < 4 else data
     head = data[-1, :, -1] if given["qkv_layout"].startswith("b") else data[:, -1, -1]
-    if not storage_of(tensor):
-        return head.float()
-    return head.view(DTYPES[read_operand(tensor).format.element]).float() * tensor._scale_inv
+    if storage_of(tensor):
+        head = head.view(DTYPES[read_operand(tensor).format.element]).float() * tensor._scale_inv
+    is_data = torch.arange(len(head), device=head.device) < _length(given, side)
+    return masked(head.float(), is_data[:, None])
 
 
 def _as_written(values: Any, output: Any) -> Any:
