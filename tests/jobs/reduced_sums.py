@@ -22,6 +22,8 @@ class Model(torch.nn.ModuleDict):
 
 def wrapped(way):
     model = Model({kind: Linear() for kind in KINDS})
+    if way.startswith("by_hand"):
+        return model
     if way.startswith("ddp"):
         return DistributedDataParallel(model, gradient_as_bucket_view="views" in way)
     if way.startswith("fsdp2"):
@@ -48,6 +50,13 @@ def microbatch(is_last):
         sum(each.square().mean() for each in outputs).backward()
 
 
+def reduce(way):
+    for name, weight in named:
+        if name.startswith(way):
+            dist.all_reduce(weight.grad)
+            weight.grad /= dist.get_world_size()
+
+
 def step():
     moved = {weight: 0 for name, weight in named if "moved" in name and "no_sync" not in name}
     for number in range(3):
@@ -57,10 +66,12 @@ def step():
             elif "zeroed" in name and weight.grad is not None:
                 weight.grad.zero_()
         microbatch(number == 2)
+        reduce("by_hand_each_pass.")
         for weight in moved:
             moved[weight], weight.grad = moved[weight] + weight.grad, None
     for weight, gradient in moved.items():
         weight.grad = gradient
+    reduce("by_hand.")
     optimizer.step()
     for name, weight in named:
         weight.grad = weight.grad if "uncleared" in name else None

@@ -72,8 +72,8 @@ class Probe:
         self.descriptions = Descriptions(record, self.layers)
         self.tap = Tap(record, self.gemms)
         self.optimizers: WeakSet[Any] = WeakSet()
-        sums = GradientSums(record, self.tap, self.layers, self.optimizers)
-        self.numerics = Numerics(record, self.gemms, self.tap, sums, self.boundaries)
+        self.sums = GradientSums(record, self.tap, self.layers, self.optimizers)
+        self.numerics = Numerics(record, self.gemms, self.tap, self.sums, self.boundaries)
         self.optimizer_depth = 0
         self.backward_depth = 0
         self.backward_passes = 0

@@ -79,6 +79,7 @@ def test_replicas_are_held_against_each_other(tmp_path, word, rules):
 def test_sums_that_are_reduced_over_ranks(tmp_path):
     """Without its sync, FSDP2 keeps a sum where clearing the optimizer's does not reach it."""
     ways = ["ddp", "ddp_no_sync_views", "fsdp2", "fsdp1", "fsdp1_orig", "fsdp1_orig_no_sync"]
+    ways += ["by_hand", "by_hand_each_pass"]
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
 
     result = check(tmp_path, *launcher, JOBS / "reduced_sums.py", *ways, "fsdp2_no_sync")
@@ -92,5 +93,5 @@ def test_sums_that_are_reduced_over_ranks(tmp_path):
         "optimizer": ("wrong-gradient", cleared),
         "step": ("wrong-gradient", {f"{way}.uncleared" for way in (*ways, "fsdp2_no_sync")}),
     }
-    assert len(result.json["gradients"]) == 2 * 5 * 7
+    assert len(result.json["gradients"]) == 2 * 5 * 9
     assert result.json["numbers_judged"] == 1

@@ -13,6 +13,7 @@ import torch
 from ..core import Probe
 from ..events import SMALL_BYTES
 from ..instruments.collectives import Load
+from ..numerics.samples import is_readable
 from ..patching import After
 
 # The operation, and which argument holds the whole tensors.
@@ -52,6 +53,8 @@ def attach(probe: Probe, _torch: object) -> None:
         if operator := getattr(torch.ops.c10d, name, None):
             observe = functools.partial(_observe, probe, name)
             probe.collectives.hooks.observe_operator(operator.default, observe)
+    reducing = functools.partial(_reducing, probe)
+    probe.sums.on_reductions.observe_operator(torch.ops.c10d.allreduce_.default, reducing)
 
 
 def attach_fsdp(probe: Probe, module: Any) -> None:
@@ -93,6 +96,12 @@ def _observe(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object)
     # Only `async_op` can be False. Such a caller waits next, and no kernel shows for how long.
     is_blocking = not loads[0].on_gpu and any(each is False for each in args)
     return functools.partial(_wait_and, leave) if is_blocking else leave
+
+
+def _reducing(probe: Probe, _keys: object, /, *args: Any, **_: object) -> After | None:
+    tensor, is_blocking = args[0][0], any(each is False for each in args)
+    after = probe.sums.before_reduction(tensor) if is_blocking and is_readable(tensor) else None
+    return functools.partial(_wait_and, after) if after and not tensor.is_cuda else after
 
 
 def _wait_and(leave: After, result: object) -> None:

@@ -13,6 +13,7 @@ import torch
 
 from .. import events
 from ..graphs import scratch
+from ..hooks import Hooks
 from ..instruments.gemms import Placed
 from ..instruments.process import rank_and_world_size
 from ..layers.lineage import leaf_of, nodes_behind
@@ -21,7 +22,7 @@ from ..layers.owners import Layer, Layers
 from ..layers.weights import local, matrices, weight_name, weight_of
 from ..operands.tap import Tap
 from ..operands.te import TeGemm, largest_groups
-from ..patching import Patches
+from ..patching import After, Patches
 from ..record import Record
 from .accounts import Account
 from .comparison import Figures, exact_product, finite_values
@@ -56,6 +57,8 @@ class GradientSums:
         self._parameters: dict[Layer, dict[str, Any]] = {}
         self._has_passed = False  # a backward pass has begun since the last update
         self._hooks = Patches()
+        self.on_reductions = Hooks(record)  # no traced window has these, which has its own
+        self._by_address: dict[int, KeptSum] = {}  # of `.grad`, as the last pass left it
         self._tied: set[int] = set()
         # They stepped as the window opened, and so on the same backward pass as the one before.
         self._late_optimizers: set[int] = set()
@@ -67,6 +70,8 @@ class GradientSums:
         modules = {id(m): m for root in self._layers.roots() for m in root.modules()}.values()
         uses = Counter(id(weight) for module in modules for weight in matrices(module).values())
         self._tied = {weight for weight, count in uses.items() if count > 1}
+        if rank_and_world_size()[1] > 1:
+            self.on_reductions.apply()
         self._hooks.apply()
 
     def before_gemm(self, gemm: Placed, operands: Any) -> Count | None:
@@ -97,7 +102,13 @@ class GradientSums:
             for kept in self._kept.values():
                 kept.begin_pass(is_first=not self._has_passed)
             self._has_passed = True
-            self._after_backward(outputs, partial(_end_pass, [*self._kept.values()]))
+            self._after_backward(outputs, self._end_pass)
+
+    def before_reduction(self, tensor: Any) -> After | None:
+        """The job is about to sum this tensor over ranks, and to wait for that."""
+        kept = self._by_address.get(tensor.data_ptr())
+        after = kept and self._tap.quietly(kept.reduce)
+        return (lambda _result: self._tap.quietly(after)) if after else None
 
     def before_update(self, optimizer: Any) -> None:
         if not self._followed:
@@ -120,13 +131,20 @@ class GradientSums:
     def detach(self) -> None:
         self._forget()
         self._hooks.undo()
+        self.on_reductions.undo()
         self._late_optimizers, self._parameters, self._figures = set(), {}, []
 
     def _forget(self) -> None:
-        self._followed, self._kept, self._has_passed = {}, {}, False
+        self._followed, self._kept, self._by_address, self._has_passed = {}, {}, {}, False
         self._hooks.undo()
         self._hooks = Patches()
         self._hooks.apply()
+
+    def _end_pass(self) -> None:
+        for each in self._kept.values():
+            each.end_pass()
+        readable = (each for each in self._kept.values() if is_readable(each.holder.grad))
+        self._by_address = {each.holder.grad.data_ptr(): each for each in readable}
 
     def _quietly(self, work: Callable[..., None], *arguments: Any) -> None:
         self._tap.hooks.guarded(self._tap.quietly, work, *arguments)
@@ -208,11 +226,6 @@ class GradientSums:
         if of_kept and kept and kept.holder is not followed.weight:
             figures["carried"] = of_kept["carried"]
         return figures if is_whole else of_kept | figures
-
-
-def _end_pass(sums: list[KeptSum]) -> None:
-    for each in sums:
-        each.end_pass()
 
 
 def _of_deepspeed(weight: Any, optimizer: Any) -> Any:

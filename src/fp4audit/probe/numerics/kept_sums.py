@@ -4,6 +4,7 @@ After a reduction that tensor holds terms which only other ranks know, so it can
 this rank's Wgrads. But whether it was empty at first, and then never emptied, shows on any rank.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class KeptSum:
         self.holder = holder  # the parameter, or what FSDP keeps in its place
         self._device = device  # of all samples: a job may offload its gradients to the host
         self._latest: Any = None  # the sum as the last pass left it
+        self._reduced: Any = None  # the same after an all-reduce, or zeros if it had changed before
         self._is_empty: Any = True  # as the running pass began
         self._terms: Any = 0
         self._carried: Any = 0.0
@@ -42,12 +44,23 @@ class KeptSum:
     def end_pass(self) -> None:
         if (now := _sample(gradient_of(self.holder), self._device)) is None:
             return
-        before, self._latest = self._latest, now
+        before, self._latest, self._reduced = self._latest, now, None
         self._terms = self._terms + _differ(now, before).int()
         if before is not None:
             size = before.square().sum()
             returned = (now * before).sum() if now.shape == before.shape else 0.0
             self._lost = self._lost + size * self._is_empty * (returned < _RETURNED * size)
+
+    def reduce(self) -> Callable[[], None]:
+        """The job is about to reduce the sum in place. Call the result once it has."""
+        now, latest = _sample(self.holder.grad, self._device), self._latest
+
+        def after() -> None:
+            if now is not None and latest is not None and now.shape == latest.shape:
+                is_unchanged = fit(now, latest)[0] < _UNCHANGED
+                self._reduced = _sample(self.holder.grad, self._device) * is_unchanged
+
+        return after
 
     def figures(self, final: Any) -> Figures:
         """`final` is the gradient that the optimizer gets, if that can be told."""
@@ -58,8 +71,9 @@ class KeptSum:
         # A job may empty the sum into another, and so only what its optimizer gets can tell.
         if (values := _sample(final, self._device)) is not None:
             is_final = _is_bucket(self.holder, final) & values.any()
-            if values.shape == latest.shape:
-                is_final |= fit(values, latest)[0] < _UNCHANGED
+            for left in (latest, self._reduced):
+                if left is not None and values.shape == left.shape:
+                    is_final |= fit(values, left)[0] < _UNCHANGED
             if is_final and self._lost:
                 figures["error"] = (self._lost / (self._lost + size**2)).sqrt()
                 figures["last_error"] = torch.zeros_like(size)
