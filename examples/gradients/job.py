@@ -31,7 +31,7 @@ SIZES = [TOKENS // 4, TOKENS // 2]
 HOST, PADDING = {}, {}
 if "padded" in WORDS:
     ends = torch.tensor([0, TOKENS // 2, TOKENS * 3 // 4], dtype=torch.int32, device="cuda")
-    PADDING = {"attn_mask_type": "padding", "cu_seqlens_q": ends, "cu_seqlens_kv": ends}
+    PADDING = {"cu_seqlens_q": ends, "cu_seqlens_kv": ends, "attn_mask_type": "padding_causal"}
 
 
 class Experts(torch.nn.Module):
