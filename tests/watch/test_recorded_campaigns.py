@@ -1,0 +1,31 @@
+"""`report` on the folders of real campaigns with Transformer Engine and torchao."""
+
+import shutil
+
+import pytest
+from support import ROOT
+from watching import course, marks, report
+
+
+def judged(name, folder):
+    shutil.unpack_archive(ROOT / "tests" / "data" / "watch" / f"{name}.tar.xz", folder)
+    return report(folder)
+
+
+@pytest.mark.parametrize("name", ["megatron", "torchtitan"])
+def test_a_trainer_that_was_killed_and_resumed_gives_one_quiet_series(name, tmp_path):
+    result = judged(name, tmp_path)
+
+    assert (result.code, course(result), result.gaps) == (0, [], "")
+    assert (marks(result, "restart"), result.json["campaign"]["last_step"]) == ([101], 300)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "step"),
+    [("left_in_eval", "precision-fallback", 102), ("stale_after_save", "weights-disagree", 201)],
+)
+def test_a_fault_is_dated_to_the_look_after_its_event(name, rule, step, tmp_path):
+    result = judged(name, tmp_path)
+
+    assert result.code == 1
+    assert [(found, seen) for found, _, _, seen, _ in course(result)] == [(rule, step)]
