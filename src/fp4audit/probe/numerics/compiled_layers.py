@@ -94,7 +94,8 @@ class CompiledLayers:
         """As elsewhere, layers that train are judged only in calls with gradients on."""
         if not (has_gradients := torch.is_grad_enabled()) and in_custom_function():
             return None
-        return self._tap.quietly(self._on_call, program, inputs, has_gradients)
+        after: After | None = self._tap.quietly(self._on_call, program, inputs, has_gradients)
+        return after
 
     def _on_call(
         self, program: Program, inputs: Sequence[Any], has_gradients: bool
