@@ -8,6 +8,7 @@ from fp4audit.attribution.from_run import audit_look
 from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Request, Run, add_new
 from fp4audit.audit.store import TABLES
 from fp4audit.checks import unused_waiver, wrong_result
+from fp4audit.loading.merge import join
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look
@@ -49,8 +50,8 @@ class Judge:
         if batch.time_us <= campaign.batch_us:
             return news
         campaign.batch_us = batch.time_us
-        looks, audit = self._read(batch)
-        if not (looks and audit.ranks):
+        looks: list[Look] = []
+        if (audit := join(self._read(batch, looks))) is None:
             return news
         step, is_whole = campaign.now.step, all(look.is_whole for look in looks)
         steps = range(step - max(look.steps for look in looks) + 1, step + 1)
@@ -88,21 +89,15 @@ class Judge:
     def _has_all_ranks(self, audit: Audit) -> bool:
         return len(audit.ranks) >= len(self.campaign.ranks)
 
-    def _read(self, batch: Batch) -> tuple[list[Look], Audit]:
-        looks: list[Look] = []
-        job: Audit | None = None
+    def _read(self, batch: Batch, looks: list[Look]) -> Iterator[tuple[str, Audit]]:
+        """Each rank's audit. Adds its head to `looks`."""
         meant = self._settings.ranks
         for look, record in batch.read():
             if not looks and not self.campaign.advance(look, meant):
-                break
+                return
             looks.append(look)
             if look.steps and (meant is None or look.rank in meant):
-                part = audit_look(look, record, self.campaign.now.step)
-                job = job or Audit(part.run)
-                add_new(job, part)
-                for table in TABLES.keys() - SHARED_TABLES:
-                    getattr(job, table).extend(getattr(part, table))
-        return looks, job or no_audit()
+                yield f"rank {look.rank}", audit_look(look, record, self.campaign.now.step)
 
     def _date_changes(self, audit: Audit, step: int) -> None:
         """Tells each pass that once ran in another precision since when it has not."""
