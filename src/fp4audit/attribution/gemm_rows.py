@@ -15,8 +15,6 @@ from fp4audit.precision import UNKNOWN, executed_precision
 from fp4audit.probe.events import Instructions, Reference, Site
 from fp4audit.readers.run_folder import ProcessRecord
 
-_FLAGS = ("recomputed", "captured", "evaluating", "untraced")
-_OF_THE_SITE = ("groups", "operands", "scaling", "backend", "source", "lacks", *_FLAGS)
 _SLOW_PATH_TAGS = {"generic-cast", "unfused-hadamard"}
 
 
@@ -45,8 +43,8 @@ def gemm_rows(
     executed_keys = {key for key, _ in rows}
     # The first format of run folders left the counting to the trace.
     for number, launches in (record.calls_in(measured) or found.launches).items():
-        if (site := sites.by_id.get(number)) and sites.key(site) not in executed_keys:
-            rows[sites.key(site), None].sites += [site] * launches
+        if (site := sites.by_id.get(number)) and (key := sites.key(site)) not in executed_keys:
+            rows[key, None].sites += [site] * launches
     for site in sites.new_after_the_trace([row.sites[0] for row in rows.values()]):
         rows[sites.key(site), None].sites.append(site)
     communication = _Communication(attributor, found)
@@ -56,7 +54,7 @@ def gemm_rows(
         gemm = _summarize(record, layers.get(site.layer), attributor, row)
         gemm.window = record.window_of(site)
         gemm.forward_only = sites.is_forward_only(site)
-        gemm.may_train = any(map(sites.may_train, row.sites))
+        gemm.may_train = gemm.forward_only and any(map(sites.may_train, row.sites))
         gemm.overlapped = site.overlapped or communication.overlaps(row.calls)
         if step := sites.changed_in(site):
             gemm.since_step = record.as_counted(step)
@@ -102,10 +100,14 @@ def _summarize(
 ) -> Gemm:
     site = row.sites[-1]
     gemm = Gemm(record.rank, layer.module if layer else None, site.pass_, UNKNOWN, len(row.sites))
-    for axis in "mkn":
-        setattr(gemm, axis, round(statistics.fmean(getattr(each, axis) for each in row.sites)))
-    for column in _OF_THE_SITE:
-        setattr(gemm, column, getattr(site, column))
+    gemm.m, gemm.k, gemm.n = site.m, site.k, site.n
+    if row.sites.count(site) < gemm.calls:
+        shapes = ((each.m, each.k, each.n) for each in row.sites)
+        gemm.m, gemm.k, gemm.n = (round(statistics.fmean(x)) for x in zip(*shapes, strict=True))
+    gemm.groups, gemm.operands, gemm.scaling = site.groups, site.operands, site.scaling
+    gemm.backend, gemm.source, gemm.lacks = site.backend, site.source, site.lacks
+    gemm.recomputed, gemm.captured = site.recomputed, site.captured
+    gemm.evaluating, gemm.untraced = site.evaluating, site.untraced
     gemm.dispatched, gemm.output_type = site.precision, site.output_type
     gemm.autocast, gemm.recipe, gemm.autocast_source, gemm.backward_override = site.scope[:4]
     if row.calls:

@@ -34,21 +34,21 @@ def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) 
         (g.module or "", g.base_pass) for g in gemms if g.since_step and not is_low(g.dispatched)
     }
     discarded |= fallen - looks.keys()
-    rows = {}
+    rows, rank = {}, record.rank
     for gemm in gemms:
         module, pass_ = key = gemm.module or "", gemm.base_pass
         if module in linear and pass_ in OPERANDS and is_low(gemm.dispatched):
             if module in does_more:
                 rows[key] = Numbers(gemm.rank, *key, "not-a-product")
-            elif own := [_row(record, module, look) for look in looks.get(key, [])]:
-                rows[key] = _with_share(max(own, key=_excess), looks[key])
+            elif own := looks.get(key):
+                rows[key] = _with_share(_worst(record, rank, module, own), own)
             else:
                 rows[key] = Numbers(
                     gemm.rank, *key, _why_unseen(gemm) if has_inspected else "short"
                 )
     for key, seen in looks.items():
         if key[0] not in linear or any(look.unjudged == events.CUT for look in seen):
-            rows[key] = max((_row(record, key[0], look) for look in seen), key=_excess)
+            rows[key] = _worst(record, rank, key[0], seen)
     for row in rows.values():
         settle(row, looks)
     return [row for key, row in rows.items() if key not in discarded]
@@ -59,20 +59,21 @@ def accumulations(record: ProcessRecord, layers: dict[int, Layer]) -> list[Accum
     for each in record.of(events.Accumulation):
         if layer := layers.get(each.layer):
             figures: dict[str, Any] = {name: each.figures.get(name) for name in _OF_SUMS}
-            row = Accumulation(record.rank, layer.module, int(each.figures.get("calls") or 1))
-            rows.append(replace(row, overwrites="overwrites" in each.figures, **figures))
+            figures["overwrites"], calls = "overwrites" in each.figures, each.figures.get("calls")
+            rows.append(Accumulation(layer.rank, layer.module, int(calls or 1), **figures))
     return rows
 
 
 def weights(record: ProcessRecord, layers: dict[int, Layer]) -> list[Weights]:
     looks = [dict(vars(each)) for each in record.of(events.Weights) if each.layer in layers]
-    return [Weights(record.rank, layers[look.pop("layer")].module, **look) for look in looks]
+    rank = record.rank
+    return [Weights(rank, layers[look.pop("layer")].module, **look) for look in looks]
 
 
 def updates(record: ProcessRecord, layers: dict[int, Layer]) -> list[Update]:
     return [
         Update(
-            record.rank,
+            layer.rank,
             layer.module,
             each.changed,
             each.holder,
@@ -85,18 +86,22 @@ def updates(record: ProcessRecord, layers: dict[int, Layer]) -> list[Update]:
     ]
 
 
-def _row(record: ProcessRecord, module: str, look: events.Numbers) -> Numbers:
-    row = Numbers(record.rank, module, look.pass_, window=record.window_of(look))
-    figures = {name: value for name, value in look.figures.items() if name in _FIGURES}
-    if look.unjudged or not look.figures.get("size") or figures.get("recipe_error") is None:
-        return replace(row, unjudged=look.unjudged or "no-signal")
-    if row.window == 1 and _has_early_scale(look):
-        return replace(row, unjudged="short")
-    for name, value in figures.items():
-        setattr(row, name, value)
-    row.error = math.inf if row.error is None else row.error
-    row.lone_hadamard = "lone_hadamard" in look.figures
-    return row
+def _worst(record: ProcessRecord, rank: int, module: str, looks: list[events.Numbers]) -> Numbers:
+    """The row of the call, or group, whose error is furthest beyond its recipe's."""
+    judged = [look for look in looks if not _obstacle(record, look)]
+    look = max(judged, key=_excess) if judged else looks[0]
+    key, window = (rank, module, look.pass_), record.window_of(look)
+    if not judged:
+        return Numbers(*key, _obstacle(record, look), window=window)
+    figures: dict[str, Any] = {name: x for name, x in look.figures.items() if name in _FIGURES}
+    figures["error"] = _error(look)
+    return Numbers(*key, window=window, lone_hadamard="lone_hadamard" in look.figures, **figures)
+
+
+def _obstacle(record: ProcessRecord, look: events.Numbers) -> str | None:
+    if look.unjudged or not look.figures.get("size") or look.figures.get("recipe_error") is None:
+        return look.unjudged or "no-signal"
+    return "short" if record.window_of(look) == 1 and _has_early_scale(look) else None
 
 
 def _with_share(row: Numbers, looks: list[events.Numbers]) -> Numbers:
@@ -116,9 +121,12 @@ def _has_early_scale(look: events.Numbers) -> bool:
     return look.pass_ != "fprop" and min(error, scaled) > limit * recipe
 
 
-def _excess(row: Numbers) -> float:
-    """A row's error beyond its recipe's, by which the worst of a layer's groups is chosen."""
-    return -math.inf if row.error is None else row.error - (row.recipe_error or 0)
+def _error(look: events.Numbers) -> float:
+    return math.inf if (error := look.figures.get("error")) is None else error
+
+
+def _excess(look: events.Numbers) -> float:
+    return _error(look) - (look.figures["recipe_error"] or 0)
 
 
 def _does_more(look: events.Numbers) -> bool:

@@ -1,6 +1,7 @@
 """What a run folder holds beside the probe's own files. Attribution needs nothing else."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +19,7 @@ NSYS_REPORT, NSYS_EXPORT = "trace.nsys-rep", "trace.sqlite"
 DOCTOR_FACTS = "doctor.json"  # only in a run of `doctor`
 KEPT_SUFFIX, LOG_SUFFIX = ".trace", ".job.log"  # of the run and the job's log beside an audit
 FORMAT_VERSION = 2
+_KINDS = {f'{{"event": "{name}"'.encode(): kind for name, kind in EVENTS.items()}  # by their start
 # Why nothing was started.
 UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
 # Why the job was stopped: it runs without the probe, shows no steps, could not be recorded, or was
@@ -109,7 +111,10 @@ def read_manifest(path: Path, kind: type[_Kind], newest_format: int) -> _Kind:
 def decode_event(line: bytes) -> Event:
     """One line of a process's record. Raises ValueError if it is damaged."""
     try:
-        fields = json.loads(line)  # not msgspec's own, since a loss may be NaN
+        if kind := _KINDS.get(line[: line.find(b",")]):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(line, type=kind)
+        fields = json.loads(line)  # several times slower, but a loss may be NaN
         return msgspec.convert(fields, EVENTS[fields["event"]], str_keys=True)
     except (TypeError, KeyError, RecursionError) as error:
         raise ValueError(error) from error

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Numbers
@@ -25,9 +26,12 @@ def _error_ratio(row: Numbers) -> float | None:
 
 
 def _of_operands(name: str) -> Callable[[Numbers], float | None]:
+    shares = attrgetter(f"left_{name}", f"right_{name}")
+
     def read(row: Numbers) -> float | None:
-        shares = getattr(row, f"left_{name}"), getattr(row, f"right_{name}")
-        return max((share for share in shares if share is not None), default=None)
+        left, right = shares(row)
+        share: float | None = left if right is None or (left or 0) > right else right
+        return share
 
     return read
 
@@ -59,13 +63,16 @@ def gauges(audit: Audit) -> dict[str, dict[str, float]]:
     """By gauge and layer, the worst of all ranks and passes. What was not measured is left out."""
     found: dict[str, dict[str, float]] = {}
     judged = [row for row in audit.numerics if row.error is not None]
-    for name, gauge in GAUGES.items():
+    for name, (_, passes, read, *_) in GAUGES.items():
+        worst: dict[str, float] = {}
         for row in judged:
-            if row.pass_ in gauge.passes and (value := gauge.read(row)) is not None:
-                layers = found.setdefault(name, {})
-                layers[row.module] = max(layers.get(row.module, 0.0), _rounded(value))
+            value = read(row) if row.pass_ in passes else None
+            if value is not None and not value <= worst.setdefault(row.module, 0.0):
+                worst[row.module] = value if math.isfinite(value) else math.inf
+        if worst:
+            found[name] = {module: _rounded(value) for module, value in worst.items()}
     return found
 
 
 def _rounded(value: float) -> float:
-    return round(float(f"{min(value, _MOST):.3g}"), 4) if math.isfinite(value) else _MOST
+    return round(float(f"{min(value, _MOST):.3g}"), 4)
