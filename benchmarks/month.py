@@ -16,7 +16,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from constructed_looks import Job, month, read  # noqa: E402
 
-from fp4audit.probe.events import PLAN_VARIABLE, Plan  # noqa: E402
+from fp4audit.probe.plan import PLAN_VARIABLE, Plan  # noqa: E402
 from fp4audit.watch.telling import Teller  # noqa: E402
 from fp4audit.watch.watcher import Watcher  # noqa: E402
 

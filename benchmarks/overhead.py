@@ -27,7 +27,7 @@ from turns import (
     side_by_side,
 )
 
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 
 RUNS, AUDITS, STEPS_IN_A_TURN = 3, 4, 5
 MOST_TRACED, MOST_UNTRACED, MOST_DELAY_S = 0.015, 0.02, 8

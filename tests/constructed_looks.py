@@ -8,7 +8,8 @@ from dataclasses import replace
 from support import ROOT
 
 from fp4audit.capture.run_folder import decode_event
-from fp4audit.probe.events import EVALUATION, INBOX, SAVE
+from fp4audit.probe.events import EVALUATION, SAVE
+from fp4audit.probe.folders import INBOX
 from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.folder import Manifest, WatchFolder
 from fp4audit.watch.gauges import GAUGES

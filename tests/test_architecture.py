@@ -80,7 +80,7 @@ def test_the_guard_needs_only_the_standard_library():
     assert {name.split(".")[0] for name in outside} <= sys.stdlib_module_names
 
 
-def test_the_probe_shares_only_its_events_and_its_timer():
+def test_the_probe_shares_only_what_passes_between_it_and_the_rest():
     shared = {
         (part(module) == "bench", imported.split(".")[2])
         for module, own in IMPORTS.items()
@@ -88,4 +88,6 @@ def test_the_probe_shares_only_its_events_and_its_timer():
         if part(module) != "probe" and imported.startswith("fp4audit.probe.")
     }
 
-    assert shared == {(False, "events"), (True, "timing")}
+    assert shared == {(False, x) for x in ("events", "folders", "labels", "plan")} | {
+        (True, "timing")
+    }

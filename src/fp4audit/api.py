@@ -23,7 +23,7 @@ from fp4audit.loading.inputs import load_job
 from fp4audit.patterns import Pattern
 from fp4audit.policy.loading import load_settings
 from fp4audit.policy.settings import Settings
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 from fp4audit.render import formats
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge

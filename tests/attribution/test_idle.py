@@ -17,6 +17,8 @@ from fp4audit.kernels.classifier import Classifier
 from fp4audit.loading import scrub
 from fp4audit.probe import events
 from fp4audit.probe.events import COLLECTING, LOADING, OTHER_WORK, HostWork
+from fp4audit.probe.folders import KINETO_SUFFIX
+from fp4audit.probe.labels import label
 from fp4audit.readers import kineto
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
 
@@ -59,7 +61,7 @@ class Job(ConstructedKineto):
         for self.number in range(1, 7):
             step(self)
             self.record.add(events.Step(self.number, self.number, "", EPOCH_S + self.now / 1e6))
-            with self.range(events.label("step", self.number)):
+            with self.range(label("step", self.number)):
                 pass
         attributor = Attributor(kineto.read(self.save(folder)), Classifier())
         rows = idle_times(self.record, attributor, range(2, 7))
@@ -78,13 +80,13 @@ def after(pause):
 
 
 def in_optimizer(job):
-    with job.range(events.label("optimizer", 0)):
+    with job.range(label("optimizer", 0)):
         job.work(20_000, "train.py:4")
 
 
 def in_gloo(job):
     job.record.add(events.Collective(0, "all_reduce", "float32", 32, 2, "", False, None, [], []))
-    with job.range(events.label("collective", 0)):
+    with job.range(label("collective", 0)):
         job.work(20_000, "train.py:4")
 
 
@@ -160,7 +162,7 @@ def test_the_waits_of_a_real_export_are_read_and_survive_sharing(tmp_path):
     export_of("te_fp8_healthy", tmp_path).replace(run / NSYS_EXPORT)
     job = Job()
     job.wait("train.py:9")
-    job.save(run, f"{job.pid}{events.KINETO_SUFFIX}")
+    job.save(run, f"{job.pid}{KINETO_SUFFIX}")
 
     scrub.pack([run], tmp_path / "shared.tar.xz")
     shutil.unpack_archive(tmp_path / "shared.tar.xz", tmp_path / "shared")

@@ -10,7 +10,8 @@ import pytest
 from fp4audit.capture import nvml
 from fp4audit.capture.processes import wait_until
 from fp4audit.capture.progress import Progress
-from fp4audit.probe.events import Plan, Process
+from fp4audit.probe.events import Process
+from fp4audit.probe.plan import Plan
 
 
 def refuse(code):

@@ -13,9 +13,10 @@ from fp8 import WIDTH, Linear
 
 from fp4audit.probe.backends import BACKENDS
 from fp4audit.probe.core import Probe
-from fp4audit.probe.events import INSPECTED, UNTRACED, Plan
+from fp4audit.probe.events import INSPECTED, UNTRACED
 from fp4audit.probe.instrument import Window
 from fp4audit.probe.instruments.stored_weights import StoredWeights
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.record import Record
 
 

@@ -17,8 +17,9 @@ import torch
 
 from fp4audit.probe.backends import BACKENDS
 from fp4audit.probe.core import Probe
-from fp4audit.probe.events import INSPECTED, MEASURED, UNTRACED, Plan
+from fp4audit.probe.events import INSPECTED, MEASURED, UNTRACED
 from fp4audit.probe.instrument import Window
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.record import Record
 
 ROUTINES = (FunctionType, BuiltinFunctionType, classmethod, staticmethod)

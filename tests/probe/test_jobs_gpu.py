@@ -13,10 +13,11 @@ import torch
 
 from fp4audit.probe.backends import aten
 from fp4audit.probe.core import Probe
-from fp4audit.probe.events import UNTRACED, Plan, Problem, Process
+from fp4audit.probe.events import UNTRACED, Problem, Process
 from fp4audit.probe.instrument import Window
 from fp4audit.probe.instruments.gemms import Call
 from fp4audit.probe.instruments.process import JobsGpu
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.record import Record
 
 

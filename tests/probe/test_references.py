@@ -11,13 +11,14 @@ import pytest
 pytest.importorskip("torch")
 
 
-from fp4audit.probe.events import MEASURED, Note, Plan, Problem, Scope
+from fp4audit.probe.events import MEASURED, Note, Problem, Scope
 from fp4audit.probe.instrument import Step, Window
 from fp4audit.probe.instruments import references
 from fp4audit.probe.instruments.casts import Casts
 from fp4audit.probe.instruments.gemms import Call, Gemms
 from fp4audit.probe.layers.owners import Layers
 from fp4audit.probe.layers.tape import Forward
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.record import Record
 
 LAYERS = [("fp8", 64, 64), ("bf16", 64, 128), ("bf16", 64, 100), ("bf16", 64, 8192)]

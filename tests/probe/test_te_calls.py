@@ -11,8 +11,9 @@ import torch
 
 from fp4audit.probe.backends import te_gemms, te_grouped_mlp
 from fp4audit.probe.core import Probe
-from fp4audit.probe.events import MEASURED, Attention, Plan, Problem, Site
+from fp4audit.probe.events import MEASURED, Attention, Problem, Site
 from fp4audit.probe.instrument import Window
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.profilers import Untraced
 from fp4audit.probe.record import Record
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fp4audit.probe.events import Plan, Recipe
+from fp4audit.probe.events import Recipe
+from fp4audit.probe.plan import Plan
 from fp4audit.probe.watch.record import LookRecord
 
 

@@ -11,7 +11,8 @@ from watching import course, looked_at, marks, report
 
 import fp4audit as package
 from fp4audit.policy.settings import Settings
-from fp4audit.probe.events import PULSE, Problem
+from fp4audit.probe.events import Problem
+from fp4audit.probe.folders import PULSE
 from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.folder import FORMAT_VERSION, Manifest
 from fp4audit.watch.inbox import batches

@@ -10,7 +10,7 @@ from fp4audit.attribution.casts import owners_of_casts
 from fp4audit.attribution.ranges import innermost
 from fp4audit.audit.model import ROLES
 from fp4audit.kernels.classifier import Classifier, KernelClass
-from fp4audit.probe.events import LABEL
+from fp4audit.probe.labels import LABEL
 from fp4audit.readers.trace import ABSENT, Column, Trace
 
 

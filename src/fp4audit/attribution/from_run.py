@@ -27,6 +27,7 @@ from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.precision import UNKNOWN, executed_precision
 from fp4audit.probe import events
+from fp4audit.probe.plan import Plan
 from fp4audit.readers import cublaslt_log, te_log
 from fp4audit.readers.run_folder import ProcessRecord, RunFolder, read_trace
 from fp4audit.readers.trace import Trace
@@ -82,7 +83,7 @@ def audit_look(look: events.Look, record: ProcessRecord, step: int) -> Audit:
     """The audit of one process's look under `watch`, whose last step is to be called `step`."""
     record.add(events.Restart(after=look.number - step))
     audit = Audit(Run("probe"))
-    plan = events.Plan("", "none", numerics=events.STALL not in look.reasons)
+    plan = Plan("", "none", numerics=events.STALL not in look.reasons)
     audit.options.append(model.NUMBERS_ASKED[plan.numerics])
     model.add_new(audit, _declarations(audit.run, record))
     _add_rank(audit, record, Attributor(Trace.empty(), Classifier()), plan)
@@ -145,9 +146,7 @@ def _declarations(run: Run, record: ProcessRecord) -> Audit:
     return audit
 
 
-def _add_rank(
-    audit: Audit, record: ProcessRecord, attributor: Attributor, plan: events.Plan
-) -> None:
+def _add_rank(audit: Audit, record: ProcessRecord, attributor: Attributor, plan: Plan) -> None:
     rank = Rank(record.rank, allocator_peak_bytes=record.process.allocator_peak_bytes)
     audit.ranks.append(rank)
     audit.steps += _steps(record)

@@ -16,7 +16,7 @@ from fp4audit.capture.processes import (
 )
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.run_folder import REFUSED, STALLED, STEPLESS, UNOBSERVED, UNRECORDED
-from fp4audit.probe.events import LOADED_MARKER
+from fp4audit.probe.folders import LOADED_MARKER
 
 _LOOK_EVERY_S = 1
 # Patience grows with --timeout: half a minute by default.

@@ -36,7 +36,8 @@ from fp4audit.capture.run_folder import (
 from fp4audit.capture.wind_down import WindDown
 from fp4audit.errors import InputError
 from fp4audit.guard.orders import inherited_sockets
-from fp4audit.probe.events import ALONE_MARKER, DIVERTED, PLAN_VARIABLE, Plan
+from fp4audit.probe.folders import ALONE_MARKER, DIVERTED
+from fp4audit.probe.plan import PLAN_VARIABLE, Plan
 from fp4audit.wording import Say
 
 _POLL_S = 0.05

@@ -13,6 +13,7 @@ from fp4audit.capture.redaction import without_secrets
 from fp4audit.capture.run_folder import JOB_LOG, MANIFEST, PROFILER_LOG
 from fp4audit.files import partial_beside
 from fp4audit.probe import events
+from fp4audit.probe.folders import RECORD_SUFFIX
 
 # These quote the job. The others hold names and figures, which must stay as they are.
 _QUOTING = (events.Uncaught, events.Problem, events.Note, events.Refusal)
@@ -44,7 +45,7 @@ def _copy(folder: Path, target: Path, secrets: set[str]) -> None:
                 manifest = json.loads(path.read_bytes())
                 manifest["ending"] = _redacted(manifest["ending"], secrets)
                 copy.write_text(json.dumps(manifest), encoding="utf-8")
-            elif path.suffix == events.RECORD_SUFFIX:
+            elif path.suffix == RECORD_SUFFIX:
                 with copy.open("wb") as file:
                     file.writelines(_redacted_events(path, secrets))
             else:

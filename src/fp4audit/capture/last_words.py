@@ -10,7 +10,8 @@ from fp4audit.capture.log_redaction import secrets_of_job
 from fp4audit.capture.progress import Progress
 from fp4audit.capture.redaction import without_paths
 from fp4audit.capture.run_folder import JOB_LOG, PROFILER_LOG, Ending, decode_event
-from fp4audit.probe.events import RECORD_SUFFIX, Uncaught
+from fp4audit.probe.events import Uncaught
+from fp4audit.probe.folders import RECORD_SUFFIX
 
 # Both torchrun's --tee and torch itself put the rank before a line.
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fp4audit.errors import InputError
-from fp4audit.probe.events import CAPTURE_RANGE
+from fp4audit.probe.labels import CAPTURE_RANGE
 
 _USUAL_PLACES = (
     "usr/local/cuda/bin/nsys",

@@ -8,7 +8,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import psutil
 
 from fp4audit.capture.polling import wait_until
-from fp4audit.probe.events import PLAN_VARIABLE
+from fp4audit.probe.plan import PLAN_VARIABLE
 
 # Holds the plan for the profiler and the shell, which hands it to the job under its real name.
 OUTER_VARIABLE = "FP4AUDIT_RUN"

@@ -9,7 +9,9 @@ from fp4audit.capture.processes import pid_is_alive
 from fp4audit.capture.run_folder import decode_event
 from fp4audit.guard.orders import DELETED, REPLACED
 from fp4audit.probe import events
-from fp4audit.probe.events import RECORD_SUFFIX, Finished, Plan, Process, Step
+from fp4audit.probe.events import Finished, Process, Step
+from fp4audit.probe.folders import RECORD_SUFFIX
+from fp4audit.probe.plan import Plan
 from fp4audit.wording import Say
 
 

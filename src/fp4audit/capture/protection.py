@@ -29,7 +29,8 @@ from fp4audit.guard.orders import (
     inherited_sockets,
 )
 from fp4audit.guard.syscalls import MACHINE, MACHINES
-from fp4audit.probe.events import ALONE_MARKER, Plan, offline_variables
+from fp4audit.probe.folders import ALONE_MARKER
+from fp4audit.probe.plan import Plan, offline_variables
 from fp4audit.wording import say, some
 
 _PACKAGES = str(Path(__file__).parents[2])

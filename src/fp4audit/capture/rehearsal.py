@@ -11,7 +11,8 @@ from fp4audit.capture.protection import Protection, protecting
 from fp4audit.capture.rehearsed_ranks import parse_rehearsal
 from fp4audit.capture.run_folder import Ending
 from fp4audit.capture.session import capture
-from fp4audit.probe.events import Plan, stage_ranks
+from fp4audit.probe.events import stage_ranks
+from fp4audit.probe.plan import Plan
 from fp4audit.wording import say
 
 # A job in which every rank speaks in turn would otherwise run them all.

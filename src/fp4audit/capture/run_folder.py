@@ -10,7 +10,8 @@ import msgspec
 
 from fp4audit import limits
 from fp4audit.errors import InputError
-from fp4audit.probe.events import EVENTS, Event, Plan
+from fp4audit.probe.events import EVENTS, Event
+from fp4audit.probe.plan import Plan
 
 _Kind = TypeVar("_Kind")
 MANIFEST = "fp4audit-run.json"

@@ -18,7 +18,7 @@ from fp4audit.capture.protection import Protection
 from fp4audit.capture.redaction import shareable_command
 from fp4audit.capture.run_folder import NO_NSYS, NSYS_REPORT, UNDER_NSYS, Ending, Manifest
 from fp4audit.errors import InputError
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 from fp4audit.wording import Say, count, say
 
 _FURTHER_STEPS = 200

@@ -24,7 +24,7 @@ from fp4audit.cli.options import (
 from fp4audit.cli.output import with_settings
 from fp4audit.errors import InputError
 from fp4audit.files import scratch_folder
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 
 _steps_option = partial(click.option, type=click.IntRange(1, limits.STEPS), show_default=True)
 

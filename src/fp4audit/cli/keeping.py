@@ -20,7 +20,7 @@ from fp4audit.cli.judging import Judging
 from fp4audit.cli.output import MERGED, RUNS_FOLDER
 from fp4audit.errors import InputError
 from fp4audit.files import written_whole
-from fp4audit.probe.events import RANK_VARIABLES
+from fp4audit.probe.plan import RANK_VARIABLES
 from fp4audit.wording import say
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from fp4audit.cli.options import (
 from fp4audit.cli.output import Outputs, claim, with_settings
 from fp4audit.errors import InputError
 from fp4audit.files import scratch_folder
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 from fp4audit.render import formats
 from fp4audit.wording import say
 

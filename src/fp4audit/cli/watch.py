@@ -55,7 +55,7 @@ def watch(
     """
     from fp4audit.capture.command import job_command
     from fp4audit.capture.meeting import Task
-    from fp4audit.probe.events import PLAN_VARIABLE, Plan
+    from fp4audit.probe.plan import PLAN_VARIABLE, Plan
     from fp4audit.watch import launch
 
     job = job_command(list(command), "watch")

@@ -16,7 +16,7 @@ from fp4audit.doctor.verdicts import Verdicts
 from fp4audit.errors import InputError
 from fp4audit.kernels.classifier import Classifier
 from fp4audit.policy.settings import Settings
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 from fp4audit.readers.run_folder import RunFolder, unpacked_runs
 
 _TIMEOUT_S = 300

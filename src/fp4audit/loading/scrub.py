@@ -21,6 +21,7 @@ from fp4audit.capture.run_folder import (
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.files import scratch_folder, written_whole
 from fp4audit.probe import events
+from fp4audit.probe.folders import CUBLASLT_SUFFIX, LOADED_MARKER, RECORD_SUFFIX
 from fp4audit.readers import kineto, te_log
 from fp4audit.readers.nsys_sqlite import (
     CALLS,
@@ -79,7 +80,7 @@ def _scrub(run: RunFolder, target: Path, secrets: set[str]) -> None:
     )
     replace(run.manifest, readings=readings).save(target)
     if run.has_probe:
-        (target / events.LOADED_MARKER).touch()
+        (target / LOADED_MARKER).touch()
     for record in run.records:
         for process in record.of(events.Process):
             process.gpu_uuid = gpus.get(process.gpu_uuid or "")
@@ -89,11 +90,11 @@ def _scrub(run: RunFolder, target: Path, secrets: set[str]) -> None:
         # The manifest has what these two tell, without folders and secrets.
         private = (events.Wrote, events.Uncaught)
         lines = (event.encode() for event in record.in_order if not isinstance(event, private))
-        (target / f"{record.pid}{events.RECORD_SUFFIX}").write_text("".join(lines))
+        (target / f"{record.pid}{RECORD_SUFFIX}").write_text("".join(lines))
     quotes = te_log.pick_lines(run.job_output())
     lines = (f"{without_secrets(each.text, secrets)}\n" * each.times for each in quotes)
     (target / JOB_LOG).write_text("".join(lines))
-    for log in run.files(events.CUBLASLT_SUFFIX):
+    for log in run.files(CUBLASLT_SUFFIX):
         shutil.copyfile(log, target / log.name)
     if (facts := run.path / DOCTOR_FACTS).is_file():
         scrubbed = json.loads(facts.read_bytes(), object_hook=_without_paths)

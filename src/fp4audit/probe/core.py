@@ -9,7 +9,7 @@ import torch
 from . import further_steps
 from .adapter import Adapter
 from .boundaries import Boundaries
-from .events import INSPECTED, MEASURED, UNTRACED, Plan, Request
+from .events import INSPECTED, MEASURED, UNTRACED, Request
 from .hooks import Hooks
 from .instrument import Instrument, Window
 from .instruments.backward_paths import BackwardPaths
@@ -33,6 +33,7 @@ from .layers.owners import Layers
 from .numerics.gradient_sums import GradientSums
 from .numerics.instrument import Numerics
 from .operands.tap import Tap
+from .plan import Plan
 from .profilers import Untraced, make_profiler
 from .record import Record
 from .schedule import Schedule

@@ -17,7 +17,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from .adapter import Adapter
-from .events import ALONE_MARKER, LOADED_MARKER, Finished, Uncaught
+from .events import Finished, Uncaught
+from .folders import ALONE_MARKER, LOADED_MARKER
 from .other_ranks import World, world
 from .patching import lasting
 from .record import PEER_TIMEOUT_S, Record

@@ -1,45 +1,13 @@
-"""All that the probe shares with the rest: its plan, its files, its ranges' labels and its events.
-
-Events are stored in run folders, so a field that is added needs a default.
-"""
+"""What the probe records. Events are stored, so a field that is added needs a default."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-PLAN_VARIABLE = "FP4AUDIT_PLAN"
-TRAINER_VARIABLE = "FP4AUDIT_TRAINER"  # a watched process's pid, so that its children are not
-# Where launchers put the rank and the size of the world.
-RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
-LOADED_MARKER = "loaded"
-# Every rank has taken a step, and all of them are here: no other node can need the job's files.
-ALONE_MARKER = "alone"
-RECORD_SUFFIX = ".jsonl"
-CUBLASLT_SUFFIX = ".cublaslt.log"
-KINETO_SUFFIX = ".kineto.json"
-# In a run folder, while the job runs: what it would have sent to remote storage or to a tracker.
-DIVERTED = "diverted"
-# In a watch folder: the looks that have yet to be judged, and the head of rank 0's latest.
-INBOX, PULSE, PULSE_BYTES = "looks", "pulse.json", 512
-LOOK_NAME = re.compile(r"(?P<time_us>\d+)-step(?P<step>\d+)-rank(?P<rank>\d+)of(?P<of>\d+)\.gz")
 # Among the reasons for a look.
 START, EVALUATION, SAVE, RESUME, END = "start", "evaluation", "save", "resume", "end"
 STALL = "stall"
-# The job's own MLflow server, from which it may still download.
-MLFLOW_SERVER = "FP4AUDIT_MLFLOW_SERVER"
-
-# nsys records while this range is open.
-CAPTURE_RANGE = "fp4audit"
-# "fp4audit gemm 12 7,8" is call site 12, whose weights came from casts 7 and 8.
-# "fp4audit collective 3 4" carries the collectives 3 and 4 in one call.
-LABEL = re.compile(r"fp4audit (gemm|cast|step|optimizer|collective) (\d+)(?: ([\d,]+))?")
 
 # The kind of a layer that is recorded only because it communicates.
 COMMUNICATOR = "communicator"
@@ -52,75 +20,6 @@ CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradi
 LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds of the host's work
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
-
-
-def label(kind: str, number: int, weight_casts: Sequence[int] = ()) -> str:
-    text = f"fp4audit {kind} {number}"
-    return f"{text} {','.join(map(str, weight_casts))}" if weight_casts else text
-
-
-def offline_variables(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """What to add to a job's environment, so that its trackers stay offline."""
-    variables = {
-        "WANDB_MODE": "disabled" if environment.get("WANDB_MODE") == "disabled" else "offline",
-        "WANDB_ERROR_REPORTING": "false",
-        "MLFLOW_TRACKING_URI": (folder.absolute() / DIVERTED / "mlflow").as_uri(),
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "COMET_START_ONLINE": "0",
-        "CLEARML_OFFLINE_MODE": "1",
-        "NEPTUNE_MODE": "debug" if environment.get("NEPTUNE_MODE") == "debug" else "offline",
-    }
-    server = environment.get("MLFLOW_TRACKING_URI")
-    if server and not server.startswith(variables["MLFLOW_TRACKING_URI"]):
-        variables[MLFLOW_SERVER] = server
-    return variables
-
-
-@dataclass(frozen=True)
-class Plan:
-    folder: str
-    profiler: str
-    warmup: int = 3
-    steps: int = 5
-    untraced: int = 3
-    step_on: str | None = None
-    references: bool = True
-    wraps_launcher: bool = True  # false if a launcher started one fp4audit for each rank
-    preview: str | None = None  # the recipe to emulate, in one step and under no profiler
-    numerics: bool = False
-    # In a rehearsal: the rank that runs alone, and the folder of what other ranks sent.
-    rank: int | None = None
-    world_size: int | None = None
-    mail: str | None = None
-    protected: bool = False  # nothing that the job writes is to last
-    # The limits of the timing that follows the inspected step.
-    further_steps: int = 0
-    further_s: float = 10
-    every: int = 0  # under `watch`: the most steps from one look to the next
-    expect: str | None = None  # for the verdict on a kept run; the probe has no use for it
-
-    @property
-    def last_traced_step(self) -> int:
-        return self.warmup + self.steps
-
-    @property
-    def total_steps(self) -> int:
-        if self.preview:
-            return 1
-        # Looking at gradients costs time, so it gets a step of its own.
-        return self.last_traced_step + self.untraced + 1
-
-    @property
-    def most_steps(self) -> int:
-        return self.total_steps + self.further_steps
-
-    def encode(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def decode(cls, text: str) -> "Plan":
-        return cls(**json.loads(text))
 
 
 class Event:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from . import ending
-from .events import UNTRACED, Plan
+from .events import UNTRACED
 from .instrument import Window
 from .instruments.clock import Clock
 from .instruments.process import rank_and_world_size
 from .other_ranks import world
+from .plan import Plan
 from .record import Record
 
 _FIRST_STEPS = 10

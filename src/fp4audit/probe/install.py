@@ -11,9 +11,10 @@ from typing import Any
 from . import ending
 from .adapter import Adapter
 from .backends import BACKENDS
-from .events import LOADED_MARKER, PLAN_VARIABLE, TRAINER_VARIABLE, Plan, offline_variables
+from .folders import LOADED_MARKER
 from .frameworks import adapters
 from .imports import when_imported
+from .plan import PLAN_VARIABLE, TRAINER_VARIABLE, Plan, offline_variables
 from .protection import losses, mlflow, remote_files, s3, savers, skipping, wandb
 from .record import Record
 from .watch.record import LookRecord

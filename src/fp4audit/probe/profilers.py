@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from .events import CAPTURE_RANGE, KINETO_SUFFIX, Plan
+from .folders import KINETO_SUFFIX
+from .labels import CAPTURE_RANGE
+from .plan import Plan
 
 
 class Nsys:

@@ -6,7 +6,9 @@ from contextlib import nullcontext, suppress
 from io import FileIO
 from pathlib import Path
 
-from .events import ALONE_MARKER, RECORD_SUFFIX, Event, Note, Plan, Problem
+from .events import Event, Note, Problem
+from .folders import ALONE_MARKER, RECORD_SUFFIX
+from .plan import Plan
 
 PEER_TIMEOUT_S = 120
 

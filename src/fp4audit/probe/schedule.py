@@ -15,6 +15,7 @@ from .boundaries import is_capturing
 from .hooks import Hooks
 from .instrument import Instrument, Step, Window
 from .instruments.process import on_jobs_gpu
+from .labels import label
 from .other_ranks import pausing_together, world
 from .profilers import Profiler
 from .record import Record
@@ -106,7 +107,7 @@ class Schedule:
                 self._record.wait_for("may-go-on")
             self._profiler.on_first_step()
         if window.is_traced:
-            self._profiler.push(events.label("step", step.number))
+            self._profiler.push(label("step", step.number))
             self._profiler.pop()
         # An instrument may have begun the count again.
         if step.ends_window and self.count:

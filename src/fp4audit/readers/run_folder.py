@@ -21,6 +21,7 @@ from fp4audit.capture.run_folder import (
 from fp4audit.errors import InputError, UnrelatedFileError
 from fp4audit.probe import events
 from fp4audit.probe.events import Event, Problem, Process, Step
+from fp4audit.probe.folders import CUBLASLT_SUFFIX, KINETO_SUFFIX, LOADED_MARKER, RECORD_SUFFIX
 from fp4audit.readers import kineto, nsys_sqlite
 from fp4audit.readers.archives import unpacked
 from fp4audit.readers.formats import Format, detect
@@ -98,8 +99,8 @@ class RunFolder:
             self.manifest = read_manifest(path / MANIFEST, Manifest, FORMAT_VERSION)
         except OSError as error:
             raise InputError(f"{path / MANIFEST}: cannot be read: {error}") from error
-        self.records = [_read_record(file) for file in self.files(events.RECORD_SUFFIX)]
-        self.has_probe = (path / events.LOADED_MARKER).exists()
+        self.records = [_read_record(file) for file in self.files(RECORD_SUFFIX)]
+        self.has_probe = (path / LOADED_MARKER).exists()
 
     def files(self, suffix: str) -> list[Path]:
         """Each process's file with this suffix. An archive of macOS holds others that end alike."""
@@ -107,13 +108,13 @@ class RunFolder:
         return sorted(path for path in found if path.name.removesuffix(suffix).isdecimal())
 
     def trace_files(self) -> list[Path]:
-        return [*self.path.glob(NSYS_EXPORT), *self.files(events.KINETO_SUFFIX)]
+        return [*self.path.glob(NSYS_EXPORT), *self.files(KINETO_SUFFIX)]
 
     def job_output(self) -> Iterator[str]:
         return _lines(list(self.path.glob(JOB_LOG)))
 
     def cublaslt_logs(self) -> Iterator[str]:
-        return _lines(self.files(events.CUBLASLT_SUFFIX))
+        return _lines(self.files(CUBLASLT_SUFFIX))
 
 
 def read_trace(path: Path) -> Trace:

@@ -9,7 +9,7 @@ from fp4audit.audit import store
 from fp4audit.audit.model import NUMBERS_ASKED, OPERANDS, Audit, Gap, Gemm
 from fp4audit.figures.costs import work_shares
 from fp4audit.precision import is_low
-from fp4audit.probe.events import Plan
+from fp4audit.probe.plan import Plan
 from fp4audit.verdict.finding import TOO_OLD, Unjudged
 from fp4audit.verdict.stack import Stack
 from fp4audit.wording import fold, some, spans

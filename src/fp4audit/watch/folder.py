@@ -20,7 +20,8 @@ from fp4audit.files import scratch_folder, written_whole
 from fp4audit.policy.loading import settings_from
 from fp4audit.policy.settings import Settings
 from fp4audit.policy.table import Table
-from fp4audit.probe.events import INBOX, PULSE, PULSE_BYTES, Look
+from fp4audit.probe.events import Look
+from fp4audit.probe.folders import INBOX, PULSE, PULSE_BYTES
 from fp4audit.watch import MANIFEST
 from fp4audit.watch.campaign import Campaign
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fp4audit.capture.run_folder import decode_event
 from fp4audit.errors import InputError
-from fp4audit.probe.events import LOOK_NAME, Look
+from fp4audit.probe.events import Look
+from fp4audit.probe.folders import LOOK_NAME
 from fp4audit.readers.run_folder import ProcessRecord
 from fp4audit.watch.folder import unpack
 

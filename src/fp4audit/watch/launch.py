@@ -11,7 +11,7 @@ import psutil
 
 from fp4audit.capture.command import path_with_probe
 from fp4audit.capture.processes import is_alive
-from fp4audit.probe.events import PLAN_VARIABLE, Plan
+from fp4audit.probe.plan import PLAN_VARIABLE, Plan
 from fp4audit.wording import say
 
 _NICENESS = 10

@@ -15,7 +15,7 @@ from scripts import notes
 from support import JOBS, fp4audit, needs_nsys
 
 from fp4audit.capture.protection import protecting
-from fp4audit.probe.events import PLAN_VARIABLE, Plan
+from fp4audit.probe.plan import PLAN_VARIABLE, Plan
 
 pytestmark = pytest.mark.usefixtures("work")
 in_each_phase = pytest.mark.parametrize("phase", ["", TRAINS_ALONE], ids=["starting", "training"])

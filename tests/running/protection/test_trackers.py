@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from protected_jobs import needs, run, serving
 
-from fp4audit.probe.events import offline_variables
+from fp4audit.probe.plan import offline_variables
 
 RUN_ID = "0123456789abcdef0123456789abcdef"
 

@@ -9,8 +9,9 @@ import torch
 from ..adapter import way_out
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
-from ..events import UNTRACED, label
+from ..events import UNTRACED
 from ..hooks import is_wrapper
+from ..labels import label
 from ..layers.weights import local
 from ..patching import FAILED, After
 from ..profilers import Kineto

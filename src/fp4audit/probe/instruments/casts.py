@@ -5,8 +5,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..events import label
 from ..instrument import Instrument, Step
+from ..labels import label
 from ..patching import After
 from ..profilers import Profiler
 from ..record import Record

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..boundaries import is_capturing
-from ..events import COMMUNICATOR, Collective, Traffic, label
+from ..events import COMMUNICATOR, Collective, Traffic
 from ..instrument import Instrument, Step
+from ..labels import label
 from ..layers.callers import callers
 from ..patching import After
 from ..profilers import Profiler

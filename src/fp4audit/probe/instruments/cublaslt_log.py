@@ -7,7 +7,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from ..events import CUBLASLT_SUFFIX
+from ..folders import CUBLASLT_SUFFIX
 from ..instrument import Instrument, Step, Window
 
 _TRACE_MASK = 2

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..events import Calls, Scope, Site, label
+from ..events import Calls, Scope, Site
 from ..instrument import Instrument, Step, Window
+from ..labels import label
 from ..layers.callers import Callers, callers
 from ..layers.owners import Layer, Layers
 from ..layers.tape import Forward, Tape, in_custom_function

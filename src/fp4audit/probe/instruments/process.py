@@ -10,8 +10,9 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from ..events import INSPECTED, RANK_VARIABLES, Process
+from ..events import INSPECTED, Process
 from ..instrument import Instrument, Step, Window
+from ..plan import RANK_VARIABLES
 from ..record import Record
 
 P = ParamSpec("P")

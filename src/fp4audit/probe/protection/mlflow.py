@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from ..events import MLFLOW_SERVER, SkippedSave, offline_variables
+from ..events import SkippedSave
 from ..patching import Call, substitute
+from ..plan import MLFLOW_SERVER, offline_variables
 from ..record import Record
 
 _TRACKING, _REGISTRY = "mlflow.tracking._tracking_service", "mlflow.tracking._model_registry"

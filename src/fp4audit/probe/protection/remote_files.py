@@ -16,7 +16,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..events import DIVERTED, SkippedSave
+from ..events import SkippedSave
+from ..folders import DIVERTED
 from ..patching import substitute
 from ..record import Record
 

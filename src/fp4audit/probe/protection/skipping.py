@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..events import Plan, SkippedSave
+from ..events import SkippedSave
 from ..patching import Call, substitute
+from ..plan import Plan
 from ..record import Record
 from . import remote_files
 

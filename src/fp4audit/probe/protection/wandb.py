@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..events import Plan, SkippedSave
+from ..events import SkippedSave
 from ..patching import Call, substitute
+from ..plan import Plan
 from ..record import Record
 from .skipping import Saver, skip
 

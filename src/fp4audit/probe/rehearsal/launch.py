@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..events import Plan
 from ..patching import substitute
+from ..plan import Plan
 
 _RANKS_OF_A_NODE = "FP4AUDIT_RANKS_OF_A_NODE"
 _SCHEDULERS = (("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..adapter import Adapter
-from ..events import Plan
 from ..patching import substitute
+from ..plan import Plan
 from ..protection.savers import DCP, SAVERS
 from ..protection.skipping import skip
 from ..record import Record

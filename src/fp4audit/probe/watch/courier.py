@@ -10,7 +10,8 @@ from pathlib import Path
 from queue import Full, Queue
 from typing import NamedTuple
 
-from ..events import INBOX, PULSE, PULSE_BYTES, Event, Look
+from ..events import Event, Look
+from ..folders import INBOX, PULSE, PULSE_BYTES
 
 _MOST_WAITING = 16
 # What a rank leaves in the inbox while nobody empties it. The oldest looks go first.

@@ -18,6 +18,7 @@ from ..instruments.gradients import Gradients
 from ..instruments.process import rank_and_world_size
 from ..instruments.stored_weights import StoredWeights
 from ..instruments.updates import Updates
+from ..plan import TRAINER_VARIABLE
 from . import own_steps
 from .courier import Courier
 from .models import Models
@@ -217,7 +218,7 @@ class Looks(Instrument):
         self._courier, self._pid = Courier(self._record.folder), os.getpid()
         atexit.register(self._probe.step_hooks.guarded, self._leave)
         self._takes_two_steps = not self._in_first_step.issuperset(map(id, self._probe.optimizers))
-        os.environ[events.TRAINER_VARIABLE] = str(self._pid)
+        os.environ[TRAINER_VARIABLE] = str(self._pid)
         self._has_loaded = RESUME in self._pauses.seen
         self._pauses.seen.clear()
         self._hand_in(1)

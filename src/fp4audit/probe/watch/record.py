@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from .. import events
-from ..events import Event, Plan
+from ..events import Event
+from ..plan import Plan
 from ..record import Record
 
 # These are said once, and hold for as long as the process lives.
