@@ -11,7 +11,7 @@ from watching import course, looked_at, marks, report
 
 import fp4audit as package
 from fp4audit.policy.settings import Settings
-from fp4audit.probe.events import Problem
+from fp4audit.probe.events import Problem, Update
 from fp4audit.probe.folders import PULSE
 from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.folder import FORMAT_VERSION, Manifest
@@ -281,3 +281,14 @@ def test_steps_that_were_only_counted_on_are_never_taken_as_undone(tmp_path, hea
     job.look(healthy, 33)
 
     assert report(tmp_path).code == 1
+
+
+@pytest.mark.parametrize(("step", "is_unjudged"), [(14, False), (24, True)])
+def test_weights_that_were_compared_just_before_count_as_judged(
+    healthy, tmp_path, step, is_unjudged
+):
+    job = Job(tmp_path / "watch")
+    job.look(healthy, 12)
+    job.look([each for each in healthy if not isinstance(each, Update)], step)
+
+    assert ("weights-not-updated" in report(tmp_path).json["unjudged"]) == is_unjudged

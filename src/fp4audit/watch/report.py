@@ -7,6 +7,7 @@ from typing import cast
 
 from fp4audit.audit.model import Gap
 from fp4audit.policy.settings import SEVERITIES, Settings
+from fp4audit.probe.plan import Plan
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, Rule, judge
 from fp4audit.verdict.waivers import Waivers
@@ -22,6 +23,7 @@ from fp4audit.wording import count, spans
 
 # Of the ranks' looks that wait for a living watcher, so many are judged here as well.
 _MOST_WAITING_FILES = 64
+_CHECK_STEPS = Plan("", "").total_steps
 
 
 class CampaignReport(Report):
@@ -42,7 +44,9 @@ class CampaignReport(Report):
         self.rules = (*self.rules, *cast(Sequence[Rule], slow_harm.RULES))
         self.episodes: list[tuple[Finding, Episode]] = []
         latest = judge(audit, settings, RULES)
-        self.unjudged = latest.unjudged
+        # Weights are compared over several steps, and so not in a look that soon follows another.
+        recent = {rule for rule, at in campaign.judged.items() if last_look - at < _CHECK_STEPS}
+        self.unjudged = {rule: why for rule, why in latest.unjudged.items() if rule not in recent}
         self.waivers = Waivers(settings.waivers, has_layers=True)
         for episode in campaign.episodes:
             self.episodes += ((each, episode) for each in self.waivers.apply(dated(episode)))
