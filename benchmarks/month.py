@@ -51,9 +51,11 @@ def main() -> None:
         real, folder = real_look(Path(scratch)), Path(scratch, "watch")
         month(job := Job(folder, every=200, ranks=RANKS), real, LAYERS)
         job.look(real, job.step + 200)
-        most_bytes, began = size_of(folder), time.perf_counter()
+        most_bytes, began = size_of(folder), time.process_time()
         Watcher(job.folder, job.folder.manifest(), Teller(folder, None, 0)).run(lambda: False)
-        print(f"the watcher judged a look of {RANKS} ranks in {time.perf_counter() - began:.1f} s")
+        print(
+            f"a look of {RANKS} ranks took the watcher {time.process_time() - began:.1f} s of CPU"
+        )
         print(f"{size_of(folder) / 1e6:.1f} MB, and {most_bytes / 1e6:.1f} MB while a look waits")
         names = ("text", "json", "html")
         rounds = [[report_s(folder, name) for name in names] for _ in range(RUNS)]

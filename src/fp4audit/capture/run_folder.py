@@ -1,7 +1,6 @@
 """What a run folder holds beside the probe's own files. Attribution needs nothing else."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +19,8 @@ NSYS_REPORT, NSYS_EXPORT = "trace.nsys-rep", "trace.sqlite"
 DOCTOR_FACTS = "doctor.json"  # only in a run of `doctor`
 KEPT_SUFFIX, LOG_SUFFIX = ".trace", ".job.log"  # of the run and the job's log beside an audit
 FORMAT_VERSION = 2
-_KINDS = {f'{{"event": "{name}"'.encode(): kind for name, kind in EVENTS.items()}  # by their start
+# By the start of an event's line.
+_DECODERS = {f'{{"event": "{n}"'.encode(): msgspec.json.Decoder(kind) for n, kind in EVENTS.items()}
 # Why nothing was started.
 UNDER_NSYS, NO_NSYS = "under-nsys", "no-nsys"
 # Why the job was stopped: it runs without the probe, shows no steps, could not be recorded, or was
@@ -112,9 +112,10 @@ def read_manifest(path: Path, kind: type[_Kind], newest_format: int) -> _Kind:
 def decode_event(line: bytes) -> Event:
     """One line of a process's record. Raises ValueError if it is damaged."""
     try:
-        if kind := _KINDS.get(line[: line.find(b",")]):
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(line, type=kind)
+        return _DECODERS[line[: line.find(b",")]].decode(line)
+    except (KeyError, msgspec.DecodeError, ValueError, RecursionError):
+        pass
+    try:
         fields = json.loads(line)  # several times slower, but a loss may be NaN
         return msgspec.convert(fields, EVENTS[fields["event"]], str_keys=True)
     except (TypeError, KeyError, RecursionError) as error:
