@@ -1,9 +1,11 @@
 """Lets jobs start side by side and then have the GPU in turns, since start-up takes the longest.
 
 `python turns.py SCRIPT [ARG]...`, or `-m MODULE`, is the job's side: it stops after its second
-optimizer step, and from then on runs as many steps as its `Job` tells it to.
+optimizer step, and from then on runs as many steps as its `Job` tells it to. Jobs with
+`ONE_AT_A_TIME` set take their first steps in turns too, and give up their spare memory to wait.
 """
 
+import fcntl
 import functools
 import os
 import runpy
@@ -113,6 +115,18 @@ class Turn:
 
     def __init__(self) -> None:
         self.optimizer, self.line, self.steps, self.ends = None, None, FIRST_STEPS, []
+        self.lock = None
+
+    def queue(self) -> None:
+        """Makes the first forward pass wait until no other such job is in its first steps."""
+        from torch.nn.modules.module import register_module_forward_pre_hook
+
+        def wait(*_) -> None:
+            hook.remove()
+            fcntl.flock(self.lock, fcntl.LOCK_EX)
+
+        self.lock = os.open(Path(os.environ["TURNS"]).parent, os.O_RDONLY)
+        hook = register_module_forward_pre_hook(wait)
 
     def after_step(self, optimizer, *_) -> None:
         import torch
@@ -124,6 +138,10 @@ class Turn:
             return
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        if self.lock is not None:
+            optimizer.zero_grad()
+            torch.cuda.empty_cache()
+            fcntl.flock(self.lock, fcntl.LOCK_UN)
         if self.line is None:
             client = socket.socket(socket.AF_UNIX)
             client.connect(os.environ["TURNS"])
@@ -135,7 +153,9 @@ class Turn:
 def main() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    register_optimizer_step_post_hook(Turn().after_step)
+    register_optimizer_step_post_hook((turn := Turn()).after_step)
+    if "ONE_AT_A_TIME" in os.environ:
+        turn.queue()
     if sys.argv[1] == "-m":
         del sys.argv[:2]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
