@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4audit.errors import InputError
+from fp4audit.readers import sqlite_columns
 from fp4audit.readers.sqlite_columns import open_database
 
 CREATE = "CREATE TABLE t (a INTEGER, skipped, label TEXT, b INTEGER);"
@@ -71,6 +72,14 @@ def test_a_deep_tree_of_many_blocks_with_deleted_rows(tmp_path):
         before="PRAGMA page_size = 512;" + CREATE,
         after="DELETE FROM t WHERE rowid % 7 = 0 OR rowid BETWEEN 500 AND 9000",
     )
+    assert decoded(path) == selected(path)
+
+
+def test_common_long_values_stay_apart_from_the_digits_that_stand_for_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite_columns, "_PIECE_ROWS", 7)
+    values = [2**48, 2**48 + 1, 2**48, 0, 2**48 + 1, 1, 2, None, -(2**48), 2**48]
+    rows = [(row, values[row % 10], None, "x", values[row % 3]) for row in range(500)]
+    path = write(tmp_path / "t.sqlite", rows)
     assert decoded(path) == selected(path)
 
 

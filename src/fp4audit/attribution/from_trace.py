@@ -14,7 +14,7 @@ from fp4audit.attribution.traffic import Traffic
 from fp4audit.audit.model import PASSES, ROLES, Audit, Gap, Gemm, Layer, Note, Rank, Run
 from fp4audit.kernels.classifier import Classifier, KernelClass
 from fp4audit.precision import UNKNOWN, executed_precision, is_low
-from fp4audit.readers.trace import ABSENT, Column, Trace
+from fp4audit.readers.trace import ABSENT, Column, Trace, distinct
 from fp4audit.wording import some
 
 _GEMM, _QUANTIZATION, _ATTENTION = map(ROLES.index, ("gemm", "quantization", "attention"))
@@ -64,7 +64,7 @@ class _Attribution:
 
     def add_to(self, audit: Audit) -> None:
         process = self._kernels.process
-        pids = np.unique(process[np.append(True, process[1:] != process[:-1])]).tolist()
+        pids = distinct(process).tolist()
         profiled = Profiled(self._trace)
         for rank, pid in enumerate(pids):
             own = np.flatnonzero(process == pid)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp4audit.readers.trace import ABSENT, Column
+from fp4audit.readers.trace import ABSENT, Column, distinct
 
 _THREAD_BITS = 24
 _PID_MASK = 0xFFFFFF
@@ -94,13 +94,6 @@ class _Index:
 def _split_by_process(global_id: Column) -> dict[int, Column]:
     process = global_id >> _THREAD_BITS
     return {key: np.flatnonzero(process == key) for key in distinct(process).tolist()}
-
-
-def distinct(values: Column) -> Column:
-    if len(values) and values.min() >= 0 and values.max() < len(values):
-        return np.flatnonzero(np.bincount(values))
-    # Runs are long in a trace, so dropping repeats first leaves little to sort.
-    return np.unique(np.append(values[:1], values[1:][values[1:] != values[:-1]]))
 
 
 def _take(column: Column, row: Column) -> Column:

@@ -11,7 +11,16 @@ from fp4audit.readers import nsys_joins
 from fp4audit.readers.nsys_joins import Calls, GraphNodes
 from fp4audit.readers.progress import Progress, ignore
 from fp4audit.readers.sqlite_columns import Database, open_database
-from fp4audit.readers.trace import ABSENT, WAITING_CALLS, Column, Kernels, Numbering, Ranges, Trace
+from fp4audit.readers.trace import (
+    ABSENT,
+    WAITING_CALLS,
+    Column,
+    Kernels,
+    Numbering,
+    Ranges,
+    Trace,
+    distinct,
+)
 
 SCHEMA_MAJOR = "3"
 METADATA = ("META_DATA_EXPORT", "EXPORT_META_DATA")  # the second is the older name
@@ -142,12 +151,12 @@ def _ranges(export: Database) -> tuple[list[str], Ranges]:
 
 def _resolve(export: Database, ids: Column) -> tuple[list[str], Column]:
     """The distinct strings that `ids` refer to, and for each id its index among them."""
-    distinct = nsys_joins.distinct(ids)
-    listed = ",".join(map(str, distinct.tolist()))
+    known = distinct(ids)
+    listed = ",".join(map(str, known.tolist()))
     values = dict(export.rows(STRINGS, "id, CAST(value AS TEXT)", f"WHERE id IN ({listed})"))
     strings = Numbering[str]()
-    numbers = np.array([strings[values.get(each) or ""] for each in distinct.tolist()], np.int64)
-    return list(strings), numbers[np.searchsorted(distinct, ids)]
+    numbers = np.array([strings[values.get(each) or ""] for each in known.tolist()], np.int64)
+    return list(strings), numbers[np.searchsorted(known, ids)]
 
 
 def _optional(export: Database, table: str, column: str) -> str:

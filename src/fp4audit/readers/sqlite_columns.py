@@ -1,11 +1,12 @@
 """A read-only SQLite file whose large tables are read as numpy columns.
 
 Stepping through rows in Python is slow, so SQLite joins each column of a range of rows into one
-text, which numpy parses.
+text, which numpy parses. Most of the time then goes into writing and parsing digits.
 """
 
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from fp4audit.readers.trace import ABSENT, Column, Numbering
 _HEADER_BYTES = 100
 _PIECE_ROWS = 1 << 16
 _MOST_THREADS = 4
+_LONG = 10**9
 
 
 class Columns(NamedTuple):
@@ -55,34 +57,39 @@ class Database:
         self, table: str, integers: Sequence[str], text: str | None = None, where: str = "true"
     ) -> Columns:
         """The values of SQL expressions for each row: `integers`, then `text`."""
-        selected = [f"group_concat(ifnull({each}, {ABSENT}))" for each in integers]
+        ranges = sqlite_file.rowid_ranges(self._db, table, _PIECE_ROWS) if self.has(table) else []
+        source = f"FROM {table} WHERE {where} AND "
+        swaps = [self._swaps(each, [source + rowids for rowids in ranges]) for each in integers]
+        selected = list(map(_joined, integers, swaps))
         selected += [f"group_concat(ifnull({text}, ''), char(0))"] if text else []
-        query = f"SELECT {', '.join(selected)} FROM {table} WHERE {where} AND "
+        strings = Numbering[bytes]()
 
-        def read(rowids: str) -> list[bytes | None]:
+        def read(rowids: str) -> tuple[list[Column], bytes]:
             with sqlite_file.connect(self._path) as db:
                 db.text_factory = bytes
-                return list(db.execute(query + rowids).fetchone())
+                joined = db.execute(f"SELECT {', '.join(selected)} {source}{rowids}").fetchone()
+            names = (f"{table}.{each}" for each in integers)
+            return list(map(_parse, names, joined, swaps)), joined[-1] or b""
 
-        pieces = [[np.empty(0, np.int64)] for _ in selected]
-        strings = Numbering[bytes]()
-        ranges = sqlite_file.rowid_ranges(self._db, table, _PIECE_ROWS) if self.has(table) else []
+        wholes = [bytearray() for _ in selected]  # these grow in place
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            for done, joined in enumerate(pool.map(read, ranges), start=1):
+            for done, (columns, last) in enumerate(pool.map(read, ranges), start=1):
                 self._progress(done / len(ranges))
-                columns = [
-                    _parse(f"{table}.{n}", v) for n, v in zip(integers, joined, strict=False)
-                ]
                 if text:
-                    texts = (joined[-1] or b"").split(b"\0") if joined[0] else []
+                    texts = last.split(b"\0") if len(columns[0]) else []
                     columns.append(np.fromiter(map(strings.__getitem__, texts), np.int64))
                 if len(set(map(len, columns))) > 1:
                     raise sqlite3.DataError(f"{table} holds a value of the wrong type")
-                for own, column in zip(pieces, columns, strict=True):
-                    own.append(column)
-        return Columns(
-            [np.concatenate(pieces.pop(0)) for _ in selected], list(map(_decode, strings))
-        )
+                for whole, column in zip(wholes, columns, strict=True):
+                    whole += column.data
+        return Columns([np.frombuffer(w, np.int64) for w in wholes], list(map(_decode, strings)))
+
+    def _swaps(self, integer: str, pieces: list[str]) -> dict[int, int]:
+        """Trades each long value that begins many pieces, as a thread's id does, with a digit."""
+        firsts = Counter(self._db.execute(f"SELECT {integer} {p}").fetchone() for p in pieces)
+        common = [row[0] for row, count in firsts.items() if row and count > 1 + len(pieces) / 8]
+        digits = dict(enumerate(each for each in common if type(each) is int and each >= _LONG))
+        return {value: digit for digit, value in digits.items()} | digits
 
 
 @contextmanager
@@ -112,10 +119,20 @@ def _check_header(path: Path) -> None:
         raise InputError(f"{path}: cut short after {size:,} bytes; copy or export it again")
 
 
-def _parse(name: str, joined: bytes | None) -> Column:
+def _joined(integer: str, swaps: dict[int, int]) -> str:
+    cases = "".join(f"WHEN {value} THEN '{other}' " for value, other in swaps.items())
+    plain = f"ifnull({integer}, {ABSENT})"
+    swapped = f"CASE {integer} {cases}ELSE {plain} END" if cases else plain
+    return f"group_concat({swapped})"
+
+
+def _parse(name: str, joined: bytes | None, swaps: dict[int, int]) -> Column:
     if joined and joined.translate(None, b"-,0123456789"):
         raise sqlite3.DataError(f"{name} holds a value that is no integer")
-    return np.fromstring(joined or b"", np.int64, sep=",")
+    column = np.fromstring(joined or b"", np.int64, sep=",")
+    for is_swapped, value in [(column == other, value) for value, other in swaps.items()]:
+        column[is_swapped] = value
+    return column
 
 
 def _decode(value: bytes) -> str:

@@ -28,6 +28,17 @@ class Numbering(dict[Key, int]):
         return number
 
 
+def distinct(values: Column) -> Column:
+    if len(values) and values.min() >= 0 and values.max() < len(values):
+        return np.flatnonzero(np.bincount(values))
+    # Runs are long in a trace, so dropping repeats first leaves little to sort.
+    return _without_repeats(np.sort(_without_repeats(values)))
+
+
+def _without_repeats(values: Column) -> Column:
+    return np.append(values[:1], values[1:][values[1:] != values[:-1]])
+
+
 @dataclass(frozen=True)
 class Kernels:
     """One entry for each kernel that ran. Times are nanoseconds on the trace's own clock."""
