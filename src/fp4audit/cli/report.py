@@ -21,12 +21,12 @@ def report(paths: tuple[Path, ...], nsys_path: Path | None, **options: Any) -> N
     and SQLite exports, PyTorch profiler traces, tables of `nsys stats` and torch.profiler, and
     cuBLASLt and Transformer Engine logs, plain or compressed.
     """
+    pause_garbage_collection()
     from fp4audit.audit import store
     from fp4audit.cli.progress import ProgressLine
     from fp4audit.kernels.classifier import Classifier
     from fp4audit.loading.inputs import load_job
 
-    pause_garbage_collection()
     judging = Judging(**options)
     # An earlier merge in a folder that is read becomes part of the new one.
     merge = judging.save_path(MERGED) if judging.saves_in_folder else None

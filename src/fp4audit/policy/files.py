@@ -16,7 +16,7 @@ from fp4audit.wording import say
 
 FILE_NAME, PYPROJECT = "fp4audit.toml", "pyproject.toml"
 # Windows PowerShell's `>` writes UTF-16, and older editors there write the ANSI code page.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf_16", "cp1252"]
 # One that is not closed ends where it must, and is the parser's to refuse.
 _STRING_OR_COMMENT = re.compile(
     r'''"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"{0,5}|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'''
@@ -144,15 +144,17 @@ def _culprit(text: str, error: Exception) -> str:
 
 
 def _read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes  # slow to import, and many runs have no settings
-
     try:
         data = limits.read_small_file(path, limits.SETTINGS_BYTES, "settings")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    # What is valid UTF-8 is that, however odd its words look.
-    decoded = next((x for x in readings if "utf_8" in x.could_be_from_charset), readings.best())
+    decoded: object
+    try:
+        decoded = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        from charset_normalizer import from_bytes  # slow to import, and seldom needed
+
+        decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if decoded is None or "\0" in str(decoded):
         raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", str(decoded))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 
 from fp4audit import limits
@@ -68,6 +69,7 @@ def _looks_like_ours(key: str, value: object, is_high: bool) -> bool:
     return any(isinstance(row, dict) and _KEYS_OF_ROWS & row.keys() for row in rows)
 
 
+@lru_cache(1024)
 def _is_near(word: str) -> bool:
     """Whether a word misspells our name. A longer one, such as fp4audit-ci, is another's."""
     letters = re.sub(r"[\W_]", "", word.lower())

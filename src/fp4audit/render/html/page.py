@@ -1,8 +1,9 @@
 """Draws a document as one HTML page. Every value is escaped, and a misspelt name is an error."""
 
+from functools import cache
 from typing import TextIO
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from fp4audit import __version__
@@ -12,6 +13,11 @@ from fp4audit.wording import count
 
 
 def draw(document: Document, out: TextIO) -> None:
+    write_markup(_template().render(document=document, version=__version__, MISSING=MISSING), out)
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -21,8 +27,7 @@ def draw(document: Document, out: TextIO) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"count": count, "prose": _prose, "percent": "{:.2%}".format}
-    template = environment.get_template("page.html")
-    write_markup(template.render(document=document, version=__version__, MISSING=MISSING), out)
+    return environment.get_template("page.html")
 
 
 def _prose(text: str) -> Markup:
