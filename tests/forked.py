@@ -5,6 +5,7 @@ Starting Python takes longer than most commands on a recording do.
 
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 from functools import cache
@@ -12,8 +13,9 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-# None of these is to start a thread or a job.
-_COMMANDS = ("report", "compare", "init", "bench", "classify", "rules")
+# Where these start real jobs, they run as a user's would.
+_LAUNCHERS = ("check", "doctor", "preview", "watch")
+_OF_REAL_JOBS = re.compile(r"\b(?:running|gpu|upstream)/")
 # Any other variable may be one that Python or a library reads as it starts.
 _READ_LATE = ("COLUMNS", "GITHUB_")
 _context = multiprocessing.get_context("forkserver")
@@ -30,7 +32,8 @@ def _start_server():
 
 def can_run(arguments, variables):
     is_read_late = all(name.startswith(_READ_LATE) for name in variables)
-    return bool(arguments) and arguments[0] in _COMMANDS and is_read_late
+    starts_jobs = _OF_REAL_JOBS.search(os.environ.get("PYTEST_CURRENT_TEST", ""))
+    return bool(arguments) and is_read_late and not (starts_jobs and arguments[0] in _LAUNCHERS)
 
 
 def run(arguments, cwd, environment, stdin, timeout):
