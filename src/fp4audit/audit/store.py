@@ -7,7 +7,7 @@ import sys
 import typing
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import Field, fields
 from functools import cache, lru_cache, partial
 from itertools import zip_longest
@@ -138,11 +138,8 @@ def loading(path: Path) -> Iterator[Callable[[], Audit]]:
     with _refusing_damage(path):
         if path.is_file():
             limits.require_small_file(path, limits.AUDIT_BYTES, "an audit")
-        with (
-            sqlite_file.connect(path) as db,
-            sqlite_file.connect(path) as second,
-            ThreadPoolExecutor(1) as helper,
-        ):
+        with ExitStack() as stack:
+            db = stack.enter_context(sqlite_file.connect(path))
             (version,) = db.execute("pragma user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise InputError(
@@ -151,6 +148,9 @@ def loading(path: Path) -> Iterator[Callable[[], Audit]]:
                 )
             version = max(version, 1)
             batches = _batches(db, version, path.stat().st_size)
+            # A lone batch is described before its figures are read, so one connection will do.
+            second = stack.enter_context(sqlite_file.connect(path)) if batches[1:] else db
+            helper = stack.enter_context(ThreadPoolExecutor(1))
             described = helper.map(partial(_descriptions, second), batches)
 
             @_refusing_damage(path)
