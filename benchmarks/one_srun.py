@@ -62,6 +62,9 @@ def simulated(replicas: list[Path], folder: Path) -> tuple[float, str]:
 
 
 def main() -> None:
+    # Real tasks share no interpreter. A thread that waits for its lock wakes once in this interval,
+    # which by default has a thousand of them take more of the CPU than the judge does.
+    sys.setswitchinterval(1)
     results: dict[int, list[tuple[float, str]]] = {2: [], 64: [], SIMULATED: []}
     with tempfile.TemporaryDirectory() as scratch:
         source = store.load(RECORDING)
