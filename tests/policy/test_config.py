@@ -154,7 +154,7 @@ def test_a_file_with_nearly_the_name_is_not_ignored_silently(tmp_path, name, cod
 
     result = report(tmp_path)
 
-    assert (result.code, f"{name} is not read" in result.stderr) == (code, True)
+    assert (result.code, result.stderr.count(f"{name} is not read")) == (code, 1)
     assert report(tmp_path, "--config", name).code == 0
 
 
@@ -165,7 +165,7 @@ def test_a_file_that_hides_another_says_so(tmp_path):
 
     (tmp_path / "fp4audit.toml").write_text('preset = "strict"')
 
-    assert "instead of ../fp4audit.toml" in report(inner).stderr
+    assert report(inner).stderr.count("instead of ../fp4audit.toml") == 1
 
 
 def test_a_mistake_stops_check_before_the_job_starts(tmp_path):

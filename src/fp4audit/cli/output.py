@@ -22,8 +22,8 @@ def with_settings(inputs: Iterable[Path], config: Path | None) -> list[Path]:
     """A command's inputs, and the settings' file that it will read."""
     from fp4audit.policy.files import find_config
 
-    with suppress(InputError):  # loading the settings tells of it
-        config = config or find_config(Path.cwd())
+    with suppress(InputError):  # loading the settings tells of all that is amiss
+        config = config or find_config(Path.cwd(), tell=lambda _: None)
     return [*inputs, *filter(None, [config])]
 
 

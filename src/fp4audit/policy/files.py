@@ -12,7 +12,7 @@ from fp4audit import limits
 from fp4audit.data import RULES_DIR, tomllib
 from fp4audit.errors import InputError
 from fp4audit.policy.near_misses import is_mentioned, misnamed_files, misplaced_keys
-from fp4audit.wording import say
+from fp4audit.wording import Say, say
 
 FILE_NAME, PYPROJECT = "fp4audit.toml", "pyproject.toml"
 # Windows PowerShell's `>` writes UTF-16, and older editors there write the ANSI code page.
@@ -29,10 +29,10 @@ def presets() -> list[str]:
     return sorted(path.stem for path in (RULES_DIR / "presets").glob("*.toml"))
 
 
-def find_config(start: Path) -> Path | None:
+def find_config(start: Path, tell: Say = say) -> Path | None:
     """The nearest file with settings, in this folder or above it but within its repository."""
     for folder in _upwards(start):
-        paths = _configs_in(folder)
+        paths = _configs_in(folder, tell)
         if len(paths) > 1:
             raise InputError(f"{paths[0]} and {paths[1]} both hold settings. Keep one of them.")
         for path in map(_relative, misnamed_files(folder)):
@@ -40,28 +40,28 @@ def find_config(start: Path) -> Path | None:
             # A file of another format may be another program's.
             if ".toml" in path.name.lower() and not paths:
                 raise InputError(f"{problem} Rename it, or pass --config.")
-            say(problem)
+            tell(problem)
         if paths:
-            if hidden := config_above(folder):
-                say(f"{paths[0]} is read instead of {hidden}. To choose, pass --config.")
+            if hidden := config_above(folder, tell):
+                tell(f"{paths[0]} is read instead of {hidden}. To choose, pass --config.")
             return paths[0]
     return None
 
 
-def config_above(folder: Path) -> Path | None:
+def config_above(folder: Path, tell: Say = say) -> Path | None:
     """The file that one in this folder hides."""
     for parent in list(_upwards(folder))[1:]:
         with suppress(InputError):  # it is not read, so its mistakes are no matter here
-            if paths := _configs_in(parent):
+            if paths := _configs_in(parent, tell):
                 return paths[0]
     return None
 
 
-def has_tool_table(pyproject: Path) -> bool:
+def has_tool_table(pyproject: Path, tell: Say = say) -> bool:
     if not os.path.lexists(pyproject):
         return False
     if not os.access(pyproject, os.R_OK):
-        say(f"{pyproject} cannot be read, nor any settings in it")
+        tell(f"{pyproject} cannot be read, nor any settings in it")
         return False
     try:
         document = _read_toml(pyproject)
@@ -92,11 +92,11 @@ def _upwards(start: Path) -> Iterator[Path]:
             break
 
 
-def _configs_in(folder: Path) -> list[Path]:
+def _configs_in(folder: Path, tell: Say) -> list[Path]:
     own, pyproject = _relative(folder / FILE_NAME), _relative(folder / PYPROJECT)
     # A dangling link counts: it must be an error, not a gate without its settings.
     found = [own] if os.path.lexists(own) else []
-    return [*found, pyproject] if has_tool_table(pyproject) else found
+    return [*found, pyproject] if has_tool_table(pyproject, tell) else found
 
 
 def _relative(path: Path) -> Path:
