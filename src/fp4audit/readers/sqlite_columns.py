@@ -57,9 +57,12 @@ class Database:
         self, table: str, integers: Sequence[str], text: str | None = None, where: str = "true"
     ) -> Columns:
         """The values of SQL expressions for each row: `integers`, then `text`."""
-        ranges = sqlite_file.rowid_ranges(self._db, table, _PIECE_ROWS) if self.has(table) else []
         source = f"FROM {table} WHERE {where} AND "
-        swaps = [self._swaps(each, [source + rowids for rowids in ranges]) for each in integers]
+        # On a shared connection, another thread's query would wipe the message of an error.
+        with sqlite_file.connect(self._path) as db:
+            db.text_factory = bytes
+            ranges = sqlite_file.rowid_ranges(db, table, _PIECE_ROWS) if self.has(table) else []
+            swaps = [_swaps(db, each, [source + rowids for rowids in ranges]) for each in integers]
         selected = list(map(_joined, integers, swaps))
         selected += [f"group_concat(ifnull({text}, ''), char(0))"] if text else []
         strings = Numbering[bytes]()
@@ -83,13 +86,6 @@ class Database:
                 for whole, column in zip(wholes, columns, strict=True):
                     whole += column.data
         return Columns([np.frombuffer(w, np.int64) for w in wholes], list(map(_decode, strings)))
-
-    def _swaps(self, integer: str, pieces: list[str]) -> dict[int, int]:
-        """Trades each long value that begins many pieces, as a thread's id does, with a digit."""
-        firsts = Counter(self._db.execute(f"SELECT {integer} {p}").fetchone() for p in pieces)
-        common = [row[0] for row, count in firsts.items() if row and count > 1 + len(pieces) / 8]
-        digits = dict(enumerate(each for each in common if type(each) is int and each >= _LONG))
-        return {value: digit for digit, value in digits.items()} | digits
 
 
 @contextmanager
@@ -117,6 +113,14 @@ def _check_header(path: Path) -> None:
     page_size, pages = (int.from_bytes(header[at], "big") for at in (slice(16, 18), slice(28, 32)))
     if (size := path.stat().st_size) < max(page_size * pages, _HEADER_BYTES):
         raise InputError(f"{path}: cut short after {size:,} bytes; copy or export it again")
+
+
+def _swaps(db: sqlite3.Connection, integer: str, pieces: list[str]) -> dict[int, int]:
+    """Trades each long value that begins many pieces, as a thread's id does, with a digit."""
+    firsts = Counter(db.execute(f"SELECT {integer} {each} LIMIT 1").fetchone() for each in pieces)
+    common = [row[0] for row, count in firsts.items() if row and count > 1 + len(pieces) / 8]
+    digits = dict(enumerate(each for each in common if type(each) is int and each >= _LONG))
+    return {value: digit for digit, value in digits.items()} | digits
 
 
 def _joined(integer: str, swaps: dict[int, int]) -> str:
