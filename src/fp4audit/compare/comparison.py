@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fp4audit.audit.model import Audit, Gap
 from fp4audit.compare import diverged, gradient_differs, no_memory_saving, numbers, slower, work
 from fp4audit.compare.gradients import gradients
+from fp4audit.compare.host import step_on_a_faster_host
 from fp4audit.compare.kernels import kernel_changes
 from fp4audit.compare.layers import layer_changes
 from fp4audit.compare.memory import memory
@@ -51,6 +52,7 @@ def compare(
         has_comparable_steps=base.is_steady and candidate.is_steady and not obstacles,
         doubtful_savings=work.doubtful_savings(base, candidate),
         gradients=gradients(base, candidate, settings.of(gradient_differs.RULE)),
+        step_on_a_faster_host_us=step_on_a_faster_host(base, candidate),
     )
     if slower.is_gate(result):
         result.gaps += [*obstacles, *_partial_views(base, candidate, settings)]

@@ -152,6 +152,7 @@ class Comparison(Judgement):
     # What may be less work rather than more speed, with the time that it saves.
     doubtful_savings: dict[str, float] = field(default_factory=dict)
     gradients: Gradients = field(default_factory=Gradients)
+    step_on_a_faster_host_us: float | None = None  # the candidate's, if it launches no more
 
     def __post_init__(self) -> None:
         super().__init__(self.settings, has_layers=True)

@@ -2,7 +2,8 @@
 
 The rule fires above `max_ratio`, which leaves room for a GPU's drift, only on steady timings, and
 only where the step is over that limit by more than the [spread](../step.md#spread) of the two.
-A gate is inconclusive where only a spread of over 15% would excuse the step.
+A gate is inconclusive where only a spread of over 15% would excuse the step, or only
+[a slower host](../step.md#a-slower-host).
 With `--max-slowdown`, that limit is judged instead, as an error that no waiver reaches. Runs that
 do [unequal work](../compare.md#equal-work) are never held against each other.
 """
@@ -43,6 +44,9 @@ def check(result: Comparison) -> Results:
         elif candidate_us > limit_us:
             yield from _excused_by_the_spread(result)
         return
+    if (result.step_on_a_faster_host_us or candidate_us) <= limit_us:
+        yield from _excused_by_the_host(result)
+        return
     worst = max(result.waterfall, key=lambda part: part.change_us, default=None)
     change = give_or_take(f"the step changed by {candidate_us / base_us - 1:+.1%}", result.spread)
     yield Finding(
@@ -63,3 +67,14 @@ def _excused_by_the_spread(result: Comparison) -> Results:
         yield Gap(f"{doubt} of {result.spread:.0%}, which is too wide to gate on.", advice)
     else:
         result.notes.append(f"{doubt}.")
+
+
+def _excused_by_the_host(result: Comparison) -> Results:
+    doubt = (
+        "The step is over its limit only by time in which the GPU waits for the host, with no "
+        "more kernels to launch. A slower or busier machine would do that too."
+    )
+    if is_gate(result):
+        yield Gap(doubt, "Record both again on one quiet machine, one right after the other.")
+    else:
+        result.notes.append(doubt)
