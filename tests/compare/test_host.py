@@ -4,6 +4,7 @@ import pytest
 from support import ROOT, fp4audit, saved
 
 from fp4audit.audit.model import IdleTime
+from fp4audit.kernels.classifier import Classifier
 from fp4audit.loading.inputs import load_job
 
 FAST, SLOW = (ROOT / "tests" / "data" / "step" / f"{x}_host.fp4audit.xz" for x in ("fast", "slow"))
@@ -46,7 +47,7 @@ def far_longer_steps(audit):
 
 @pytest.mark.parametrize("change", [more_launches, longer_kernels, a_slow_loader, far_longer_steps])
 def test_what_the_host_does_not_explain_is_slower(change, tmp_path):
-    change(audit := load_job([SLOW]))
+    change(audit := load_job([SLOW], Classifier()))
 
     result = compare(saved(audit, tmp_path), "--max-slowdown", 10)
 
