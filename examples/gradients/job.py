@@ -28,10 +28,12 @@ OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad")
 PLACE = {"device": "cuda", "dtype": torch.bfloat16}
 # Of each expert. The last quarter of the buffer is spare.
 SIZES = [TOKENS // 4, TOKENS // 2]
-HOST, PADDING = {}, {}
+HOST, MASK = {}, {}
 if "padded" in WORDS:
     ends = torch.tensor([0, TOKENS // 2, TOKENS * 3 // 4], dtype=torch.int32, device="cuda")
-    PADDING = {"cu_seqlens_q": ends, "cu_seqlens_kv": ends, "attn_mask_type": "padding_causal"}
+    MASK = {"cu_seqlens_q": ends, "cu_seqlens_kv": ends, "attn_mask_type": "padding_causal"}
+elif "bidirectional" in WORDS:
+    MASK = {"attn_mask_type": "no_mask"}
 
 
 class Experts(torch.nn.Module):
@@ -70,7 +72,7 @@ class Block(torch.nn.Module):
         y = self.up(F.rms_norm(x, [WIDTH]), fp8_output="outputs" in WORDS, **first)
         if "attention" in WORDS:
             parts = y.view(2, TOKENS // 2, 3, -1, 128).unbind(2)
-            y = self.attention(*(part.contiguous() for part in parts), **PADDING).flatten(0, 1)
+            y = self.attention(*(part.contiguous() for part in parts), **MASK).flatten(0, 1)
         return x + self.down(y if "outputs" in WORDS else F.gelu(y), **first)
 
 

@@ -143,13 +143,11 @@ def test_a_recipe_is_described_by_the_fields_that_count(flag):
 def test_the_numbers_of_healthy_layers_are_their_recipes(name):
     rows = replayed(name).json["numerics"]
 
-    judged = [each for each in rows if not each["unjudged"]]
-    # As recorded, the stand-in's fused bias gradient has no name for the probe to find it by.
-    unseen = {f"body.{layer}.{index}" for layer in GROUPS for index in (0, 2)} | {"body.ops.1"}
-    assert {each["module"] for each in rows if each["unjudged"]} <= unseen
-    assert len(judged) >= 6
-    for each in judged:
-        assert each["error"] == pytest.approx(each["recipe_error"], rel=0.1), each
+    assert len(rows) >= 6
+    for each in rows:
+        # The fused MLP is seen only at its edges, where the casts of its two or three GEMMs add up.
+        most = 1.9 if ".fused_" in each["module"] else 1.1
+        assert 0.9 < each["error"] / each["recipe_error"] < most, each
 
 
 @pytest.mark.parametrize(

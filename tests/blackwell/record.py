@@ -37,6 +37,10 @@ _WITHOUT_ARITHMETIC = """
         ON call.globalTid = spans.globalTid AND call.start BETWEEN spans.start AND spans.end
     );
     DELETE FROM NVTX_EVENTS WHERE text = '{range}';
+    -- Most of the warm-up's are the probe's own, which looks at the numbers there.
+    DELETE FROM CUPTI_ACTIVITY_KIND_KERNEL
+    WHERE demangledName IN (SELECT id FROM StringIds WHERE value LIKE '%at::%')
+    AND start < (SELECT min(start) FROM NVTX_EVENTS WHERE text = 'fp4audit step 2');
 """
 
 

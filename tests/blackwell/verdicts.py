@@ -23,11 +23,10 @@ def judged(name, archive=None):
     return fp4audit("report", "--format", "json", *options, archive, cwd=HERE)
 
 
-def assert_expected(name, result, *, is_live=False):
+def assert_expected(name, result):
     case, report = CASES[name], result.json
     errors = case.get("errors", {})
-    # The recordings are of a probe that could not judge grouped tensors.
-    unjudged = set(case.get("unjudged", [])) - ({"experts", "hidden"} if is_live else set())
+    unjudged = set(case.get("unjudged", []))
     assert result.code == (1 if errors else 3 if unjudged else 0)
     assert {row["unjudged"] for row in report["numerics"]} - {None} == unjudged
     assert len(report["gaps"]) == result.gaps.count("Numbers were judged") == bool(unjudged)

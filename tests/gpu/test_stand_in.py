@@ -30,7 +30,7 @@ def test_job(name, tmp_path):
 
     archive = record(name, tmp_path)
 
-    assert_expected(name, judged(name, archive), is_live=True)
+    assert_expected(name, judged(name, archive))
     if os.environ.get("RECORD"):
         shutil.copy(archive, RUNS)
 
