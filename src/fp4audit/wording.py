@@ -51,6 +51,8 @@ def short_kernel(name: str | None) -> str:
     function = (
         name.removeprefix("void ").replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
     )
+    # nsys gives each number of a template its type, as in <(int)4>.
+    function = re.sub(r"\([\w: ]+\)(?=-?\d)", "", function)
     function = re.sub(r"^(\w+::)+", "", function.partition("(")[0])
     return function if len(function) <= 110 else function[:107] + "..."
 
