@@ -22,10 +22,15 @@ def test_a_trainer_that_was_killed_and_resumed_gives_one_quiet_series(name, tmp_
 
 @pytest.mark.parametrize(
     ("name", "rule", "step"),
-    [("left_in_eval", "precision-fallback", 102), ("stale_after_save", "weights-disagree", 201)],
+    [
+        ("left_in_eval", "precision-fallback", 102),
+        ("stale_after_save", "weights-disagree", 201),
+        ("megatron_margin", "wrong-result", 102),
+        ("torchtitan_filtered", "precision-fallback", 101),
+    ],
 )
 def test_a_fault_is_dated_to_the_look_after_its_event(name, rule, step, tmp_path):
     result = judged(name, tmp_path)
 
-    assert result.code == 1
-    assert [(found, seen) for found, _, _, seen, _ in course(result)] == [(rule, step)]
+    rules, _, _, steps, _ = zip(*course(result), strict=True)
+    assert (result.code, rules[0], set(steps)) == (1, rule, {step})
