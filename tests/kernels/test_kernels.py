@@ -137,6 +137,8 @@ other                         | void cudnn::bn_bw_1C11_kernel_new<float, float, 
 other                         | cutlass__5x_cudnn::Kernel<cutlass__5x_cudnn::conv::kernel::I<1>>()
 other                         | cutlass__5x_cudnn::Kernel<cutlass__5x_cudnn::reduction::kernel::R>()
 attention                     | cudnn::fusion::qkv_tma_setup(unsigned int)
+other                         | void xmma__5x_cudnn::init_device_workspace_kernel<P>(T1, bool)
+other                         | void <unnamed>::indexing_backward_kernel<float, (int)4>(long *)
 other                         | bn_fw_tr_1C11_kernel_NCHW
 other                         | void cudnn::ops::pooling_fw_4d_kernel<float, float>(int)
 quantization                  | void cuda::per_channel_cast_and_transpose<256, 128>(void const*)

@@ -22,6 +22,14 @@ def tasks(count, name="clean_current"):
     return [as_rank(recording(name), rank, count) for rank in range(count)]
 
 
+def test_a_folder_is_named_once_however_its_files_are_nested():
+    names = [".hydra/config.yaml", ".hydra/hydra.yaml", ".hydra/overrides.yaml", "train.log"]
+
+    (note,) = attempted({f"outputs/day/{name}": REPLACED for name in names})
+
+    assert "replace outputs/day/ (4 files). " in note.message
+
+
 def test_unknown_kernels_are_named_once_with_the_worst_rank(tmp_path):
     audits = tasks(4, "custom_kernel")
     for rank, audit in enumerate(audits):

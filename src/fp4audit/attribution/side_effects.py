@@ -64,7 +64,7 @@ def _folded(names: Iterable[str], depth: int = 1) -> Iterator[str]:
     for parts, group in groups.items():
         if len(group) <= _MOST_IN_A_FOLDER:
             yield from group
-        elif len({PurePosixPath(name).parts[: depth + 1] for name in group}) <= _MOST_IN_A_FOLDER:
-            yield from _folded(group, depth + 1)
+        elif len(deeper := list(_folded(group, depth + 1))) <= _MOST_IN_A_FOLDER:
+            yield from deeper
         else:
             yield f"{'/'.join(parts)}/ ({count(len(group), 'file')})"
