@@ -68,8 +68,14 @@ groups += [
     for master in masters.values()
 ]
 optimizer = torch.optim.AdamW(groups)
-for _ in range(12):
+for step in range(12):
     x = torch.randn(2, 160, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    if "padded" in model:
+        x.data[:, 40:] = 1e-7 * x.data[0, 0]
+    if "faint" in model:
+        x.data[:, 40:] *= 1e-7
+    if "poisoned" in model and step >= 5:
+        x.data.fill_(torch.nan)
     loss = (model(x).float() - x.detach().roll(1, 2)).square().mean()
     loss.backward()
     total = sum(p.grad.double().sum() for p in model.parameters() if p.requires_grad)

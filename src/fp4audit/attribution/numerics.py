@@ -20,11 +20,13 @@ _MOST_REORDERED = 0.05
 
 def numbers(record: ProcessRecord, layers: dict[int, Layer], gemms: list[Gemm]) -> list[Numbers]:
     has_inspected = any(step.phase == events.INSPECTED for step in record.steps)
-    looks: dict[tuple[str, str], list[events.Numbers]] = defaultdict(list)
-    for look in record.of(events.Numbers):
-        # The look during warm-up stands in only where the job ended before the inspected step.
-        if look.layer in layers and (record.window_of(look) == 1) != has_inspected:
-            looks[layers[look.layer].module, look.pass_].append(look)
+    # The look during warm-up stands in where the job ended, or went NaN, before the inspected step.
+    looks = _looks(record, layers, in_warmup=not has_inspected)
+    if _ends_in_nan(record):
+        for key, early in _looks(record, layers, in_warmup=True).items():
+            is_lost = all(_obstacle(record, look) == "no-signal" for look in looks.get(key, []))
+            if is_lost and not all(_obstacle(record, look) for look in early):
+                looks[key] = early
     linear = {layer.module for layer in layers.values() if layer.kind == "linear"}
     does_more = {module for (module, _), own in looks.items() if any(map(_does_more, own))}
     # A hand-written layer may work out a Wgrad that nobody takes.
@@ -86,6 +88,22 @@ def updates(record: ProcessRecord, layers: dict[int, Layer]) -> list[Update]:
     ]
 
 
+def _looks(
+    record: ProcessRecord, layers: dict[int, Layer], *, in_warmup: bool
+) -> dict[tuple[str, str], list[events.Numbers]]:
+    looks = defaultdict(list)
+    for look in record.of(events.Numbers):
+        if look.layer in layers and (record.window_of(look) == 1) == in_warmup:
+            looks[layers[look.layer].module, look.pass_].append(look)
+    return looks
+
+
+def _ends_in_nan(record: ProcessRecord) -> bool:
+    """With two such losses `dead-gradients` fails the job, so an early look cannot pass it."""
+    losses = [each.loss for each in record.of(events.Timing) if each.loss is not None]
+    return sum(map(math.isnan, losses[-2:])) == 2
+
+
 def _worst(record: ProcessRecord, rank: int, module: str, looks: list[events.Numbers]) -> Numbers:
     """The row of the call, or group, whose error is furthest beyond its recipe's."""
     judged = [look for look in looks if not _obstacle(record, look)]
@@ -95,6 +113,9 @@ def _worst(record: ProcessRecord, rank: int, module: str, looks: list[events.Num
         return Numbers(*key, _obstacle(record, look), window=window)
     figures: dict[str, Any] = {name: x for name, x in look.figures.items() if name in _FIGURES}
     figures["error"] = _error(look)
+    # Equal rows of an input are padding. Those of a gradient may all be real tokens.
+    if look.pass_ == "fprop" and "left_lost_apart" in look.figures:
+        figures["left_lost"] = look.figures["left_lost_apart"]
     return Numbers(*key, window=window, lone_hadamard="lone_hadamard" in look.figures, **figures)
 
 

@@ -7,7 +7,8 @@ Every format flushes small values, NVFP4 many of them, and that alone does no ha
 model has learnt have next to no gradient, too. So the rule counts whole tokens, or whole channels
 of a weight, that come out more than half wrong, and fires above `max_lost_share` of them. It also
 fires where over `max_clipped_share` of an operand's values lie beyond the scale that delayed
-scaling chose. A GEMM that `wrong-result` names is left out.
+scaling chose. A GEMM that `wrong-result` names is left out. So are the copies of one row in a
+layer's input, which are padding: a norm turns zeroed embeddings into its own small bias.
 """
 
 from collections import defaultdict

@@ -95,7 +95,9 @@ class Coverage:
             words = self._stack.words(f"unjudged-{reason}", "numerics")
         except KeyError:
             return f"the reason is {reason!r}", "upgrade fp4audit to have that explained"
-        return words["text"], words["fix"].format(fewer_steps=self._fewer_steps)
+        finite = [each.step for each in self._audit.steps if math.isfinite(each.loss or math.nan)]
+        fix = words["fix"].format(fewer_steps=self._fewer_steps, last_finite=max(finite, default=1))
+        return words["text"], fix
 
     def _weigh(self, gemms: list[Gemm]) -> None:
         """Works out the judged share. A recomputation has its Fprop's operands and row."""

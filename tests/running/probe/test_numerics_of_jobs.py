@@ -82,6 +82,21 @@ def test_a_job_that_ends_before_the_inspected_step_is_judged_by_the_first_look(t
     assert [each["modules"] for each in result.findings("wrong-result")] == [["doubled"]]
 
 
+def test_a_job_that_has_gone_nan_by_the_inspected_step_is_judged_by_the_first_look(tmp_path):
+    result = check(tmp_path, JOB, "doubled", "poisoned")
+
+    assert [each["modules"] for each in result.findings("wrong-result")] == [["doubled"]]
+    assert [each["step"] for each in result.findings("dead-gradients")] == [6]
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("padded", {"dgrad"}), ("faint", {"fprop", "dgrad"})])
+def test_flushed_tokens_count_unless_they_are_copies_of_one_input(tmp_path, kind, passes):
+    """In this job a token's gradient is as small as its input."""
+    findings = check(tmp_path, JOB, kind).findings("out-of-range")
+
+    assert {name for each in findings for name in each["passes"]} == passes
+
+
 @pytest.mark.parametrize(
     ("option", "reason"), [("--no-numerics", "--no-numerics"), ("--warmup=13", "job ended before")]
 )

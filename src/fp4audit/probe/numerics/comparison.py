@@ -133,9 +133,12 @@ def _range(side: Side, cast: Any) -> Figures:
     exact = (hadamard(side.slab.values) if side.scheme.hadamard else side.slab.values).float()
     is_set, sizes = exact != 0, exact.norm(dim=1)
     count = is_set.sum().clamp(min=1)
+    is_lost, rows = (cast - exact).norm(dim=1) > _LOST * sizes, (sizes > 0).sum()
+    copies = _most_copies(sizes, exact.sum(1), is_lost)
     figures = {
         "flushed": (is_set & (cast == 0)).sum() / count,
-        "lost": ((cast - exact).norm(dim=1) > _LOST * sizes).sum() / (sizes > 0).sum().clamp(min=1),
+        "lost": is_lost.sum() / rows.clamp(min=1),
+        "lost_apart": (is_lost.sum() - copies) / (rows - copies).clamp(min=1),
     }
     if side.scale is not None:
         limit = LARGEST[side.scheme.element] * side.scale
@@ -143,6 +146,12 @@ def _range(side: Side, cast: Any) -> Figures:
         figures["clipped"] = (exact.abs() > limit * 1.07).sum() / count
         figures |= {"headroom": limit / side.amax, "scale": 1 / side.scale}
     return figures
+
+
+def _most_copies(sizes: Any, sums: Any, among: Any) -> Any:
+    """How often the commonest of these rows occurs, or 0 if none repeats."""
+    most = ((sizes[:, None] == sizes) & (sums[:, None] == sums) & among).sum(1).max()
+    return most * (most > 1)
 
 
 def _zeros(result: Result, real: Any, exact: Any) -> Figures:
