@@ -1,4 +1,4 @@
-"""Real runs of BioNeMo, of the Trainer with and without DeepSpeed, and of nanochat, on an H100."""
+"""Real runs of BioNeMo, of the Trainer with and without DeepSpeed, and of nanochat, on Hopper."""
 
 import pytest
 from support import ROOT, fp4audit, recording, report_on, saved
@@ -113,6 +113,33 @@ def test_a_run_that_turned_nan_is_not_sent_to_a_later_step():
     gaps = fp4audit("report", "--format", "json", run).gaps
 
     assert "the loss was NaN" in gaps and "--steps" not in gaps
+    assert "`--warmup 2`" in str(fp4audit("report", "--format", "json", run).json["gaps"])
+
+
+@pytest.mark.parametrize(
+    ("name", "errors"),
+    [
+        ("codonfm_planned", []),
+        ("codonfm_not_enabled", ["precision-fallback"]),
+        ("esm2_accelerate", []),
+        ("trainer_zero2", ["recipe-mismatch"]),
+        ("te_quantized_init", ["wrong-result"]),
+    ],
+)
+def test_each_stack_gets_its_verdict_from_its_own_settings(name, errors):
+    result = report(name)
+
+    assert [
+        each["rule"] for each in result.json["findings"] if each["severity"] == "error"
+    ] == errors
+    assert (result.code, result.json["gaps"]) == (len(errors), [])
+
+
+def test_a_step_under_zero_is_one_update_of_both_parameter_groups():
+    audit = audit_of("trainer_zero2")
+
+    assert {gemm.calls for gemm in audit.gemms if gemm.module == "lm_head"} == {10}
+    assert all(step.loss for step in audit.steps)
 
 
 def test_compiled_layers_that_gain_nothing_together_are_a_warning(tmp_path):
