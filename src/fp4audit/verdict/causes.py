@@ -50,12 +50,13 @@ def _of_no_recipe(gemm: Gemm, layer: Layer | None) -> str | None:
 
 def filter_without(stack: Stack, modules: tuple[str, ...]) -> str:
     """The framework's filter, less the entries that leave out any of these layers."""
-    kept = (
+    filter_ = stack.terms.filter
+    kept = [
         entry
         for entry in _filter_entries(stack)
-        if entry != stack.terms.filter.automatic and not any(entry in each for each in modules)
-    )
-    return ",".join(kept) or stack.terms.filter.least
+        if entry != filter_.automatic and not any(entry in each for each in modules)
+    ]
+    return ",".join(map(filter_.entry.format, kept or [filter_.least]))
 
 
 def _filter_entries(stack: Stack) -> list[str]:

@@ -33,6 +33,7 @@ class Filter(msgspec.Struct, forbid_unknown_fields=True):
     including: str = ""
     automatic: str | None = None
     least: str = ""
+    entry: str = "{}"
 
 
 class Terms(msgspec.Struct, forbid_unknown_fields=True):
