@@ -42,15 +42,35 @@ class FusedLoss(torch.autograd.Function):
     def forward(ctx, hidden, weight):
         of_weight, of_hidden = torch.zeros_like(weight), []
         for rows in hidden.split(64):
-            error = F.linear(rows, weight).softmax(-1)
+            used = weight.clone() if "copied" in sys.argv else weight
+            error = F.linear(rows, used).softmax(-1)
             of_weight.addmm_(error.t(), rows)
-            of_hidden.append(error @ weight)
+            of_hidden.append(error @ used)
         ctx.save_for_backward(torch.cat(of_hidden), of_weight)
         return error.mean()
 
     @staticmethod
     def backward(ctx, _):
         return ctx.saved_tensors
+
+
+class RecomputedLoss(torch.autograd.Function):
+    """Casts the head's weight in chunks of classes, and works out the logits again in backward."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(rows := hidden.bfloat16(), weight)
+        return sum((rows @ chunk.bfloat16().t()).float().mean() for chunk in weight.split(640))
+
+    @staticmethod
+    def backward(ctx, _):
+        rows, weight = ctx.saved_tensors
+        of_hidden, of_weight = 0, []
+        for chunk in weight.bfloat16().split(640):
+            error = (rows @ chunk.t()).softmax(-1)
+            of_hidden += error @ chunk
+            of_weight.append(error.t() @ rows)
+        return of_hidden.float(), torch.cat(of_weight).float()
 
 
 class OwnBackward(torch.autograd.Function):
@@ -111,7 +131,8 @@ for step in range(1, {"no_signal_short": 10, "clears_itself": 11}.get(style, 12)
     with narrow(style.startswith("changes") and step in map(int, sys.argv[2:])):
         output = model(x)
     if style == "fused_loss":
-        loss = FusedLoss.apply(output, model.tail.weight)
+        fused = RecomputedLoss if "in_chunks" in sys.argv else FusedLoss
+        loss = fused.apply(output, model.tail.weight)
     elif "in_the_loss" in sys.argv:
         loss = TaughtLoss.apply(output, x)
     elif "in_a_checkpoint" in sys.argv:

@@ -268,11 +268,21 @@ def test_a_compiled_frozen_trunk_keeps_its_dgrad(check):
     assert exempt(result) == set()
 
 
-def test_a_fused_loss_runs_the_heads_three_passes(check):
-    _, audit = check("field.py", "fused_loss")
+@pytest.mark.parametrize("weight", ["itself", "copied"])
+def test_a_fused_loss_runs_the_heads_three_passes(check, weight):
+    _, audit = check("field.py", "fused_loss", weight)
 
     assert {pass_: calls(audit)["tail", pass_] for pass_ in PASSES} == dict.fromkeys(PASSES, 10)
     assert {gemm.module for gemm in audit.gemms} == {"layers.0", "layers.2", "tail"}
+
+
+def test_a_fused_loss_may_cast_the_head_in_chunks_and_recompute_it(check):
+    _, audit = check("field.py", "fused_loss", "in_chunks")
+
+    rest = (gemm for gemm in audit.gemms if not gemm.module.startswith("layers."))
+    ran = {(gemm.module, gemm.pass_, gemm.forward_shape[2], gemm.calls) for gemm in rest}
+    assert ran == {("tail", pass_, n, 5) for pass_ in (*PASSES, "recompute") for n in (640, 384)}
+    assert "tail" not in {weight.module for weight in audit.unused_weights}
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core import Probe
 from ..instruments.gemms import Call
-from ..layers.callers import Callers
-from ..layers.owners import LINEAR, OPTIMIZER, PRODUCT
+from ..layers.callers import Callers, given_to_function
+from ..layers.owners import LINEAR, OPTIMIZER, PRODUCT, Layer
 from ..layers.regions import padded
-from ..layers.tape import Forward
+from ..layers.tape import Forward, in_custom_function
 from ..layers.weights import is_frozen
 from ..patching import After
 
@@ -49,18 +49,30 @@ def _forward(probe: Probe, call: Call, operands: Operands, where: Callers) -> Af
         k, n = layers.unpadded(where.module, call.k, call.n)
         call = call._replace(k=k, n=n)
     layer = layers.with_weight(where, b, call.k, call.n, call.precision not in _HIGH, call.m)
+    layer = layer or _with_given_weight(probe, call, b, where)
     # A fused loss works out the head's gradients in its forward pass.
     earlier = None if where.compiled else gemms.tape.of_running_function()
     if earlier and earlier.layer.kind == LINEAR and earlier.k != earlier.n:
-        pass_ = "dgrad" if layer else "wgrad"
-        if layer in (None, earlier.layer) and _is_pass_of(call, earlier, pass_):
-            return gemms.open(call, earlier, pass_)
+        for pass_ in ("dgrad",) if layer else ("wgrad", "dgrad"):
+            if layer in (None, earlier.layer) and _is_pass_of(call, earlier, pass_):
+                return gemms.open(call, earlier, pass_)
     if layer is None:
         layer = layers.get(PRODUCT, where.module, "matmul", call.k, call.n)
     layer.call_style, layer.address = operands.call_style, b.data_ptr()
     layer.storage = StorageWeakRef(b.untyped_storage()) if where.compiled else None
     layer.has_live_input = a.requires_grad
     return gemms.forward(call, layer, where, [b])
+
+
+def _with_given_weight(probe: Probe, call: Call, b: Any, where: Callers) -> Layer | None:
+    """In an autograd.Function a cast has no history, so match it to a weight that was given."""
+    if where.compiled or b.dim() != 2 or b.stride(0) != 1 or not in_custom_function():
+        return None
+    given = (x for x in given_to_function() if isinstance(x, torch.nn.Parameter) and x.dim() == 2)
+    weights = [x for x in given if x.shape[1] == call.k and x.shape[0] >= call.n]
+    if len(weights) != 1:
+        return None
+    return probe.layers.with_parameter(where, weights[0], call.k, len(weights[0]))
 
 
 def _backward(
@@ -75,6 +87,9 @@ def _backward(
         pairs = ((f, pass_) for f in forwards for pass_ in passes)
         candidates = candidates or [pair for pair in pairs if _is_padded_pass_of(call, *pair)]
         candidates = _in_compiled_code(call, operands, forwards, candidates)
+    # A fused loss works out its logits again.
+    shape = (call.m, call.k, call.n)
+    candidates = candidates or [(f, "recompute") for f in forwards if f.shape_of("fprop") == shape]
     if not candidates and len(forwards) == 1:
         candidates = [(forwards[0], pass_) for pass_ in passes]
     if match := gemms.tape.claim(candidates):

@@ -101,6 +101,13 @@ def called_from(function_suffix: str) -> bool:
     return frame is not None
 
 
+def given_to_function() -> tuple[Any, ...]:
+    """The arguments of the innermost autograd.Function that is running its forward pass."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe(1)) if frame.f_code.co_name == "apply")
+    frame = next((each for each in frames if _module_name(each) == "torch.autograd.function"), None)
+    return tuple(frame.f_locals.get("args", ())) if frame else ()
+
+
 def _first_module(frames: Iterable[FrameType]) -> Any:
     for frame in frames:
         # Reading locals keeps them alive until the frame ends; these hold only its inputs.
