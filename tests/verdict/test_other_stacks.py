@@ -1,4 +1,4 @@
-"""Real runs of BioNeMo, of the Trainer with and without DeepSpeed, and of nanochat, on Hopper."""
+"""Real runs on Hopper: BioNeMo, the Trainer, DeepSpeed, TRL, NeMo Automodel and nanochat."""
 
 import pytest
 from support import ROOT, fp4audit, recording, report_on, saved
@@ -89,6 +89,41 @@ def test_the_trainers_user_is_not_advised_the_impossible():
     (experts,), (casts,) = map(result.findings, ("precision-fallback", "repeated-weight-cast"))
     assert "accelerate has no setting" in experts["fix"]
     assert "gradient_accumulation_steps" in casts["fix"]
+
+
+@pytest.mark.parametrize("name", ["automodel", "llama3"])
+def test_a_healthy_program_passes_without_advice(name):
+    result = report(name)
+
+    assert (result.code, {each["severity"] for each in result.json["findings"]}) == (0, {"note"})
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "fix"),
+    [
+        ("trl_recipe_lost", "recipe-mismatch", "`--bf16 false`"),
+        ("llama3_no_masters", "weights-not-updated", "use_quantized_model_init=false`"),
+    ],
+)
+def test_a_programs_fault_is_mended_on_its_command_line(name, rule, fix):
+    result = report(name)
+
+    (error,) = (each for each in result.json["findings"] if each["severity"] == "error")
+    assert (result.code, error["rule"]) == (1, rule) and fix in error["fix"]
+
+
+def test_automodels_filter_is_given_as_its_override(tmp_path):
+    audit = audit_of("automodel_filtered")
+    # Constructed: the run was recorded before the probe read Automodel's settings.
+    audit.options += [
+        Option("automodel.fp8", "enabled"),
+        Option("automodel.filter_fqns", "lm_head,gate"),
+    ]
+
+    (finding,) = report_on(audit, tmp_path).findings("precision-fallback")
+
+    assert finding["modules"] == [f"model.layers.{n}.mlp.gate_proj" for n in range(3)]
+    assert finding["fix"].startswith("""pass `'--fp8.filter_fqns=["lm_head"]'`""")
 
 
 def test_compiled_layers_are_judged_together_and_their_casts_have_one_figure():
