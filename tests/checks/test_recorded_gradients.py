@@ -11,9 +11,6 @@ def report(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_fault_fails_and_its_twin_passes(name):
-    if not (AUDITS / f"{name}.fp4audit.xz").exists():
-        pytest.skip("tests/gpu/test_gradient_jobs.py has yet to record it")
-
     assert_expected(name, report(name))
 
 

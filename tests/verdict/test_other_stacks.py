@@ -91,7 +91,7 @@ def test_the_trainers_user_is_not_advised_the_impossible():
     assert "gradient_accumulation_steps" in casts["fix"]
 
 
-@pytest.mark.parametrize("name", ["automodel", "llama3"])
+@pytest.mark.parametrize("name", ["automodel", "llama3", "trl"])
 def test_a_healthy_program_passes_without_advice(name):
     result = report(name)
 
@@ -158,6 +158,7 @@ def test_a_run_that_turned_nan_is_not_sent_to_a_later_step():
         ("codonfm_not_enabled", ["precision-fallback"]),
         ("esm2_accelerate", []),
         ("trainer_zero2", ["recipe-mismatch"]),
+        # Also without fp4audit, its transposed weights are wrong after the first update.
         ("te_quantized_init", ["wrong-result"]),
     ],
 )
