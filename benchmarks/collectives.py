@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from turns import forth_and_back
+
 PAIRS, SETTLING_STEPS, MOST_SLOWDOWN = 40, 3, 0.01
 HIDDEN, FFN, HEADS, TOKENS, LAYERS = 4096, 14336, 32, 8192, 4
 # The sequences of a step.
@@ -60,7 +62,7 @@ def train(results: Path) -> None:
         return milliseconds, calls
 
     def pair(sequences: int, number: int) -> tuple[float, float, int]:
-        steps = {on: step(sequences, on) for on in (True, False)[:: -1 if number % 2 else 1]}
+        steps = {on: step(sequences, on) for on in forth_and_back((True, False), number)}
         return steps[True][0], steps[False][0], steps[True][1]
 
     pairs = {}

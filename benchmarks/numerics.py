@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from turns import forth_and_back
+
 RUNS = 3
 MOST_SECONDS, MOST_MEMORY, MOST_SLOWDOWN = 5, 0.05, 0.01
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -50,7 +52,7 @@ def measure(script: str, *arguments: str) -> tuple[float, float, float]:
     """What it adds: seconds, and shares of the peak and of an untraced step."""
     runs: dict[str, list[tuple[float, int, float]]] = {"--no-numerics": [], "--numerics": []}
     for number in range(RUNS):
-        for flag in list(runs)[:: -1 if number % 2 else 1]:
+        for flag in forth_and_back(runs, number):
             runs[flag].append(figures := run(flag, [str(EXAMPLES / script), *arguments]))
             print(script, flag, "{:.1f} s, {:,} bytes, {:.1f} us".format(*figures), flush=True)
     without, with_it = (

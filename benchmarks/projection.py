@@ -15,6 +15,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+from turns import forth_and_back
+
 from fp4audit.audit.store import load
 from fp4audit.bench import store
 from fp4audit.bench.analysis import analyse
@@ -43,7 +45,7 @@ def train_in_turn(results: Path) -> None:
     models = {name: Decoder() for name in RECIPE_NAMES}
     times: dict[str, list[float]] = {name: [] for name in RECIPE_NAMES}
     for number in range(RUNS):
-        for name in RECIPE_NAMES[:: -1 if number % 2 else 1]:
+        for name in forth_and_back(RECIPE_NAMES, number):
             times[name].append(round(step_ms(models[name], name), 2))
         results.write_text(json.dumps(times))
 

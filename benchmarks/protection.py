@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from turns import forth_and_back
+
 CLEAN = Path(__file__).resolve().parents[1] / "examples" / "clean.py"
 MOST_SLOWDOWN, MOST_DELAY_S = 0.01, 2
 OPTIONS = {"unprotected": ["--keep-writes"], "protected": []}
@@ -39,7 +41,7 @@ def main() -> None:
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in OPTIONS}
     for number in range(arguments.runs):
         # Forth and back, so that neither always follows the other.
-        for name in list(runs)[:: -1 if number % 2 else 1]:
+        for name in forth_and_back(runs, number):
             runs[name].append(figures := run(OPTIONS[name], job))
             print("{}: step {:.2f} ms, check {:.1f} s".format(name, *figures), flush=True)
     (bare_ms, bare_s), (step_ms, check_s) = (

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from turns import ALL_STEPS, EXAMPLES, Job
+from turns import ALL_STEPS, EXAMPLES, Job, forth_and_back
 
 from fp4audit.audit import store
 from fp4audit.compare.comparison import compare
@@ -148,7 +148,7 @@ def run_wave(wave: list[tuple[Path, Pair, str]], scratch: Path) -> None:
     print(f"{len(steps)} of {len(wave)} jobs began in {time.monotonic() - started:.0f} s")
     times: dict[Path, list[float]] = {path: [] for path in steps if path.suffix == ".json"}
     for number in range(ROUNDS):
-        for path in list(times)[:: -1 if number % 2 else 1]:
+        for path in forth_and_back(times, number):
             times[path] += jobs[path].run(steps[path])
             path.write_text(json.dumps([round(step, 2) for step in times[path]]))
     for path in times:
