@@ -285,6 +285,37 @@ def test_a_fused_loss_may_cast_the_head_in_chunks_and_recompute_it(check):
     assert "tail" not in {weight.module for weight in audit.unused_weights}
 
 
+SCORES_IN_A_FUNCTION = """\
+import torch
+class Scored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        scores = x @ (2 * x[:96]).T
+        return x @ weight.T + scores.mean()
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ x
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = torch.nn.Linear(128, 256, bias=False)
+    def forward(self, x):
+        return Scored.apply(x, self.proj.weight)
+model = torch.nn.Sequential(Block())
+while True:
+    model(torch.randn(160, 128, requires_grad=True)).square().mean().backward()
+"""
+
+
+def test_a_product_that_only_fits_a_functions_weight_is_not_its_layers(check, tmp_path):
+    _, audit = check(write(tmp_path, "train.py", SCORES_IN_A_FUNCTION))
+
+    forward = {(gemm.module, gemm.n) for gemm in audit.gemms if gemm.pass_ == "fprop"}
+    assert forward == {("0.proj", 256), ("0.matmul", 96)}
+
+
 @pytest.mark.parametrize(
     ("style", "steps", "state"),
     [

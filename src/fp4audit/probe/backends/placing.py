@@ -70,9 +70,7 @@ def _with_given_weight(probe: Probe, call: Call, b: Any, where: Callers) -> Laye
         return None
     given = (x for x in given_to_function() if isinstance(x, torch.nn.Parameter) and x.dim() == 2)
     weights = [x for x in given if x.shape[1] == call.k and x.shape[0] >= call.n]
-    if len(weights) != 1:
-        return None
-    return probe.layers.with_parameter(where, weights[0], call.k, len(weights[0]))
+    return probe.layers.with_copy_of(where, b, weights[0]) if len(weights) == 1 else None
 
 
 def _backward(

@@ -10,6 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .callers import Callers
+from .copies import may_be_copy
 from .lineage import is_made_of_weights, leaf_of
 from .regions import Regions
 from .weights import features, fits, local, matrices, parametrizations, stacks_of
@@ -55,6 +56,7 @@ class Layers:
         self._addresses: dict[int, dict[int, tuple[Any, str]]] = {}
         self._roots: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stores_transposed = WeakIdKeyDictionary()  # by module
+        self._copies: dict[tuple[str | None, Any], bool] = {}  # by line and the weight's shape
         self._regions = Regions()
         self.unpadded = self._regions.unpadded
         self._shards = WeakIdKeyDictionary()  # the addresses of each root's DTensors
@@ -142,6 +144,13 @@ class Layers:
             if owner and _is_still_at(address, *owner):
                 return self._of_weight(*owner, k, n)
         return None
+
+    def with_copy_of(self, where: Callers, operand: Any, weight: Any) -> Layer | None:
+        """The same for a cast of some of this weight's rows. Values tell, once for each line."""
+        (k, n), key = operand.shape, (where.source, weight.shape)
+        if key not in self._copies:
+            self._copies[key] = any(may_be_copy(operand, x) for x in weight.detach().split(n))
+        return self.with_parameter(where, weight, k, len(weight)) if self._copies[key] else None
 
     def _in_turn(self, module: Any, names: list[str], k: int, n: int) -> Layer:
         """The first weight that a module uses shows which way round it stores them all."""
