@@ -100,6 +100,8 @@ def _looks(
 
 def _ends_in_nan(record: ProcessRecord) -> bool:
     """With two such losses `dead-gradients` fails the job, so an early look cannot pass it."""
+    if record.of(events.Rehearsing):  # where that rule is not judged
+        return False
     losses = [each.loss for each in record.of(events.Timing) if each.loss is not None]
     return sum(map(math.isnan, losses[-2:])) == 2
 

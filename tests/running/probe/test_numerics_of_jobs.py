@@ -89,6 +89,15 @@ def test_a_job_that_has_gone_nan_by_the_inspected_step_is_judged_by_the_first_lo
     assert [each["step"] for each in result.findings("dead-gradients")] == [6]
 
 
+def test_the_first_look_does_not_vouch_for_a_rehearsal_that_has_gone_nan(tmp_path):
+    start = "import runpy, torch; torch.distributed.init_process_group('gloo')"
+    (job := tmp_path / "train.py").write_text(f"{start}; runpy.run_path({str(JOB)!r})")
+
+    result = check(tmp_path, "--rehearse", "0/2", job, "poisoned")
+
+    assert result.json["numerics"] and result.json["numbers_judged"] == 0
+
+
 @pytest.mark.parametrize(("kind", "passes"), [("padded", {"dgrad"}), ("faint", {"fprop", "dgrad"})])
 def test_flushed_tokens_count_unless_they_are_copies_of_one_input(tmp_path, kind, passes):
     """In this job a token's gradient is as small as its input."""
