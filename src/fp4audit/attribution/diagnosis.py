@@ -8,6 +8,7 @@ from dataclasses import replace
 from fp4audit.attribution.rehearsal import crash_advice, refusals
 from fp4audit.attribution.side_effects import side_effects
 from fp4audit.audit.model import EARLY_END, LOST_PEER, Audit, Gap, Note
+from fp4audit.capture.last_words import is_launchers_report
 from fp4audit.capture.nsys import INSTALL_ADVICE
 from fp4audit.capture.run_folder import (
     ABANDONED,
@@ -156,7 +157,9 @@ def _crash(folder: RunFolder, when: str) -> Gap:
     # An exit code says more than the probe's guess that a process was killed.
     is_exception = re.match(r"[\w.]+:", ending.hidden_failure or "")
     told = ending.hidden_failure if is_exception or not ending.exit_code else None
-    if error := ending.error or told:
+    # A launcher may keep its ranks' output to itself.
+    printed = None if is_exception and is_launchers_report(ending.error or "") else ending.error
+    if error := printed or told:
         row = next(r for r in load_rules("crashes")["crash"] if re.search(r["match"], error, re.I))
         advice = crash_advice(folder.manifest, error) or row["advice"]
         topic = LOST_PEER if row.get("lost_peer") else None

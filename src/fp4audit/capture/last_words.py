@@ -43,12 +43,16 @@ def read_ending(
     )
 
 
+def is_launchers_report(error: str) -> bool:
+    return bool(_LAUNCHER_REPORT.search(error))
+
+
 def hidden_failure(progress: Progress) -> str | None:
     """How training failed, by the probe's account. `| tee` and `|| true` hide an exit code."""
     suspects = set(progress.trainers) or progress.multiplying or set(progress.uncaught)
     errors = [error for pid, error in progress.uncaught.items() if pid in suspects]
     if errors:
-        return min(errors, key=lambda error: "ChildFailedError" in error)
+        return min(errors, key=is_launchers_report)
     has_vanished = (
         set(progress.trainers) - progress.announced("exited") - progress.announced("unwound")
     )

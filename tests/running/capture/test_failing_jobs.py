@@ -208,6 +208,15 @@ def test_an_error_is_found_behind_the_ranks_of_torch_and_torchrun(tmp_path):
     assert "AssertionError at `assert tp > 0`" in result.gaps
 
 
+def test_an_error_is_quoted_where_torchrun_keeps_the_ranks_output_to_itself(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nraise ValueError('no such shard')\n")
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
+
+    result = check(tmp_path, "--", *torchrun, "--redirects", "3", "--log-dir", "logs", "train.py")
+
+    assert "ValueError: no such shard" in result.gaps and "ChildFailedError" not in result.gaps
+
+
 def test_an_assertion_without_a_message_is_quoted(tmp_path):
     (tmp_path / "train.py").write_text("fp16 = bf16 = True\nassert not (fp16 and bf16)\n")
 
