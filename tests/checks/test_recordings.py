@@ -55,6 +55,13 @@ def test_a_failure_reads_as_layer_cause_evidence_and_fix():
     assert "TE: [INFO | DotProductAttention]: Running with FusedAttention backend" in wide
 
 
+def test_a_recipe_that_a_recomputation_lost_is_not_offered_as_a_plan():
+    result = fp4audit("report", "--format", "json", RECORDINGS / "torch_checkpoint.fp4audit")
+
+    (finding,) = result.findings("precision-fallback")
+    assert "te.checkpoint" in finding["fix"] and "[[precision]]" not in finding["fix"]
+
+
 @pytest.mark.parametrize("name", ["outside_autocast", "unconverted_mlp"])
 def test_a_fallbacks_cost_is_measured(name):
     result = fp4audit("report", RECORDINGS / f"{name}.fp4audit")

@@ -69,6 +69,8 @@ def _by_cause(case: Case) -> Results:
         where, words = Where.of(gemms), case.stack.words(cause)
         facts = _facts(case, gemms, where, requested)
         lost_us, cost = fallback_cost(audit, gemms, requested, case.timed_steps)
+        # A recomputation must repeat its forward pass, so a recipe that it lost is never a plan.
+        offer = [] if cause == "recomputed" else [case.waiver_advice.offer(RULE, where)]
         yield Finding(
             RULE,
             f"{count(len(where.modules), 'linear layer')} ran in {executed.upper()}"
@@ -77,7 +79,7 @@ def _by_cause(case: Case) -> Results:
             cause=words["text"].format(**facts),
             evidence=_evidence(audit, gemms, intent),
             cost=cost,
-            fix=f"{words['fix'].format(**facts)}\n{case.waiver_advice.offer(RULE, where)}",
+            fix="\n".join([words["fix"].format(**facts), *offer]),
             brief_fix=words["brief_fix"].format(**facts),
             step=first_step(gemms),
             lost_us=lost_us,
