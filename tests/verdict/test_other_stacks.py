@@ -151,6 +151,15 @@ def test_a_run_that_turned_nan_is_not_sent_to_a_later_step():
     assert "`--warmup 2`" in str(fp4audit("report", "--format", "json", run).json["gaps"])
 
 
+def test_no_pass_is_blamed_for_a_nan_that_it_inherits():
+    run = ROOT / "tests" / "data" / "numerics" / "nanochat_wrong_scale.tar.xz"
+
+    (finding,) = fp4audit("report", "--format", "json", run).findings("dead-gradients")
+
+    assert finding["passes"] == [] and "inherit it from the loss" in finding["cause"]
+    assert finding["fix"].startswith("check with `--warmup 2`")
+
+
 @pytest.mark.parametrize(
     ("name", "errors"),
     [

@@ -8,8 +8,9 @@ agrees.
 
 Gradients that are not finite are dated by the first look that found them so, or by the loss, which
 is known for every step. The finding tells where they began if that was seen: in the backward pass
-of a step with a finite loss, or in one layer's GEMM. The rule also fires where a run ends with two
-or more losses of NaN and no finite gradients, as when it crashes or skips every step.
+of a step with a finite loss, or in one layer's GEMM. If the loss came first, the fix gives the
+`--warmup` that looks at the step before. The rule also fires where a run ends with two or more
+losses of NaN and no finite gradients, as when it crashes or skips every step.
 
 A gradient is missing if the layer trains in every step and its optimizer steps, yet no look finds
 one, though other layers have theirs. The rule also fires where a quantized layer, frozen or not,
@@ -38,13 +39,16 @@ _FIX = (
     "run the same step in BF16: if it is sound, suspect the recipe's scaling "
     "or this GPU's kernels; if not, the loss or the data"
 )
+_INHERITED = "they inherit it from the loss, so it began in that step's forward pass or earlier"
+_TO_LOCATE = "check with `--warmup {}`, which judges each GEMM of the last step with a finite loss"
 
 
 def check(case: Case) -> Results:
     audit = case.audit
     dead, losses = _dead(audit), _last_non_finite_losses(audit)
     for state, gemms in dead.items():
-        where = replace(Where.of(gemms), passes=("wgrad",))
+        # What is not finite spreads through every pass, wherever it began.
+        where = replace(Where.of(gemms), passes=("wgrad",) if state == "zero" else ())
         layers = count(len(where.modules), "quantized layer")
         finding = Finding(RULE, f"the gradients of {layers} are {_WORDS[state]}", where, fix=_FIX)
         yield _dated(finding, audit, losses) if state == "non-finite" else finding
@@ -131,12 +135,27 @@ def _dated(finding: Finding, audit: Audit, losses: dict[int, list[Step]]) -> Fin
         evidence.append(f"in step {step}, gradients were not finite in {first}")
     sources = [row for row in audit.numerics if row.error == math.inf]
     evidence += map(numbers.describe, sources[:2])
-    own = [each.loss for each in audit.steps if each.step == step and each.loss is not None]
-    in_backward = own and all(map(math.isfinite, own))
+    message = f"{finding.message}, first seen in step {step}"
+    finding = replace(finding, message=message, evidence=tuple(evidence), step=step)
+    if _has_finite_loss(audit, step):
+        return replace(finding, cause="it began in a backward pass, as that step's loss is finite")
+    if step != of_loss or sources:
+        return finding
     return replace(
         finding,
-        message=f"{finding.message}, first seen in step {step}",
-        cause="it began in a backward pass, as that step's loss is finite" if in_backward else None,
-        evidence=tuple(evidence),
-        step=step,
+        cause=_INHERITED if finding.where.modules else None,
+        fix=f"{_TO_LOCATE.format(step - 1)}; or {_FIX}" if _can_locate(audit, step) else _FIX,
     )
+
+
+def _has_finite_loss(audit: Audit, step: int) -> bool:
+    losses = [each.loss for each in audit.steps if each.step == step and each.loss is not None]
+    return bool(losses) and all(map(math.isfinite, losses))
+
+
+def _can_locate(audit: Audit, step: int) -> bool:
+    """Whether a `check` would see more if its warm-up ended in the step before this one."""
+    warmup = [each.step for each in audit.steps if each.phase == "warmup"]
+    inspected = [each.step for each in audit.steps if each.phase == "inspected"]
+    is_seen = step - 1 in (*inspected, max(warmup, default=0))
+    return bool(warmup) and _has_finite_loss(audit, step - 1) and not is_seen

@@ -180,14 +180,15 @@ def test_calls_after_the_probe_has_run_out_of_memory_are_unjudged(tmp_path):
 
 
 IN_BACKWARD = "it began in a backward pass, as that step's loss is finite"
+INHERITED = "they inherit it from the loss, so it began in that step's forward pass or earlier"
 
 
 @pytest.mark.parametrize(
     ("job", "step", "cause", "evidence"),
     [
-        ("loss 6 12", 6, None, "the loss is not finite from step 6 on"),
+        ("loss 6 12", 6, INHERITED, "the loss is not finite from step 6 on"),
         ("loss 5 6 stops", 5, None, "the loss is not finite from step 5 on"),
-        ("1 5 5", 6, None, "the loss is not finite from step 6 on"),
+        ("1 5 5", 6, INHERITED, "the loss is not finite from step 6 on"),
         ("1 8 8", 8, IN_BACKWARD, "in step 8, gradients were not finite in 1"),
         ("1 12 12", 12, IN_BACKWARD, "1, Wgrad: not finite, though its operands are"),
     ],
@@ -200,6 +201,18 @@ def test_a_run_that_turns_non_finite_is_dated(tmp_path, job, step, cause, eviden
     assert (result.code, finding["step"], finding["cause"]) == (1, step, cause)
     assert evidence in finding["evidence"]
     assert again.findings("dead-gradients") == [finding]
+
+
+def test_the_fix_for_an_inherited_nan_leads_to_its_layer_and_pass(tmp_path):
+    job = (JOBS / "overflows.py", "1", "5", "5")
+    (first,) = check(tmp_path, *job).findings("dead-gradients")
+
+    advised = first["fix"].split("`")[1].split()
+    (second,) = check(tmp_path, *advised, *job).findings("dead-gradients")
+
+    assert (first["passes"], advised) == ([], ["--warmup", "5"])
+    assert "1, Wgrad: not finite, though its operands are" in second["evidence"]
+    assert "--warmup" not in second["fix"]
 
 
 @pytest.mark.parametrize("job", ["loss 2 3 skips", "loss 5 5 stops"])
