@@ -15,6 +15,7 @@ from support import ROOT, RUNS, fp4audit, real
 from fp4audit.audit import store
 from fp4audit.audit.model import NUMBERS_ASKED
 from fp4audit.capture.run_folder import MANIFEST, NSYS_EXPORT
+from fp4audit.probe.events import Instructions, UnusedWeights
 
 ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(RUNS.glob("*.tar.xz"))}
 
@@ -86,6 +87,35 @@ def test_a_damaged_run_never_passes(folder, file, spoil, code, cause):
     result = report(folder)
 
     assert (result.code, cause in json.dumps(result.json)) == (code, True), result.stdout[:2000]
+
+
+ELEMENTWISE = Instructions("_fwd_kernel", None)
+
+
+@pytest.mark.parametrize(
+    ("events", "code"),
+    [
+        ([], 3),
+        ([ELEMENTWISE], 0),
+        ([ELEMENTWISE, Instructions("_fwd_kernel", "bf16")], 3),
+        ([ELEMENTWISE, UnusedWeights(["layers.0.gate"])], 3),
+    ],
+)
+def test_an_unknown_kernel_is_no_suspect_if_its_code_has_no_product(folder, events, code):
+    """Constructed: the compiler's kernels take twice as long, under a name that says nothing."""
+    with closing(sqlite3.connect(folder / NSYS_EXPORT)) as trace, trace:
+        trace.execute("update StringIds set value = '_fwd_kernel' where value like 'triton%'")
+        trace.execute(
+            "update CUPTI_ACTIVITY_KIND_KERNEL set end = 2 * end - start "
+            "where demangledName in (select id from StringIds where value = '_fwd_kernel')"
+        )
+    (record,) = folder.glob("*.jsonl")
+    record.write_text(record.read_text() + "".join(event.encode() for event in events))
+    saved = folder.parent / "saved.fp4audit"
+
+    results = report(folder, "--save", saved), report(saved)
+
+    assert {(x.code, "unknown purpose" in x.stdout) for x in results} == {(code, bool(code))}
 
 
 def test_a_cut_archive_is_refused(tmp_path):

@@ -18,7 +18,7 @@ from fp4audit.attribution.sketches import sketches
 from fp4audit.attribution.step_timeline import TimelineBuilder
 from fp4audit.attribution.timeline import NS_PER_US, busy_us, kernel_totals
 from fp4audit.attribution.traffic import Traffic
-from fp4audit.attribution.unrecognised import unrecognised_kernels
+from fp4audit.attribution.unrecognised import tag_those_without_products, unrecognised_kernels
 from fp4audit.attribution.waiting import add_waiting
 from fp4audit.audit import model
 from fp4audit.audit.model import Audit, Gap, Rank, Run
@@ -183,7 +183,9 @@ def _add_rank(audit: Audit, record: ProcessRecord, attributor: Attributor, plan:
     if plan.preview:
         audit.previews += previews(record, layers)
     if len(found.kernels):
-        _add_kernels(audit, rank, attributor, found)
+        kernels = _time_kernels(rank, attributor, found)
+        tag_those_without_products(kernels, record.of(events.Instructions))
+        audit.kernels += kernels
         audit.gaps += _lost_calls(record, found)
 
 
@@ -200,13 +202,14 @@ def _steps(record: ProcessRecord) -> Iterator[model.Step]:
         )
 
 
-def _add_kernels(audit: Audit, rank: Rank, attributor: Attributor, found: Attribution) -> None:
+def _time_kernels(rank: Rank, attributor: Attributor, found: Attribution) -> list[model.Kernel]:
+    """Sets the rank's times, and gives the totals of its kernels."""
     trace = attributor.trace
     start, end = trace.kernels.start[found.kernels], trace.kernels.end[found.kernels]
     rank.window_us = float(end.max() - start.min()) / NS_PER_US
     rank.busy_us = busy_us(start, end)
     add_waiting(rank, trace, found)
-    audit.kernels += kernel_totals(trace, attributor.classes, found.kernels, found.roles, rank.rank)
+    return kernel_totals(trace, attributor.classes, found.kernels, found.roles, rank.rank)
 
 
 def _layers(record: ProcessRecord) -> dict[int, model.Layer]:

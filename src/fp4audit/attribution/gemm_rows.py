@@ -165,8 +165,9 @@ def _stray_rows(record: ProcessRecord, attributor: Attributor, stray: list[int])
     kernels = attributor.trace.kernels
     compiled: dict[str, str] = {}
     for each in record.of(Instructions):
-        is_unanimous = compiled.get(each.kernel, each.precision) == each.precision
-        compiled[each.kernel] = each.precision if is_unanimous else UNKNOWN
+        if each.precision:
+            is_unanimous = compiled.get(each.kernel, each.precision) == each.precision
+            compiled[each.kernel] = each.precision if is_unanimous else UNKNOWN
     by_name: dict[int, list[int]] = defaultdict(list)
     for kernel in stray:
         by_name[int(kernels.name[kernel])].append(kernel)

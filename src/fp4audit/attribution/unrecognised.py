@@ -1,15 +1,25 @@
 """Weighs the kernels that no signature knows: any of them may be a GEMM in 16 bits."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from fp4audit.audit.model import UNKNOWN_KERNELS, Audit, Gap, Kernel, Note
 from fp4audit.figures.costs import MATERIAL_SHARE, by_rank
 from fp4audit.precision import nominal_speed
+from fp4audit.probe.events import Instructions
 from fp4audit.wording import duration, fold, short_kernel, some
 
 # From this share of the work on, they could fail a process all by themselves.
 _DECISIVE_SHARE = 0.20
+_NO_PRODUCT = "no-product"
+
+
+def tag_those_without_products(kernels: Iterable[Kernel], read: Sequence[Instructions]) -> None:
+    """Marks the kernels whose code was read, and multiplies matrices in none of its variants."""
+    names = {each.kernel for each in read} - {each.kernel for each in read if each.precision}
+    for kernel in kernels:
+        if kernel.name in names and "unrecognised" in kernel.tags:
+            kernel.tags = f"{_NO_PRODUCT} {kernel.tags}"
 
 
 def unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
@@ -17,7 +27,9 @@ def unrecognised_kernels(job: Audit) -> Iterator[Gap | Note]:
     unused = [weight.module for weight in job.unused_weights]
     kernels: dict[int, list[Kernel]] = defaultdict(list)
     for kernel in job.kernels:
-        if kernel.role == "other" and "unrecognised" in kernel.tags and kernel.total_us:
+        # Plain sums can do a product's work too, which an unused weight would show.
+        is_suspect = "unrecognised" in kernel.tags and (unused or _NO_PRODUCT not in kernel.tags)
+        if kernel.role == "other" and is_suspect and kernel.total_us:
             kernels[kernel.rank].append(kernel)
     if not kernels:
         return

@@ -328,10 +328,10 @@ class Selector(Event):
 
 @dataclass
 class Instructions(Event):
-    """The precision in which a kernel's compiled code multiplies matrices."""
+    """The precision in which a kernel's compiled code multiplies matrices, if it does."""
 
     kernel: str
-    precision: str
+    precision: str | None
 
 
 @dataclass

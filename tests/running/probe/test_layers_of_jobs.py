@@ -444,7 +444,7 @@ def test_torchtitans_tail_is_meant_and_its_chunked_loss_counts_once(check):
 def test_a_triton_kernel_is_read_from_constructed_instructions(instruction, precision):
     from fp4audit.probe.backends.triton import precision_of
 
-    assert precision_of(instruction, is_bfloat=False) == precision
+    assert precision_of(instruction, source="") == precision
 
 
 def test_a_scripted_model_keeps_its_layers(check):

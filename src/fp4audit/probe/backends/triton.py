@@ -58,22 +58,26 @@ def attach(probe: Probe, triton: Any) -> None:
     )
 
 
-def precision_of(ptx: str, is_bfloat: bool) -> str | None:
-    """The precision of its matrix products, if any. Blackwell has one instruction for 16 bits."""
+def precision_of(ptx: str, source: str) -> str | None:
+    """The precision of a kernel's matrix products, if it has any. `source` is Triton's own IR."""
     found = {
         next((name for pattern, name in _TYPES.items() if re.search(pattern, mma)), "unknown")
         for mma in set(_MMA.findall(ptx))
     }
-    if found == {"fp16"} and is_bfloat and "kind::f16" in ptx:
+    # Blackwell has one instruction for both kinds of 16 bits.
+    if found == {"fp16"} and "kind::f16" in ptx and re.search(r"(dot|mma).*bf16", source):
         return "bf16"
+    if not found and "tt.dot" in source:  # it is worked out without the tensor cores
+        return "fp32"
     return "mixed" if len(found) > 1 else next(iter(found), None)
 
 
 def _observe(probe: Probe, kernel: Any, _grid: Any, _stream: Any, *arguments: Any) -> None:
     if kernel.hash not in _precisions:
-        is_bfloat = bool(re.search(r"(dot|mma).*bf16", kernel.asm.get("ttgir", "")))
-        _precisions[kernel.hash] = found = precision_of(kernel.asm.get("ptx", ""), is_bfloat)
-        if found:
+        ptx, source = kernel.asm.get("ptx", ""), kernel.asm.get("ttgir", "")
+        _precisions[kernel.hash] = found = precision_of(ptx, source)
+        # Triton can be told to keep only the binary, which shows nothing.
+        if found or (ptx and source):
             probe.record.write(Instructions(kernel.name, found))
     if _thread.is_launching and (precision := _precisions[kernel.hash]):
         _thread.leave = _open(probe, precision, arguments)
@@ -96,7 +100,7 @@ def _open(probe: Probe, precision: str, arguments: tuple[Any, ...]) -> After | N
     k *= 2 if precision.endswith("fp4") else 1
     given_as, operands, _ = combine(format_of_dtype(a.dtype), format_of_dtype(b.dtype))
     operands = operands if given_as == precision else f"{precision} x {precision}"
-    call = Call("triton", m, k, n, precision, operands)
+    call = Call("triton", m, k, n, precision, operands, on_gpu=a.is_cuda)
     if not probe.wants(call):
         return None
     leave = place(probe, call, Operands(a, b), callers())
