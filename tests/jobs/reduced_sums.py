@@ -13,11 +13,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 KINDS = ("plain", "zeroed", "dropped", "uncleared", "moved")
+BY_HAND = [way for way in sys.argv[1:] if way.startswith("by_hand")]
 
 
 class Model(torch.nn.ModuleDict):
     def forward(self, x):
-        return x + sum(layer(x) for layer in self.values())
+        return x + sum(layer(x.roll(n, 0)) for n, layer in enumerate(self.values()))
 
 
 def wrapped(way):
@@ -50,11 +51,32 @@ def microbatch(is_last):
         sum(each.square().mean() for each in outputs).backward()
 
 
-def reduce(way):
-    for name, weight in named:
-        if name.startswith(way):
-            dist.all_reduce(weight.grad)
-            weight.grad /= dist.get_world_size()
+def reduce(way, sums=None):
+    """`sums` are reduced in place of some weights' gradients, and then take their place."""
+    if not (weights := [weight for name, weight in named if name.startswith(f"{way}.")]):
+        return
+    parts = [(sums or {}).get(weight, weight.grad) for weight in weights]
+    if "flat" in way or "scattered" in way:
+        # Neither the place, the type nor the size of a gradient stays as it was.
+        flat = torch.cat([torch.ones(6), *(part.float().flatten() for part in parts)]) / 3
+        if "blocking" in way:
+            dist.all_reduce(flat)
+        elif "flat" in way:
+            dist.all_reduce(flat, async_op=True).wait()
+        else:
+            own = flat.new_empty(len(flat) // dist.get_world_size())
+            dist.reduce_scatter_tensor(own, flat)
+            dist.all_gather_into_tensor(flat, own)
+        parts = flat[6:].view(-1, WIDTH, WIDTH)
+    elif "gathered" in way:
+        for part in parts:
+            dist.all_gather(others := [torch.empty_like(part) for _ in range(2)], part)
+            part.copy_(sum(others))
+    else:
+        for work in [dist.all_reduce(part, async_op="async" in way) for part in parts]:
+            work and work.wait()
+    for weight, part in zip(weights, parts, strict=True):
+        weight.grad = part.bfloat16() / dist.get_world_size()
 
 
 def step():
@@ -65,13 +87,23 @@ def step():
                 weight.grad = None
             elif "zeroed" in name and weight.grad is not None:
                 weight.grad.zero_()
+        for way in (way for way in models if "probing" in way):
+            x = torch.randn(64, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+            torch.autograd.grad(models[way](x).square().mean(), [*models[way].parameters()])
         microbatch(number == 2)
-        reduce("by_hand_each_pass.")
+        for way in BY_HAND:
+            if "each_pass" in way:
+                reduce(way)
         for weight in moved:
-            moved[weight], weight.grad = moved[weight] + weight.grad, None
-    for weight, gradient in moved.items():
-        weight.grad = gradient
-    reduce("by_hand.")
+            moved[weight] = moved[weight] + weight.grad.float()
+            # The last pass's gradient stays in sight, as if it were the only one.
+            weight.grad = weight.grad if number == 2 else None
+    late = [way for way in BY_HAND if "each_pass" not in way]
+    for name, weight in named:
+        if weight in moved and name.partition(".")[0] not in late:
+            weight.grad = moved[weight].bfloat16()
+    for way in late:
+        reduce(way, moved)
     optimizer.step()
     for name, weight in named:
         weight.grad = weight.grad if "uncleared" in name else None

@@ -20,7 +20,7 @@ def test_the_figures_of_an_offloaded_gradient_lie_with_the_layers_others():
         shard.sum().backward()
         kept.end_pass()
 
-    assert {each.device.type for each in kept.figures(None).values()} == {"meta"}
+    assert {each.device.type for each in kept.figures().values()} == {"meta"}
 
 
 def test_an_account_reads_a_gradient_that_lies_on_the_host():

@@ -21,6 +21,15 @@ def test_deepspeeds_partitions_hold_the_sum_of_the_passes(tmp_path, stage):
     assert wrong_gradients(tmp_path, 1, "deepspeed_sums.py", stage) == [["spoiled"]]
 
 
+@needs("deepspeed")
+@pytest.mark.parametrize(("stage", "loses"), [("1", True), ("2", False), ("3", True)])
+def test_zero_grad_between_deepspeeds_microbatches(tmp_path, stage, loses):
+    """ZeRO 2 has put the sum out of its reach by then, and trains as without it."""
+    found = wrong_gradients(tmp_path, 2, "deepspeed_faults.py", stage, "cleared")
+
+    assert found == ([["first", "middle", "last"]] if loses else [])
+
+
 @needs("megatron-core")
 def test_a_buffer_of_megatrons_that_is_cleared_between_microbatches(tmp_path):
     assert wrong_gradients(tmp_path, 2, "megatron_sums.py") == [["zeroed"]]

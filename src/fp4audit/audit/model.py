@@ -381,7 +381,8 @@ class Accumulation:
     carried: float | None = None  # what it held before the first
     rounding: float | None = None  # what adding the same terms in its type loses
     overwrites: bool = False  # a Wgrad writes over the sum, rather than add to it
-    # Of the gradient that the optimizer gets, in a job of one rank.
+    # Of the gradient that the optimizer gets, in a job of one rank. With several, a sum that was
+    # emptied has a `last_error` of 0, and an `error` only if it is known to be lost.
     gain: float | None = None  # the factor that fits best, as of loss scaling or clipping
     error: float | None = None  # what that leaves unexplained, relative to this gradient
     last_error: float | None = None  # the same against the last term alone

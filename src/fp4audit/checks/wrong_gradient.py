@@ -12,6 +12,7 @@ over `max_error` of the sum, beyond what rounding explains:
 
 Loss scaling, clipping, masks, the job's own gradient hooks, tied weights, reductions and sums kept
 elsewhere are healthy. With several ranks, each judges its own additions, and not the reduction.
+A sum that is emptied between two passes is unjudged if nothing shows where it went.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from dataclasses import replace
 from fp4audit.audit.model import Accumulation, Audit
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, where_of_layers
-from fp4audit.wording import count
+from fp4audit.wording import count, fold, some
 
 RULE = "wrong-gradient"
 NEEDS = ("probe", "gradients", "accumulations")
@@ -32,6 +33,11 @@ def check(case: Case) -> Results:
         yield from case.coverage.unjudged()
     elif case.coverage.share is not None and not audit.accumulations:
         yield Unjudged("needs gradients and an update in the last step of `check`")
+    if emptied := fold(dict.fromkeys(x.module for x in audit.accumulations if _is_untraced(x))):
+        yield Unjudged(
+            f"cannot tell where the gradients of {some(emptied, 2)} went, "
+            "which were emptied between two backward passes"
+        )
     by_cause: dict[str, list[tuple[float, Accumulation]]] = defaultdict(list)
     for row in audit.accumulations:
         allowed = limit + 2 * (row.rounding or 0)
@@ -54,6 +60,10 @@ def check(case: Case) -> Results:
             (f"{worst.module}: off by {error:.2f} of the sum of its {count(worst.calls, 'term')}",),
             fix=words["fix"],
         )
+
+
+def _is_untraced(row: Accumulation) -> bool:
+    return row.error is None and row.last_error == 0
 
 
 def _cause_of_straying(audit: Audit, row: Accumulation) -> str:

@@ -68,30 +68,50 @@ def test_a_script_of_five_steps_gets_its_numbers_judged(tmp_path):
 
 @pytest.mark.parametrize(("word", "rules"), [("same", []), ("own_seeds", ["weights-disagree"])])
 def test_replicas_are_held_against_each_other(tmp_path, word, rules):
-    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
-
-    result = check(tmp_path, *launcher, JOB, word)
+    result = on_two_ranks(tmp_path, JOB.name, word)
 
     assert [rule for rule, _ in alarms(result)] == rules
     assert [row["strayed"] for row in result.json["gradients"]] == [0, 0]
 
 
-def test_sums_that_are_reduced_over_ranks(tmp_path):
-    """Without its sync, FSDP2 keeps a sum where clearing the optimizer's does not reach it."""
-    ways = ["ddp", "ddp_no_sync_views", "fsdp2", "fsdp1", "fsdp1_orig", "fsdp1_orig_no_sync"]
-    ways += ["by_hand", "by_hand_each_pass"]
+def on_two_ranks(folder, job, *words):
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
+    return check(folder, *launcher, JOBS / job, *words)
 
-    result = check(tmp_path, *launcher, JOBS / "reduced_sums.py", *ways, "fsdp2_no_sync")
+
+@pytest.mark.parametrize(
+    "ways",
+    [
+        "ddp ddp_no_sync_views fsdp2 fsdp2_no_sync fsdp1 fsdp1_orig fsdp1_orig_no_sync "
+        "by_hand by_hand_each_pass by_hand_flat_blocking",
+        "by_hand_async by_hand_flat by_hand_scattered by_hand_flat_probing",
+    ],
+)
+def test_sums_that_are_reduced_over_ranks(tmp_path, ways):
+    """Without its sync, FSDP2 keeps a sum where clearing the optimizer's does not reach it."""
+    ways = ways.split()
+
+    result = on_two_ranks(tmp_path, "reduced_sums.py", *ways)
 
     found = {
         cause.split()[1]: (rule, {name.replace(".module", "") for name in modules})
         for (rule, *modules), cause in alarms(result).items()
     }
-    cleared = {f"{way}.{kind}" for way in ways for kind in ("zeroed", "dropped")}
+    losing = (way for way in ways if way != "fsdp2_no_sync")
+    cleared = {f"{way}.{kind}" for way in losing for kind in ("zeroed", "dropped")}
     assert found == {
         "optimizer": ("wrong-gradient", cleared),
-        "step": ("wrong-gradient", {f"{way}.uncleared" for way in (*ways, "fsdp2_no_sync")}),
+        "step": ("wrong-gradient", {f"{way}.uncleared" for way in ways}),
     }
-    assert len(result.json["gradients"]) == 2 * 5 * 9
+    assert len(result.json["gradients"]) == 2 * 5 * len(ways)
+    assert "wrong-gradient" not in result.json["unjudged"]
     assert result.json["numbers_judged"] == 1
+
+
+def test_an_emptied_sum_that_leaves_no_trace_is_unjudged(tmp_path):
+    result = on_two_ranks(tmp_path, "reduced_sums.py", "by_hand_gathered")
+
+    assert alarms(result).keys() == {("wrong-gradient", "by_hand_gathered.uncleared")}
+    assert "by_hand_gathered.zeroed" in result.json["unjudged"]["wrong-gradient"]
+    untraced = {row["module"] for row in result.json["gradients"] if row["last_error"] == 0}
+    assert untraced == {f"by_hand_gathered.{kind}" for kind in ("zeroed", "dropped", "moved")}

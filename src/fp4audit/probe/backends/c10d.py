@@ -13,7 +13,6 @@ import torch
 from ..core import Probe
 from ..events import SMALL_BYTES
 from ..instruments.collectives import Load
-from ..numerics.samples import is_readable
 from ..patching import After
 
 # The operation, and which argument holds the whole tensors.
@@ -53,8 +52,9 @@ def attach(probe: Probe, _torch: object) -> None:
         if operator := getattr(torch.ops.c10d, name, None):
             observe = functools.partial(_observe, probe, name)
             probe.collectives.hooks.observe_operator(operator.default, observe)
-    reducing = functools.partial(_reducing, probe)
-    probe.sums.on_reductions.observe_operator(torch.ops.c10d.allreduce_.default, reducing)
+            if "reduce" in name:
+                reducing = functools.partial(_reducing, probe, name)
+                probe.sums.on_reductions.observe_operator(operator.default, reducing)
 
 
 def attach_fsdp(probe: Probe, module: Any) -> None:
@@ -98,10 +98,13 @@ def _observe(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object)
     return functools.partial(_wait_and, leave) if is_blocking else leave
 
 
-def _reducing(probe: Probe, _keys: object, /, *args: Any, **_: object) -> After | None:
-    tensor, is_blocking = args[0][0], any(each is False for each in args)
-    after = probe.sums.before_reduction(tensor) if is_blocking and is_readable(tensor) else None
-    return functools.partial(_wait_and, after) if after and not tensor.is_cuda else after
+def _reducing(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object) -> After | None:
+    op, position = _OPERATORS[name]
+    tensors = [tensor for each in _listed(args[position]) for tensor in _listed(each)]
+    after = probe.sums.before_reduction(tensors)
+    if not (after and op == "all_reduce" and any(each is False for each in args)):
+        return None
+    return after if tensors[0].is_cuda else functools.partial(_wait_and, after)
 
 
 def _wait_and(leave: After, result: object) -> None:

@@ -35,9 +35,13 @@ def _attach(probe: Probe, module: Any) -> None:
 
         return built
 
+    def reducing(*_: Any, **__: Any) -> After:
+        return lambda _result: probe.sums.after_partitioning()
+
     engine = module.DeepSpeedEngine
     probe.step_hooks.observe(engine, "__init__", building)
     probe.step_hooks.observe(engine, "_take_model_step", updating, breaks_graph=True)
+    probe.sums.on_reductions.observe(engine, "allreduce_gradients", reducing, optional=True)
 
 
 def _tagged_folder(call: Call) -> str:

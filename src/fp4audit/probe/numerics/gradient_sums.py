@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import events
+from ..boundaries import is_capturing
 from ..graphs import scratch
 from ..hooks import Hooks
 from ..instruments.gemms import Placed
@@ -19,6 +20,7 @@ from ..instruments.process import rank_and_world_size
 from ..layers.lineage import leaf_of, nodes_behind
 from ..layers.masters import find_masters, holders
 from ..layers.owners import Layer, Layers
+from ..layers.shards import is_partitioned
 from ..layers.weights import local, matrices, weight_name, weight_of
 from ..operands.tap import Tap
 from ..operands.te import TeGemm, largest_groups
@@ -28,6 +30,7 @@ from .accounts import Account
 from .comparison import Figures, exact_product, finite_values
 from .kept_sums import KeptSum
 from .of_te import SampledCall
+from .reductions import Reductions, Terms
 from .samples import is_readable
 
 # Is given a Wgrad's result, and its sampled calls.
@@ -44,6 +47,7 @@ class _Followed:
     # Where its terms are read: at its GEMMs, or as autograd hands them over, which covers all uses.
     by_autograd: bool
     sees_additions: bool
+    terms: Terms | None = None
 
 
 class GradientSums:
@@ -58,7 +62,7 @@ class GradientSums:
         self._has_passed = False  # a backward pass has begun since the last update
         self._hooks = Patches()
         self.on_reductions = Hooks(record)  # no traced window has these, which has its own
-        self._by_address: dict[int, KeptSum] = {}  # of `.grad`, as the last pass left it
+        self._reductions: Reductions | None = None
         self._tied: set[int] = set()
         # They stepped as the window opened, and so on the same backward pass as the one before.
         self._late_optimizers: set[int] = set()
@@ -83,7 +87,10 @@ class GradientSums:
             followed = self._followed[layer] = self._follow(layer, group, is_te)
             if (holder := self._holder(layer, weight_name(layer, group))) is not None:
                 device = (followed.weight if followed else holder).device
-                self._kept[layer] = KeptSum(holder, device)
+                terms = None
+                if followed and followed.weight is holder and _is_reduced_from_grad(holder):
+                    terms = followed.terms = Terms(holder)
+                self._kept[layer] = KeptSum(holder, device, terms)
         followed = self._followed[layer]
         if followed is None or followed.by_autograd or gemm.pass_ != "wgrad":
             return None
@@ -101,14 +108,23 @@ class GradientSums:
                 _begin_pass(each)
             for kept in self._kept.values():
                 kept.begin_pass(is_first=not self._has_passed)
+            if self._reductions:
+                self._reductions.begin_pass()
+            elif terms := [each.terms for each in self._kept.values() if each.terms]:
+                self._reductions = Reductions(terms)
             self._has_passed = True
             self._after_backward(outputs, self._end_pass)
 
-    def before_reduction(self, tensor: Any) -> After | None:
-        """The job is about to sum this tensor over ranks, and to wait for that."""
-        kept = self._by_address.get(tensor.data_ptr())
-        after = kept and self._tap.quietly(kept.reduce)
+    def before_reduction(self, tensors: list[Any]) -> After | None:
+        """The job is about to sum these over ranks. The result is for when they hold the sums."""
+        if not self._reductions or is_capturing():
+            return None
+        after = self._tap.quietly(self._reductions.reduce, tensors)
         return (lambda _result: self._tap.quietly(after)) if after else None
+
+    def after_partitioning(self) -> None:
+        """ZeRO 3 adds the last of a pass's gradients to its sums only after that has ended."""
+        self._tap.quietly(self._end_pass, True)
 
     def before_update(self, optimizer: Any) -> None:
         if not self._followed:
@@ -119,7 +135,7 @@ class GradientSums:
             stepping |= set(map(id, self._optimizers))
         for layer, trainer, gradient in self._ends(optimizer):
             if stepping.issuperset(map(id, [trainer] if trainer else self._optimizers)):
-                self._figures.append((layer, self._figures_of(layer, gradient)))
+                self._figures.append((layer, self._figures_of(layer, gradient, optimizer)))
         self._forget()
 
     def flush(self) -> None:
@@ -135,16 +151,15 @@ class GradientSums:
         self._late_optimizers, self._parameters, self._figures = set(), {}, []
 
     def _forget(self) -> None:
-        self._followed, self._kept, self._by_address, self._has_passed = {}, {}, {}, False
+        self._followed, self._kept, self._reductions, self._has_passed = {}, {}, None, False
         self._hooks.undo()
         self._hooks = Patches()
         self._hooks.apply()
 
-    def _end_pass(self) -> None:
+    def _end_pass(self, of_partitions: bool = False) -> None:
         for each in self._kept.values():
-            each.end_pass()
-        readable = (each for each in self._kept.values() if is_readable(each.holder.grad))
-        self._by_address = {each.holder.grad.data_ptr(): each for each in readable}
+            if is_partitioned(each.holder) == of_partitions:
+                each.end_pass()
 
     def _quietly(self, work: Callable[..., None], *arguments: Any) -> None:
         self._tap.hooks.guarded(self._tap.quietly, work, *arguments)
@@ -214,18 +229,30 @@ class GradientSums:
                 gradient = getattr(trained, "decoupled_grad", trained.grad)
             yield layer, trainer, local(gradient)
 
-    def _figures_of(self, layer: Layer, final: Any) -> Figures:
+    def _figures_of(self, layer: Layer, final: Any, optimizer: Any) -> Figures:
         followed, kept = self._followed[layer], self._kept.get(layer)
-        of_kept = kept.figures(final) if kept else {}
+        of_kept = kept.figures() if kept else {}
         # Where Wgrad adds to main_grad, autograd hands over a placeholder.
         if not followed or (followed.by_autograd and hasattr(followed.weight, "main_grad")):
-            return of_kept
+            return of_kept and of_kept | self._loss(kept, final, optimizer)
         # After a reduction, it holds terms that only other ranks know.
         is_whole = rank_and_world_size()[1] == 1 and _fits(final, followed.account)
         figures = followed.account.figures(final if is_whole else None)
         if of_kept and kept and kept.holder is not followed.weight:
             figures["carried"] = of_kept["carried"]
-        return figures if is_whole else of_kept | figures
+        return figures if is_whole else of_kept | figures | self._loss(kept, final, optimizer)
+
+    def _loss(self, kept: KeptSum | None, final: Any, optimizer: Any) -> Figures:
+        # ZeRO 2 empties `.grad` into a sum of its own, which no zero_grad reaches.
+        if kept is None or getattr(optimizer, "partition_gradients", False):
+            return {}
+        return kept.loss(final, self._reductions)
+
+
+def _is_reduced_from_grad(weight: Any) -> bool:
+    is_kept_elsewhere = hasattr(weight, "main_grad") or is_partitioned(weight)
+    is_own = local(weight) is weight and not is_kept_elsewhere
+    return is_own and rank_and_world_size()[1] > 1 and not is_capturing()
 
 
 def _of_deepspeed(weight: Any, optimizer: Any) -> Any:
@@ -275,12 +302,16 @@ def _begin_pass(followed: _Followed) -> None:
 
 
 def _handed_over(followed: _Followed, gradient: Any) -> None:
+    if followed.terms:
+        followed.terms.send(gradient)
     if followed.by_autograd and _fits(gradient := local(gradient), account := followed.account):
         account.dtype = gradient.dtype
         (account.send if followed.sees_additions else account.add)(account.read(gradient))
 
 
 def _arrived(followed: _Followed, weight: Any) -> None:
+    if followed.terms:
+        followed.terms.arrive()
     if followed.sees_additions and _fits(gradient := local(weight.grad), followed.account):
         followed.account.dtype = gradient.dtype
         followed.account.arrive(gradient)

@@ -4,14 +4,15 @@ After a reduction that tensor holds terms which only other ranks know, so it can
 this rank's Wgrads. But whether it was empty at first, and then never emptied, shows on any rank.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..layers.shards import is_partitioned, partition_of
 from ..layers.weights import gradient_of
 from .accounts import fit
 from .comparison import Figures
+from .reductions import Reductions, Terms
 from .samples import is_readable
 
 _VALUES = 4096
@@ -21,19 +22,22 @@ _UNCHANGED = 0.01
 
 
 class KeptSum:
-    def __init__(self, holder: Any, device: Any) -> None:
+    def __init__(self, holder: Any, device: Any, terms: Terms | None = None) -> None:
+        self.terms = terms  # where the job itself may reduce `.grad`
         self.holder = holder  # the parameter, or what FSDP keeps in its place
         self._device = device  # of all samples: a job may offload its gradients to the host
         self._latest: Any = None  # the sum as the last pass left it
-        self._reduced: Any = None  # the same after an all-reduce, or zeros if it had changed before
+        self._emptied: Any = None  # all that it has been emptied of
         self._is_empty: Any = True  # as the running pass began
-        self._terms: Any = 0
+        self._calls: Any = 0
         self._carried: Any = 0.0
         self._lost: Any = 0.0  # squared
 
     def begin_pass(self, is_first: bool) -> None:
-        now, before = _sample(gradient_of(self.holder), self._device), self._latest
+        now, before = self._read(), self._latest
         self._is_empty = True if now is None else ~now.any()
+        if self.terms:
+            self.terms.begin_pass(self._is_empty)
         # A step's first Wgrad may write over main_grad.
         if is_first and now is not None and not hasattr(self.holder, "main_grad"):
             self._carried = now.norm()
@@ -42,42 +46,58 @@ class KeptSum:
             self._lost = self._lost * (self._is_empty | ~_differ(now, before))
 
     def end_pass(self) -> None:
-        if (now := _sample(gradient_of(self.holder), self._device)) is None:
+        if (now := self._read()) is None:
             return
-        before, self._latest, self._reduced = self._latest, now, None
-        self._terms = self._terms + _differ(now, before).int()
+        before, self._latest = self._latest, now
+        self._calls = self._calls + _differ(now, before).int()
         if before is not None:
             size = before.square().sum()
             returned = (now * before).sum() if now.shape == before.shape else 0.0
-            self._lost = self._lost + size * self._is_empty * (returned < _RETURNED * size)
+            is_gone = self._is_empty * (returned < _RETURNED * size)
+            self._lost = self._lost + size * is_gone
+            self._emptied = _plus(before * is_gone, self._emptied)
 
-    def reduce(self) -> Callable[[], None]:
-        """The job is about to reduce the sum in place. Call the result once it has."""
-        now, latest = _sample(self.holder.grad, self._device), self._latest
-
-        def after() -> None:
-            if now is not None and latest is not None and now.shape == latest.shape:
-                is_unchanged = fit(now, latest)[0] < _UNCHANGED
-                self._reduced = _sample(self.holder.grad, self._device) * is_unchanged
-
-        return after
-
-    def figures(self, final: Any) -> Figures:
-        """`final` is the gradient that the optimizer gets, if that can be told."""
-        if (latest := self._latest) is None:
+    def figures(self) -> Figures:
+        if self._latest is None:
             return {}
-        size = latest.norm()
-        figures = {"calls": self._terms, "size": size, "carried": self._carried / size}
-        # A job may empty the sum into another, and so only what its optimizer gets can tell.
-        if (values := _sample(final, self._device)) is not None:
-            is_final = _is_bucket(self.holder, final) & values.any()
-            for left in (latest, self._reduced):
-                if left is not None and values.shape == left.shape:
-                    is_final |= fit(values, left)[0] < _UNCHANGED
-            if is_final and self._lost:
-                figures["error"] = (self._lost / (self._lost + size**2)).sqrt()
-                figures["last_error"] = torch.zeros_like(size)
-        return figures
+        size = self._latest.norm()
+        return {"calls": self._calls, "size": size, "carried": self._carried / size}
+
+    def loss(self, final: Any, reductions: Reductions | None) -> Figures:
+        """What emptying has cost `final`, the optimizer's gradient, if that can be told.
+
+        A job may empty the sum into another. If nothing shows whether it did, `error` is left out.
+        """
+        is_lost, squares = None, None
+        if self._lost:
+            final = partition_of(self.holder) if is_partitioned(self.holder) else final
+            is_lost, squares = self._lacks(final), (self._lost, self._latest.square().sum())
+        if is_lost is None and reductions and self.terms and self.terms.earlier.any():
+            is_lost = reductions.are_lost(self.terms, final)
+            squares = self.terms.earlier.square().sum(), self.terms.later.square().sum()
+        if squares is None or is_lost is False:
+            return {}
+        lost, left = squares
+        error = {"error": (lost / (lost + left)).sqrt()} if is_lost else {}
+        return error | {"last_error": torch.zeros_like(lost)}
+
+    def _lacks(self, final: Any) -> bool | None:
+        if (values := _sample(final, self._device)) is None:
+            return None
+        if _is_bucket(self.holder, final) and values.any():
+            return True
+        for lacks, expected in ((True, self._latest), (False, _plus(self._latest, self._emptied))):
+            if values.shape == expected.shape and fit(values, expected)[0] < _UNCHANGED:
+                return lacks
+        return None
+
+    def _read(self) -> Any:
+        read = partition_of if is_partitioned(self.holder) else gradient_of
+        return _sample(read(self.holder), self._device)
+
+
+def _plus(sample: Any, other: Any) -> Any:
+    return sample + other if other is not None and other.shape == sample.shape else sample
 
 
 def _differ(now: Any, before: Any) -> Any:
