@@ -8,9 +8,13 @@ from scripts import CHECK, torchrun
 from support import fp4audit
 
 
-def wrong_gradients(folder, ranks, job, *arguments):
+def check(folder, ranks, job, *arguments):
     command = [*shlex.split(torchrun(f"--nproc-per-node {ranks}")), JOBS / job, *arguments]
-    result = fp4audit(*CHECK, "--", *command, cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
+    return fp4audit(*CHECK, "--", *command, cwd=folder, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def wrong_gradients(folder, ranks, job, *arguments):
+    result = check(folder, ranks, job, *arguments)
     assert [row["calls"] for row in result.json["gradients"]] == 3 * ranks * [3]
     return [each["modules"] for each in result.findings("wrong-gradient")]
 
@@ -28,6 +32,29 @@ def test_zero_grad_between_deepspeeds_microbatches(tmp_path, stage, loses):
     found = wrong_gradients(tmp_path, 2, "deepspeed_faults.py", stage, "cleared")
 
     assert found == ([["first", "middle", "last"]] if loses else [])
+
+
+@needs("deepspeed")
+@pytest.mark.parametrize("job", ["1", "2 offload", "3"])
+def test_dead_and_orphaned_layers_are_found_in_zeros_shards(tmp_path, job):
+    """One rank's shard of the masked layer is zero, and so are all of the resting one's."""
+    layers = ("dead", "orphaned", "masked", "resting")
+
+    result = check(tmp_path, 2, "deepspeed_faults.py", *job.split(), *layers)
+
+    assert [each["modules"] for each in result.findings("dead-gradients")] == [["dead"]]
+    assert [each["modules"] for each in result.findings("weights-not-updated")] == [["orphaned"]]
+
+
+@needs("deepspeed")
+@pytest.mark.parametrize(
+    "job", ["2 warming", "3 unpaced offload", "0 overflowing", "2 overflowing"]
+)
+def test_weights_that_rightly_stay_as_they_are_under_deepspeed(tmp_path, job):
+    result = check(tmp_path, 2, "deepspeed_faults.py", *job.split())
+
+    assert {each["rule"] for each in result.json["findings"]} <= {"missing-evidence"}
+    assert not result.json["unjudged"].keys() & {"dead-gradients", "weights-not-updated"}
 
 
 @needs("megatron-core")

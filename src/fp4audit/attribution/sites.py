@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fp4audit.audit.model import Layer
-from fp4audit.probe.events import Reached, Site
+from fp4audit.probe.events import ZERO_SHARD, Reached, Site
 from fp4audit.readers.run_folder import ProcessRecord
 
 
@@ -33,8 +33,9 @@ class Sites:
     def is_forward_only(self, site: Site) -> bool:
         """Whether no backward pass followed a site, and a sign shows that none was meant to."""
         layer = self._layers.get(site.layer)
+        # ZeRO and FSDP1 give zeros to a weight that has no gradient.
         is_idle = layer is not None and (
-            layer.frozen or (self._has_gradients and not layer.gradient)
+            layer.frozen or (self._has_gradients and layer.gradient in (None, ZERO_SHARD))
         )
         has_sign = site.no_grad or site.evaluating or is_idle
         return has_sign and bool(self._followed) and _occasion(site) not in self._followed

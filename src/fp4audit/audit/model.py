@@ -97,7 +97,7 @@ class Layer:
     emulated: bool = False
     declared: str | None = None  # the precision that a framework setting gives this very layer
     declared_by: str | None = None
-    gradient: str | None = None  # alive, zero or non-finite
+    gradient: str | None = None  # alive, zero, zero-shard or non-finite
     declared_passes: str = field(default="", metadata=_V2)  # `declared` is only for these
     unconfigured: bool = field(default=False, metadata=_V2)  # its framework was given no format
     frozen: bool = field(default=False, metadata=_V2)

@@ -17,7 +17,8 @@ one, though other layers have theirs. The rule also fires where a quantized laye
 gives no gradient to an input that needs one, so that the layers before it lose theirs.
 
 Frozen layers and steps that a loss scaler skips are left out. So is a zero gradient in a layer
-that does not run in every step, such as one expert. Convergence is not judged.
+that does not run in every step, such as one expert. Under ZeRO and FSDP1 a gradient is zero only if
+every rank's shard is. Convergence is not judged.
 """
 
 import math
@@ -26,7 +27,7 @@ from dataclasses import replace
 
 from fp4audit.audit.model import Audit, Gemm, Step
 from fp4audit.precision import is_low
-from fp4audit.probe.events import CUT
+from fp4audit.probe.events import CUT, ZERO, ZERO_SHARD
 from fp4audit.verdict import numbers
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, Where
@@ -71,6 +72,7 @@ def _dead(audit: Audit) -> dict[str, list[Gemm]]:
         for layer in audit.layers
         if layer.gradient in _WORDS
     }
+    states |= dict.fromkeys(_without_a_live_shard(audit), ZERO)
     steps = {rank.rank: rank.steps for rank in audit.ranks}
     dead: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms if states else []:
@@ -79,6 +81,15 @@ def _dead(audit: Audit) -> dict[str, list[Gemm]]:
         if state and (is_low(gemm.executed) or is_low(gemm.dispatched)) and not sits_steps_out:
             dead[state].append(gemm)
     return dead
+
+
+def _without_a_live_shard(audit: Audit) -> set[tuple[int, str]]:
+    zero = [layer for layer in audit.layers if layer.gradient == ZERO_SHARD]
+    if not (zero and audit.has_all_ranks):
+        return set()
+    alive = {(x.stage, x.module) for x in audit.layers if x.gradient == "alive"}
+    training = {(gemm.rank, gemm.module) for gemm in audit.gemms if not gemm.forward_only}
+    return {(x.rank, x.module) for x in zero if (x.stage, x.module) not in alive} & training
 
 
 def _missing(case: Case) -> Results:

@@ -17,6 +17,8 @@ WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspe
 # Until this step, delayed scaling may still have the first scales, which flush small gradients.
 DELAYED_SCALING_STEPS = 4
 CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
+# The states of a gradient without a signal. Other ranks' shards of the second may have one.
+ZERO, ZERO_SHARD = "zero", "zero-shard"
 LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds of the host's work
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
@@ -202,7 +204,7 @@ class Gradients(Event):
     """One look at them."""
 
     is_measurement = True
-    states: dict[int, str]  # of each layer that has one: alive, zero or non-finite
+    states: dict[int, str]  # of each layer that has one: alive, zero, zero-shard or non-finite
     step: int | None = None
     norm: float | None = None
 

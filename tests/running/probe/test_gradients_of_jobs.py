@@ -115,3 +115,13 @@ def test_an_emptied_sum_that_leaves_no_trace_is_unjudged(tmp_path):
     assert "by_hand_gathered.zeroed" in result.json["unjudged"]["wrong-gradient"]
     untraced = {row["module"] for row in result.json["gradients"] if row["last_error"] == 0}
     assert untraced == {f"by_hand_gathered.{kind}" for kind in ("zeroed", "dropped", "moved")}
+
+
+@pytest.mark.parametrize("words", [(), ("orig",)])
+def test_dead_and_orphaned_layers_are_found_in_fsdp1s_shards(tmp_path, words):
+    result = on_two_ranks(tmp_path, "flat_shards.py", *words)
+
+    assert alarms(result).keys() == {
+        ("dead-gradients", "dead"),
+        ("weights-not-updated", "orphaned"),
+    }

@@ -14,8 +14,14 @@ from fp8 import WIDTH, Linear
 
 # It would compile for minutes.
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True  # slowly, on any CPU
 stage, words = int(sys.argv[1]), set(sys.argv[2:])
-kinds = ["first", *sorted(words & {"resting", "unpaced", "dead", "orphaned"}), "middle", "last"]
+kinds = [
+    "first",
+    *sorted(words & {"resting", "unpaced", "masked", "dead", "orphaned"}),
+    "middle",
+    "last",
+]
 
 
 class Model(torch.nn.ModuleDict):
@@ -32,6 +38,8 @@ torch.manual_seed(0)
 model = Model({kind: Linear() for kind in kinds})
 if "dead" in model:
     model["dead"].weight.register_hook(torch.zeros_like)
+if "masked" in model:
+    model["masked"].weight.register_hook(lambda x: x * (torch.arange(WIDTH) < WIDTH // 4)[:, None])
 paced = [model[kind].weight for kind in kinds if kind not in ("unpaced", "orphaned")]
 groups = [{"params": paced}]
 if "unpaced" in model:
@@ -48,6 +56,12 @@ config = {
     "bf16": {"enabled": True},
     "data_types": {"grad_accum_dtype": "fp32" if "fp32" in words else "bf16"},
 }
+if "overflowing" in words:
+    config |= {"bf16": {}, "data_types": {}, "fp16": {"enabled": True, "initial_scale_power": 8}}
+    # In the first attempt at the step that is inspected.
+    model["middle"].weight.register_hook(
+        lambda x: x * torch.inf if engine.global_steps == 11 else x
+    )
 optimizer = torch.optim.AdamW(groups, 2e-9 if "warming" in words else 1e-3)
 engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 torch.manual_seed(1 + engine.global_rank)
@@ -56,9 +70,6 @@ for _ in range(40):
         optimizer.zero_grad()
     if "model_cleared" in words:
         engine.zero_grad()
-    x = torch.randn(64, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.randn(64, WIDTH, dtype=paced[0].dtype, requires_grad=True)
     engine.backward((engine(x).float() - x.detach().roll(1, 1)).square().mean())
     engine.step()
-    if engine.global_rank == 0 and engine.global_steps == 11:
-        held = getattr(optimizer, "fp32_partitioned_groups_flat", paced)
-        print("state", sum(each.double().sum() for each in held).item().hex())

@@ -8,7 +8,7 @@ import torch
 from .. import events
 from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR, Layer, Layers
-from ..layers.weights import gradient_of, matrices, weights_of
+from ..layers.shards import Part, parts_of
 from ..record import Record
 
 
@@ -47,15 +47,20 @@ class Gradients(Instrument):
             self.record.write(self._unwritten.pop(0))
 
     def _look(self, optimizer: Any, *, with_norm: bool = False) -> None:
-        # A loss scaler overflows on purpose now and then.
-        overflow = getattr(optimizer, "found_inf", None)
         try:
-            if overflow is None or not bool(overflow):
-                layers = _updated_by(optimizer, self._layers.all)
+            states = states_of(layers := _updated_by(optimizer, self._layers.all))
+            if not _has_overflowed(optimizer, states):
                 norm = _norm(layers) if with_norm else None
-                self._unwritten.append(events.Gradients(states_of(layers), self._count, norm))
+                self._unwritten.append(events.Gradients(states, self._count, norm))
         except RuntimeError as error:
             self.record.note("The gradients could not be read", error)
+
+
+def _has_overflowed(optimizer: Any, states: dict[int, str]) -> bool:
+    """A loss scaler does so on purpose now and then. DeepSpeed's notices only inside the update."""
+    scale = getattr(optimizer, "loss_scale", None)
+    will_skip = isinstance(scale, int | float) and scale > 1 and "non-finite" in states.values()
+    return will_skip or bool(getattr(optimizer, "found_inf", False))
 
 
 def _updated_by(optimizer: Any, layers: list[Layer]) -> list[Layer]:
@@ -63,23 +68,27 @@ def _updated_by(optimizer: Any, layers: list[Layer]) -> list[Layer]:
     linear = [layer for layer in layers if layer.kind == LINEAR and layer.owner() is not None]
     groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
     weights = {id(weight) for group in groups for weight in group["params"]}
-    own = [x for x in linear if not weights.isdisjoint(map(id, matrices(x.owner()).values()))]
+    own = [x for x in linear if any(id(part.parameter) in weights for part in parts_of(x))]
     return own or linear
 
 
 def states_of(layers: list[Layer]) -> dict[int, str]:
     states = {}
     for layer in layers:
-        extremes = [float(x) for gradient in _gradients(layer) for x in gradient.aminmax()]
+        parts = _with_gradients(layer)
+        extremes = [float(x) for part in parts for x in part.gradient.detach().aminmax()]
         if not all(map(math.isfinite, extremes)):
             states[layer.id] = "non-finite"
-        elif extremes:
-            states[layer.id] = "alive" if any(extremes) else "zero"
+        elif any(extremes):
+            states[layer.id] = "alive"
+        elif parts:
+            states[layer.id] = events.ZERO_SHARD if parts[0].is_shard else events.ZERO
     return states
 
 
 def _norm(layers: list[Layer]) -> float | None:
-    distinct = {each.data_ptr(): each for layer in layers for each in _gradients(layer)}
+    whole = (x.gradient.detach() for y in layers for x in _with_gradients(y) if not x.is_shard)
+    distinct = {each.data_ptr(): each for each in whole}
     floats = (each for each in distinct.values() if type(each) is torch.Tensor)
     norms = [
         float(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)))
@@ -88,15 +97,7 @@ def _norm(layers: list[Layer]) -> float | None:
     return math.hypot(*norms) if norms and all(map(math.isfinite, norms)) else None
 
 
-def _gradients(layer: Layer) -> list[Any]:
-    gradients = []
-    for weight in weights_of(layer):
-        gradient = gradient_of(weight)
-        if (
-            weight.requires_grad
-            and gradient is not None
-            and gradient.numel()
-            and not gradient.is_sparse
-        ):
-            gradients.append(gradient.detach())
-    return gradients
+def _with_gradients(layer: Layer) -> list[Part]:
+    trained = (part for part in parts_of(layer) if part.parameter.requires_grad)
+    held = (part for part in trained if part.gradient is not None)
+    return [part for part in held if part.gradient.numel() and not part.gradient.is_sparse]

@@ -10,7 +10,8 @@ from .. import events
 from ..boundaries import is_capturing
 from ..instrument import Instrument, Step, Window
 from ..layers.owners import LINEAR, Layer, Layers
-from ..layers.weights import local, weights_of
+from ..layers.shards import parts_of
+from ..layers.weights import local
 from ..numerics.samples import is_readable
 from ..record import Record
 from .gradients import states_of
@@ -37,6 +38,7 @@ class Updates(Instrument):
         self._layers, self._optimizers = layers, optimizers
         self._first: dict[Layer, Any] = {}
         self._copies: list[tuple[Any, Any]] = []
+        self._lent: list[Any] = []
         self._rates: list[float] = []
         self._rates_of_copies: list[float] = []
         self._trained: set[int] = set()  # the layers that have gradients in the last step
@@ -47,6 +49,8 @@ class Updates(Instrument):
 
     def before_update(self, step: Step, optimizer: Any) -> None:
         self._step = step.number
+        # ZeRO 3 lends its master weights to the optimizer inside it only while that steps.
+        self._lent = [*map(weakref.ref, getattr(optimizer, "fp32_partitioned_groups_flat", ()))]
         if self._is_inspecting:
             waiting = [
                 x for x in self._first if x.id not in self._trained and x.owner() is not None
@@ -80,8 +84,9 @@ class Updates(Instrument):
 
     def _remember(self) -> None:
         owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
-        self._first = {layer: _sample(weights_of(layer)) for layer in owned}
-        largest = sorted(self._held_apart(), key=lambda copy: -copy.numel())[:_MOST_COPIES]
+        self._first = {layer: _sample([x.values for x in parts_of(layer)]) for layer in owned}
+        copies = [*self._held_apart(), *(x for each in self._lent if (x := each()) is not None)]
+        largest = sorted(copies, key=lambda copy: -copy.numel())[:_MOST_COPIES]
         self._copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
         self._due = self._step + self._span
 
@@ -92,15 +97,15 @@ class Updates(Instrument):
         rate = min(self._rates_of_copies, default=max(self._rates))
         moved = self._movement_of_copies()
         for layer, first in self._first.items():
-            weights = (
-                weights_of(layer) if layer.id in self._trained and layer.owner() is not None else []
+            parts = (
+                parts_of(layer) if layer.id in self._trained and layer.owner() is not None else []
             )
-            last = _sample(weights)
+            last = _sample([part.values for part in parts])
             if first is None or last is None or first.shape != last.shape:
                 continue
             changed = float((first != last).float().mean())
-            if held := holders.get(id(weights[0])):
-                holder = "rounding" if _rounds(held[0], weights[0]) else "optimizer"
+            if held := holders.get(id(weight := parts[0].parameter)):
+                holder = "rounding" if _rounds(held[0], weight) else "optimizer"
                 update = events.Update(layer.id, changed, holder, _rate(held[1]))
             else:
                 holder = "copy" if self._rates_of_copies else "none"

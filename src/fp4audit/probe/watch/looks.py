@@ -281,9 +281,8 @@ class Looks(Instrument):
         """Whether a gradient is zero that was not in the look before."""
         earlier = self._zero
         looks = [each for each in found if isinstance(each, events.Gradients)]
-        zero = {
-            id_: state for each in looks for id_, state in each.states.items() if state == "zero"
-        }
+        states = (pair for each in looks for pair in each.states.items())
+        zero = {id_: state for id_, state in states if state in (events.ZERO, events.ZERO_SHARD)}
         self._zero = events.Gradients(zero)
         if earlier:
             found.insert(0, earlier)
