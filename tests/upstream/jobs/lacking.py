@@ -1,10 +1,12 @@
-"""Constructed: hollow libraries, so that the real frameworks can be imported without a GPU."""
+"""Constructed: hollow libraries, so that the real frameworks can be imported without them."""
 
 import sys
 import types
 import typing
 import warnings
+from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 
 import typing_extensions
@@ -54,6 +56,10 @@ def hollow(*packages):
         vars(module).update(__path__=[], __spec__=ModuleSpec(name, None), __getattr__=_anything)
 
 
+def is_missing(package):
+    return package not in sys.modules and find_spec(package) is None
+
+
 def complete(module, *names):
     """Adds the names that only a later release of this module has."""
     vars(module).update({name: _anything(name) for name in names if not hasattr(module, name)})
@@ -76,7 +82,14 @@ def for_bridge(*real_families):
     }
     families = {path.parent.name for path in models.glob("*/__init__.py")} - needed
     hollow(*(f"megatron.bridge.models.{name}" for name in families), "megatron.bridge.diffusion")
-    hollow("transformer_engine", "transformer_engine.pytorch", "modelopt", "datasets", "PIL")
+    if is_missing("transformer_engine"):
+        hollow("transformer_engine", "transformer_engine.pytorch")
+    hollow(*filter(is_missing, ("datasets", "PIL")))
+    if is_missing("modelopt"):
+        hollow("modelopt")
+        # Each step asks this, and None means that nothing is distilled.
+        plugin = import_module("modelopt.torch.distill.plugins.megatron")
+        plugin.get_tensor_shapes_adjust_fn_for_distillation = lambda *_, **__: None
 
 
 def for_torchtitan():
