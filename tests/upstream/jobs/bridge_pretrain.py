@@ -100,7 +100,7 @@ def cut_layers(model, width):
     assign(model, num_attention_heads=width // 128, num_query_groups=2)
     model.make_vocab_size_divisible_by = 128
     if model.multi_latent_attention:
-        assign(model, q_lora_rank=width, kv_lora_rank=512 - model.qk_pos_emb_head_dim)
+        assign(model, q_lora_rank=512, kv_lora_rank=512 - model.qk_pos_emb_head_dim)
         model.num_query_groups = model.num_attention_heads
     if model.is_hybrid_model:
         assign(model, num_layers=4, hybrid_layer_pattern="ME*E")
