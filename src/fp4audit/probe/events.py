@@ -16,12 +16,18 @@ SMALL_BYTES = 4096
 WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspected"
 # Until this step, delayed scaling may still have the first scales, which flush small gradients.
 DELAYED_SCALING_STEPS = 4
+LAGGING = "lagging"  # a figure: the result comes of scales that were not taken from its operands
 CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The states of a gradient without a signal. Other ranks' shards of the second may have one.
 ZERO, ZERO_SHARD = "zero", "zero-shard"
 LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds of the host's work
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
+
+
+def may_be_delayed(backend: str | None, scaling: str | None) -> bool:
+    """PyTorch's FP8 GEMMs are given scales, and not told where those come from."""
+    return backend == "torch" and scaling in ("current", "row-wise")
 
 
 class Event:
@@ -182,6 +188,13 @@ class Layer(Event):
     unconfigured: bool = False
     frozen: bool = False
     stage: int | None = None
+
+
+@dataclass
+class Replaced(Event):
+    """A name that an earlier look knew now stands for a new layer."""
+
+    module: str
 
 
 @dataclass

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..events import LAGGING, may_be_delayed
 from ..instruments.gemms import Call
 from ..operands.aten import TorchGemm
 from ..operands.functions import Edges, Gradients, unwrapped
 from ..operands.te import largest_groups
-from .comparison import Figures, Result, Side, compare, distance, drift, exact_product
+from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, lagging
 from .emulation import RECIPES, Scheme
 from .samples import GRADIENT, INPUT, WEIGHT, Sample, UnseenError, as_matrix, cut, sample_of, spread
 
@@ -53,6 +54,14 @@ class FunctionComparison:
         self._kernels: list[_Kernel] = []  # of the latest Fprop
         self._tokens = 0
         self._signs: Any = None  # of a corner of the busiest expert's cast weight
+        self._scales: dict[str, list[Any]] = {}  # of each pass's latest kernel
+
+    def keep_scales(self, pass_: str, operands: Any) -> None:
+        """The largest of each operand's, where they are plain FP8's."""
+        call, self._scales[pass_] = self.calls[pass_], []
+        is_plain = isinstance(operands, TorchGemm) and call.groups == 1
+        if is_plain and may_be_delayed(call.backend, call.scaling):
+            self._scales[pass_] = [x.amax().float() for x in operands.scales() if x.numel()]
 
     def keep_product(self, operands: Any, result: Any) -> None:
         self._kernels, self._signs, parts = [], None, [Part()]
@@ -104,14 +113,14 @@ class FunctionComparison:
         for (part, *_), inputs, weight in parts:
             gradient = sample_of(part.of_tokens(gradients.output), GRADIENT)
             other, of = (weight, part.of_tokens) if pass_ == "dgrad" else (inputs, part.of_weight)
-            found.append(self._compare(*self._sides(pass_, gradient, other), of(result)))
+            found.append(self._compare(pass_, *self._sides(pass_, gradient, other), of(result)))
         return found
 
     def _fprop(self, sampled: Sampled, edges: Edges, y: Any) -> Figures:
         (part, product, cast), inputs, weight = sampled
         (left, right), bias = self._sides("fprop", inputs, weight), edges.bias
         base = 0.0 if bias is None else unwrapped(bias)[right.slab.index].float()
-        figures = self._compare(left, right, part.of_tokens(y), base)
+        figures = self._compare("fprop", left, right, part.of_tokens(y), base)
         exact = exact_product(left, right)
         if product is not None and product.shape == exact.shape:
             errors = distance(product, exact), distance(product - base, exact)
@@ -131,13 +140,17 @@ class FunctionComparison:
         corner = matrix[:_BLOCK, :_BLOCK].float().sign()
         return bool((self._signs * (corner - corner.T)).sum() > 0)
 
-    def _compare(self, left: Side, right: Side, result: Any, base: Any = 0.0) -> Figures:
+    def _compare(
+        self, pass_: str, left: Side, right: Side, result: Any, base: Any = 0.0
+    ) -> Figures:
         if left.slab.values.shape[1] != right.slab.values.shape[1]:
             raise UnseenError("hidden")
         written = Result(cut(result, left.slab, right.slab), result.dtype, base)
         figures = compare(left, right, written, knows_scales=False)
         if left.scheme.scale == "fp32":
             figures["drift"] = drift(left, right)
+        if len(scales := self._scales.get(pass_, [])) == 2:
+            figures[LAGGING] = lagging(left, right, written.product(), scales)
         if (call := self.calls.get("fprop")) and call.backend == "triton":
             # Its scales may be finer than the emulated ones, and flush less.
             return {key: x for key, x in figures.items() if not key.startswith(("left", "right"))}
