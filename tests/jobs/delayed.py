@@ -1,8 +1,8 @@
 """Turns on delayed scaling: delayed.py STEPS FIRST_DELAYED_STEP [WORD]...
 
 It saves after step 20, and goes on from there if it finds that. Its gradients are so small that a
-scale of 1 flushes them. With `te` the layers are Transformer Engine's. Otherwise they are an
-imitation for the CPU, which the probe is told to take for delayed scaling.
+scale of 1 flushes them. With `te` the layers are Transformer Engine's. Otherwise they are written
+by hand, and the probe is told that they have delayed scaling, unless they are `untold`.
 """
 
 import sys
@@ -17,16 +17,25 @@ WIDTH, CHECKPOINT = 256, Path("checkpoint.pt")
 
 def cast(tensor, amaxes, slot):
     amax = tensor.abs().max()
-    if step >= FIRST:
+    if step >= FIRST and (slot == 2 or "gradient_only" not in WORDS):
         amax, history = amaxes[slot].clone(), amax
         if "stuck" not in WORDS:
             amaxes[slot] = torch.maximum(amax, history)
     scale = amax / 448 if amax else torch.ones(())
+    if "margin" in WORDS:
+        scale = scale * 1.25
+    if "powers" in WORDS:
+        scale = scale.log2().ceil().exp2()
+    if "spoilt" in WORDS and step >= 21 and slot == 0:
+        scale = scale / 100
     return (tensor / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
 def product(a, b, scale_of_a, scale_of_b):
     a, b = a.contiguous(), b.contiguous().T
+    scale_of_a = scale_of_a * (2 if "glitch" in WORDS and step == 21 else 1)
+    if "row_wise" in WORDS:
+        scale_of_a, scale_of_b = scale_of_a.repeat(WIDTH, 1), scale_of_b.repeat(1, WIDTH)
     return torch._scaled_mm(a, b, scale_of_a, scale_of_b, out_dtype=torch.float32)
 
 
@@ -40,7 +49,8 @@ class Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         ((x, of_x), (weight, of_weight)), (dy, of_dy) = ctx.casts, cast(dy, ctx.amaxes, 2)
-        return product(dy, weight.T, of_dy, of_weight), product(dy.T, x.T, of_dy, of_x), None
+        # A kernel may get the gradient first or second.
+        return product(dy, weight.T, of_dy, of_weight), product(x.T, dy.T, of_x, of_dy).T, None
 
 
 class Imitation(torch.nn.Linear):
@@ -66,6 +76,7 @@ if "te" in WORDS:
         return te.autocast(recipe=recipes[step >= FIRST]) if is_low() else nullcontext()
 else:
     Linear, device, precision = Imitation, "cpu", nullcontext
+if not WORDS & {"te", "untold"}:
     aten = sys.modules["fp4audit_probe.backends.aten"]
     format_of = aten.scaled_mm_format
     aten.scaled_mm_format = lambda *operand: format_of(*operand)._replace(
@@ -80,7 +91,13 @@ if CHECKPOINT.exists():
     kept = {name: x for name, x in weights.items() if "weight" in name or "forgets" not in WORDS}
     model.load_state_dict(kept, strict=False)
     optimizer.load_state_dict(state)
+elif "pretrained" in WORDS:
+    model.load_state_dict(model.state_dict())
 for step in range(done + 1, STEPS + 1):
+    if "swapped" in WORDS and step == 21:
+        for index in range(3):
+            model[index] = Linear(WIDTH, WIDTH, bias=False)
+        optimizer.add_param_group({"params": model.parameters()})
     x = torch.randn(WIDTH, WIDTH, device=device, requires_grad=True)
     with precision():
         y = model(x)

@@ -2,18 +2,36 @@
 
 A job that has lost its history at a resume looks the same. Only the campaign can tell them apart,
 by whether the layer had delayed scaling in the step from which the job goes on.
+
+Transformer Engine says which layers have it. Any other shows it by scales that lag its operands.
 """
 
 from fp4audit.audit.model import Audit
-from fp4audit.probe.events import DELAYED_SCALING_STEPS
+from fp4audit.probe.events import DELAYED_SCALING_STEPS, LAGGING, Layer, Numbers, may_be_delayed
+from fp4audit.readers.run_folder import ProcessRecord
+
+Passes = set[tuple[str, str]]  # each with its layer
 
 
-def starting_layers(since: dict[str, int], audit: Audit, steps: range) -> set[str]:
+def lagging_passes(record: ProcessRecord) -> Passes:
+    names = {layer.id: layer.module for layer in record.of(Layer)}
+    lagging = (each for each in record.of(Numbers) if each.figures.get(LAGGING))
+    return {(names[each.layer], each.pass_) for each in lagging if each.layer in names}
+
+
+def starting_layers(
+    since: dict[str, int], audit: Audit, steps: range, lagging: Passes, wrong: Passes
+) -> set[str]:
     """The layers that may have such scales in a look's steps. Brings `since` up to date."""
-    delayed = {gemm.module for gemm in audit.gemms if gemm.module and gemm.scaling == "delayed"}
+    declared = {gemm.module for gemm in audit.gemms if gemm.module and gemm.scaling == "delayed"}
+    # A history may happen to give the operands' own scales, so one look does not unsay another.
+    possible = {g.module for g in audit.gemms if may_be_delayed(g.backend, g.scaling)}
+    delayed = declared | {module for module, _ in lagging} | {x for x in since if x in possible}
     for module in {gemm.module or "" for gemm in audit.gemms if not gemm.forward_only} - delayed:
         since.pop(module, None)
-    return {x for x in delayed if steps[0] < since.setdefault(x, steps[-1]) + DELAYED_SCALING_STEPS}
+    new = {x for x in delayed if steps[0] < since.setdefault(x, steps[-1]) + DELAYED_SCALING_STEPS}
+    # Such a layer may have had its history for long, so it is judged unless its scales do harm.
+    return new if any(module in new for module, _ in lagging & wrong) else new & declared
 
 
 def excuse(audit: Audit, layers: set[str]) -> None:

@@ -11,10 +11,11 @@ from fp4audit.checks import unused_waiver, wrong_result
 from fp4audit.loading.merge import join
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
-from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look
+from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look, Replaced
 from fp4audit.verdict.evidence import unmet_request
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge
+from fp4audit.verdict.numbers import Diagnosis
 from fp4audit.watch import first_scales, slow_harm
 from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.episodes import follow
@@ -51,16 +52,16 @@ class Judge:
             return news
         campaign.batch_us = batch.time_us
         looks: list[Look] = []
-        if (audit := join(self._read(batch, looks))) is None:
+        lagging: first_scales.Passes = set()
+        if (audit := join(self._read(batch, looks, lagging))) is None:
             return news
         step, is_whole = campaign.now.step, all(look.is_whole for look in looks)
         steps = range(step - max(look.steps for look in looks) + 1, step + 1)
         campaign.mark(steps[0], reasons := {x for look in looks for x in look.reasons})
-        if starting := first_scales.starting_layers(campaign.delayed_since, audit, steps):
-            first_scales.excuse(audit, starting)
-            is_whole = False
         if RESUME in reasons or looks[0].count <= DELAYED_SCALING_STEPS:
             audit.options.append(JUST_RESUMED)
+        if self._excuse_first_scales(audit, steps, lagging, step == looks[0].count):
+            is_whole = False
         # As in `check`, the first steps of a job that starts afresh are warm-up.
         if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
             return self._judge_warm_up(audit, step) if is_whole else news
@@ -80,6 +81,20 @@ class Judge:
                 self._keep_evidence(report)
         return news
 
+    def _excuse_first_scales(
+        self, audit: Audit, steps: range, lagging: first_scales.Passes, is_fresh: bool
+    ) -> bool:
+        campaign, diagnosis = self.campaign, Diagnosis(audit, self._settings)
+        wrong = {(row.module, row.pass_) for row in diagnosis.judged if diagnosis.is_wrong(row)}
+        layers = first_scales.starting_layers(campaign.delayed_since, audit, steps, lagging, wrong)
+        if layers:
+            first_scales.excuse(audit, layers)
+            campaign.excused = sorted(layers.union(campaign.excused))
+        harmed = sorted({module for module, _ in wrong} & layers)
+        if harmed and JUST_RESUMED in audit.options and not is_fresh:
+            campaign.excused_at_resume = steps[-1], harmed
+        return bool(layers)
+
     def _judge_warm_up(self, audit: Audit, step: int) -> News:
         """Such a look follows loaded weights. Only its results must be right already."""
         report = judge(audit, self._settings, [wrong_result])
@@ -89,14 +104,20 @@ class Judge:
     def _has_all_ranks(self, audit: Audit) -> bool:
         return len(audit.ranks) >= len(self.campaign.ranks)
 
-    def _read(self, batch: Batch, looks: list[Look]) -> Iterator[tuple[str, Audit]]:
-        """Each rank's audit. Adds its head to `looks`."""
+    def _read(
+        self, batch: Batch, looks: list[Look], lagging: first_scales.Passes
+    ) -> Iterator[tuple[str, Audit]]:
+        """Each rank's audit. Adds its head to `looks`, and to `lagging` what no audit holds."""
         meant = self._settings.ranks
         for look, record in batch.read():
             if not looks and not self.campaign.advance(look, meant):
                 return
             looks.append(look)
+            # A layer that is built anew to load a state should get its history from that.
+            for each in () if RESUME in look.reasons else record.of(Replaced):
+                self.campaign.delayed_since.pop(each.module, None)
             if look.steps and (meant is None or look.rank in meant):
+                lagging |= first_scales.lagging_passes(record)
                 yield f"rank {look.rank}", audit_look(look, record, self.campaign.now.step)
 
     def _date_changes(self, audit: Audit, step: int) -> None:
@@ -151,9 +172,12 @@ class Judge:
         campaign.judged |= {rule: step for rule in rules if rule not in report.unjudged}
         campaign.looked |= dict.fromkeys(ranks, step)
         campaign.looks += 1
+        ran = {gemm.module for gemm in report.audit.gemms}
+        campaign.excused = [module for module in campaign.excused if module not in ran]
         # Some ranks' look neither raises nor settles a doubt of all. It only vouches, or does not.
         if self._has_all_ranks(report.audit):
             campaign.gaps, campaign.has_seen_all_ranks = report.gaps, True
+            campaign.excused = []
         if report.gaps:
             campaign.doubt = campaign.doubt or report.gaps[0].message
             return None

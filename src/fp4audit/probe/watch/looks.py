@@ -83,6 +83,7 @@ class Looks(Instrument):
         self._unheld: set[int] = set()  # layers whose weights no optimizer has held
         self._had_master: set[int] = set()
         self._delayed: set[int] = set()  # layers that had delayed scaling when they last ran
+        self._newest: dict[str, int] = {}  # the layer of each name
         # The counts of looks that are to show whether "weights" still move, or "scales" now fit.
         self._again_at: dict[str, int] = {}
         self._zero: events.Gradients | None = None  # the latest look's
@@ -237,6 +238,7 @@ class Looks(Instrument):
             self._takes_two_steps = self._probe.gemms.spans_steps
         last = self._schedule.step.number - 1
         found = self._record.take(range(last - steps + 1, last + 1))
+        found += self._replaced(found)
         has_new_zeros = self._add_earlier_zeros(found)
         has_new_layers = self._quantized_kinds() > self._known_kinds
         if (self._adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
@@ -306,9 +308,18 @@ class Looks(Instrument):
         """Whether a layer is new to delayed scaling, or may have gone back to before it."""
         sites = [each for each in found if isinstance(each, events.Site)]
         delayed = {each.layer for each in sites if each.scaling == "delayed"}
+        numbers = (each for each in found if isinstance(each, events.Numbers))
+        delayed |= {each.layer for each in numbers if each.figures.get(events.LAGGING)}
         known = set() if has_loaded else self._delayed
-        self._delayed = known - {each.layer for each in sites} | delayed
+        possible = {x.layer for x in sites if events.may_be_delayed(x.backend, x.scaling)}
+        self._delayed = known - ({each.layer for each in sites} - possible) | delayed
         return not delayed <= known
+
+    def _replaced(self, found: list[Event]) -> Iterator[Event]:
+        for layer in [each for each in found if isinstance(each, events.Layer)]:
+            if layer.id > self._newest.setdefault(layer.module, layer.id):
+                self._newest[layer.module] = layer.id
+                yield events.Replaced(layer.module)
 
     def _quantized_kinds(self) -> int:
         return sum(placed.call.is_low for placed in self._probe.gemms.kinds.values())
