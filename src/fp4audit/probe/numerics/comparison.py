@@ -121,7 +121,8 @@ def lagging(left: Side, right: Side, real: Any, scales: list[Any]) -> Any:
     for pair in (scales, scales[::-1]):
         a, b = left._replace(scale=pair[0]), right._replace(scale=pair[1])
         product = a.as_scaled() @ b.as_scaled().T
-        explains.append((real - product).norm() <= _SAME_RESULT * product.norm())
+        # The squares of a tiny product would underflow, and it would pass for a flushed one.
+        explains.append((real - product).abs().sum() <= _SAME_RESULT * product.abs().sum())
         room = torch.stack([LARGEST[x.scheme.element] * x.scale / x.amax for x in (a, b)]).log2()
         are_powers = (torch.stack(pair).frexp().mantissa == 0.5).all()
         apart = torch.where(are_powers, room.floor(), room).diff().abs()[0]
