@@ -7,7 +7,15 @@ Transformer Engine says which layers have it. Any other shows it by scales that 
 """
 
 from fp4audit.audit.model import Audit
-from fp4audit.probe.events import DELAYED_SCALING_STEPS, LAGGING, Layer, Numbers, may_be_delayed
+from fp4audit.probe.events import (
+    DELAYED_SCALING_STEPS,
+    LAGGING,
+    ZERO,
+    ZERO_SHARD,
+    Layer,
+    Numbers,
+    may_be_delayed,
+)
 from fp4audit.readers.run_folder import ProcessRecord
 
 Passes = set[tuple[str, str]]  # each with its layer
@@ -39,5 +47,5 @@ def excuse(audit: Audit, layers: set[str]) -> None:
     audit.numerics = [row for row in audit.numerics if row.module not in layers]
     audit.accumulations = [row for row in audit.accumulations if row.module not in layers]
     for layer in audit.layers:
-        if layer.gradient == "zero":
+        if layer.gradient in (ZERO, ZERO_SHARD):
             layer.gradient = None
