@@ -125,3 +125,4 @@ def test_dead_and_orphaned_layers_are_found_in_fsdp1s_shards(tmp_path, words):
         ("dead-gradients", "dead"),
         ("weights-not-updated", "orphaned"),
     }
+    assert not result.json["notes"]

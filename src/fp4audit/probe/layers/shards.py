@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .lineage import leaf_of
 from .weights import gradient_of, weight_name, weights_of
 
 _PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
@@ -63,7 +62,7 @@ def _flat_part(owner: Any, name: str, weight: Any) -> Part | None:
         is_fsdps = getattr(weight, "_fsdp_flattened", False)
         part = _part(weight)._replace(is_shard=True)
         return part if is_fsdps or is_partitioned(weight) else None
-    flat = leaf_of(weight)
+    flat = weight._base  # after an update, asking such a view for its history raises
     places = (getattr(flat, each, ()) for each in ("_param_infos", "_shard_param_infos"))
     for source, place in zip(*places, strict=True):
         if source.module is owner and source.param_name == name and place.in_shard:
