@@ -14,7 +14,7 @@ pass comes after those of the layer's later calls, so their gradients would be l
 from collections import Counter, defaultdict
 
 from fp4audit.audit.model import Gemm
-from fp4audit.probe.events import MEASURED
+from fp4audit.probe.events import INSPECTED, MEASURED
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Where
 from fp4audit.wording import count
@@ -35,7 +35,9 @@ def check(case: Case) -> Results:
         if gemm.weight_casts > limit * steps[gemm.rank]
     ]
     microbatches: Counter[int] = Counter()
-    for step in (step for step in case.audit.steps if step.phase == MEASURED):
+    # A look of `watch` counts its GEMMs in the step that it inspects.
+    phase = MEASURED if any(step.phase == MEASURED for step in case.audit.steps) else INSPECTED
+    for step in (step for step in case.audit.steps if step.phase == phase):
         microbatches[step.rank] += step.backward_passes or 0
     by_topic: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in repeated:
