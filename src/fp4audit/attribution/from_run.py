@@ -86,6 +86,9 @@ def audit_look(look: events.Look, record: ProcessRecord, step: int) -> Audit:
     plan = Plan("", "none", numerics=events.STALL not in look.reasons)
     audit.options.append(model.NUMBERS_ASKED[plan.numerics])
     model.add_new(audit, _declarations(audit.run, record))
+    before = model.Step(record.rank, step - look.steps, events.UNTRACED)
+    before.backward_passes = look.usual_passes
+    audit.steps.append(before)
     _add_rank(audit, record, Attributor(Trace.empty(), Classifier()), plan)
     audit.ranks[0].steps = look.steps
     # With no trace, only the operands tell what ran, and a GEMM that no hook saw leaves no mark.

@@ -12,13 +12,15 @@ over `max_error` of the sum, beyond what rounding explains:
 
 Loss scaling, clipping, masks, the job's own gradient hooks, tied weights, reductions and sums kept
 elsewhere are healthy. With several ranks, each judges its own additions, and not the reduction.
-A sum that is emptied between two passes is unjudged if nothing shows where it went.
+A sum that is emptied between two passes is unjudged if nothing shows where it went, or if the step
+had more passes than those before it, as when a loop skips an update.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 
 from fp4audit.audit.model import Accumulation, Audit
+from fp4audit.probe.events import INSPECTED, MEASURED, UNTRACED
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, where_of_layers
 from fp4audit.wording import count, fold, some
@@ -38,6 +40,7 @@ def check(case: Case) -> Results:
             f"cannot tell where the gradients of {some(emptied, 2)} went, "
             "which were emptied between two backward passes"
         )
+    skipping = _may_have_skipped(audit)
     by_cause: dict[str, list[tuple[float, Accumulation]]] = defaultdict(list)
     for row in audit.accumulations:
         allowed = limit + 2 * (row.rounding or 0)
@@ -45,7 +48,11 @@ def check(case: Case) -> Results:
             by_cause["carried"].append((row.carried or 0, row))
         elif (row.strayed or 0) > allowed:
             by_cause[_cause_of_straying(audit, row)].append((row.strayed or 0, row))
-        elif (row.error or 0) > allowed and not _may_have_skipped(audit):
+        elif (row.error or 0) > allowed and row.rank in skipping:
+            yield Unjudged(
+                "the step had more backward passes than usual, as after a skipped update"
+            )
+        elif (row.error or 0) > allowed:
             is_last = row.last_error is not None and row.last_error < allowed
             by_cause["last-only" if is_last else "changed"].append((row.error or 0, row))
     for cause, found in by_cause.items():
@@ -73,8 +80,11 @@ def _cause_of_straying(audit: Audit, row: Accumulation) -> str:
     return "aliased" if any(gemm.captured for gemm in own) else "misadded"
 
 
-def _may_have_skipped(audit: Audit) -> bool:
-    """A loop that skips an update throws that step's passes away, and the next step counts them."""
-    usual = [step.backward_passes or 0 for step in audit.steps if step.phase == "measured"]
-    last = [step.backward_passes or 0 for step in audit.steps if step.phase == "inspected"]
-    return max(last, default=0) > min(usual, default=0)
+def _may_have_skipped(audit: Audit) -> set[int]:
+    """Those ranks. A skipped update's passes are thrown away, and the next step counts them."""
+    counted = [step for step in audit.steps if step.backward_passes is not None]
+    usual: dict[int, list[int]] = defaultdict(list)
+    for step in (each for each in counted if each.phase in (MEASURED, UNTRACED)):
+        usual[step.rank].append(step.backward_passes or 0)
+    last = (step for step in counted if step.phase == INSPECTED)
+    return {x.rank for x in last if (x.backward_passes or 0) > min(usual[x.rank], default=0)}

@@ -78,6 +78,7 @@ class Look(Event):
     every: int
     started: float  # the process
     time: float
+    usual_passes: int | None = None  # the fewest backward passes of the steps just before it
 
     @property
     def file_name(self) -> str:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -74,6 +75,7 @@ class Looks(Instrument):
         self._offset: int | None = None  # from the count to the job's own steps
         self._not_before = 0
         self._passes_before = self._usual_passes = 0  # backward ones: before this step, and in one
+        self._earlier_passes: deque[int] = deque(maxlen=probe.plan.steps)
         self._is_paused = self._has_loaded = self._has_stalled = False
         self._wanted: Window | None = None  # in the middle of a step
         self._step_began: tuple[int, int] | None = None
@@ -151,6 +153,8 @@ class Looks(Instrument):
             self._has_stalled = self._window is self._stall
             passes, self._passes_before = self._passes_before, self._probe.backward_passes
             if not self._has_stalled:
+                if self._courier:
+                    self._earlier_passes.append(self._usual_passes)
                 self._usual_passes = (self._passes_before - passes) // steps
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
@@ -270,6 +274,7 @@ class Looks(Instrument):
             every=self._probe.plan.every,
             started=self._started,
             time=time.time(),
+            usual_passes=min(self._earlier_passes, default=None),
         )
         if self._courier:
             self._courier.send(look, found)
