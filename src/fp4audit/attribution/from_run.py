@@ -229,16 +229,15 @@ def _layers(record: ProcessRecord) -> dict[int, model.Layer]:
 def _gradient_states(looks: list[events.Gradients]) -> dict[int, str]:
     """Each layer's state at the last look. A step may have no signal, so zero takes two looks."""
     by_step: dict[int, dict[int | None, str]] = defaultdict(dict)
-    zero = (events.ZERO, events.ZERO_SHARD)
     for look in looks:
         for layer, state in look.states.items():
-            if by_step[layer].get(look.step, events.ZERO) in zero:
+            if by_step[layer].get(look.step, events.ZERO) in events.ZEROS:
                 by_step[layer][look.step] = state
     histories = {layer: list(states.values()) for layer, states in by_step.items()}
     return {
-        layer: states[-2] if states[-1] in zero else states[-1]
+        layer: states[-2] if states[-1] in events.ZEROS else states[-1]
         for layer, states in histories.items()
-        if len(states) > 1 or states[0] not in zero
+        if len(states) > 1 or states[0] not in events.ZEROS
     }
 
 

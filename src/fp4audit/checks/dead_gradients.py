@@ -35,7 +35,7 @@ from fp4audit.wording import count, fold, some
 
 RULE = "dead-gradients"
 NEEDS = ("gradients",)
-_WORDS = {"zero": "all zero", "non-finite": "not finite"}
+_WORDS = {ZERO: "all zero", "non-finite": "not finite"}
 _FIX = (
     "run the same step in BF16: if it is sound, suspect the recipe's scaling "
     "or this GPU's kernels; if not, the loss or the data"
@@ -49,7 +49,7 @@ def check(case: Case) -> Results:
     dead, losses = _dead(audit), _last_non_finite_losses(audit)
     for state, gemms in dead.items():
         # What is not finite spreads through every pass, wherever it began.
-        where = replace(Where.of(gemms), passes=("wgrad",) if state == "zero" else ())
+        where = replace(Where.of(gemms), passes=("wgrad",) if state == ZERO else ())
         layers = count(len(where.modules), "quantized layer")
         finding = Finding(RULE, f"the gradients of {layers} are {_WORDS[state]}", where, fix=_FIX)
         yield _dated(finding, audit, losses) if state == "non-finite" else finding
@@ -77,7 +77,7 @@ def _dead(audit: Audit) -> dict[str, list[Gemm]]:
     dead: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms if states else []:
         state = states.get((gemm.rank, gemm.module or ""))
-        sits_steps_out = state == "zero" and gemm.calls < steps.get(gemm.rank, 0)
+        sits_steps_out = state == ZERO and gemm.calls < steps.get(gemm.rank, 0)
         if state and (is_low(gemm.executed) or is_low(gemm.dispatched)) and not sits_steps_out:
             dead[state].append(gemm)
     return dead

@@ -19,7 +19,7 @@ DELAYED_SCALING_STEPS = 4
 LAGGING = "lagging"  # a figure: the result comes of scales that were not taken from its operands
 CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The states of a gradient without a signal. Other ranks' shards of the second may have one.
-ZERO, ZERO_SHARD = "zero", "zero-shard"
+ZEROS = ZERO, ZERO_SHARD = "zero", "zero-shard"
 LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds of the host's work
 # The parts of the NVFP4 pretraining recipe, as the settings of `nvfp4-recipe` name them.
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"

@@ -10,8 +10,7 @@ from fp4audit.audit.model import Audit
 from fp4audit.probe.events import (
     DELAYED_SCALING_STEPS,
     LAGGING,
-    ZERO,
-    ZERO_SHARD,
+    ZEROS,
     Layer,
     Numbers,
     may_be_delayed,
@@ -47,5 +46,5 @@ def excuse(audit: Audit, layers: set[str]) -> None:
     audit.numerics = [row for row in audit.numerics if row.module not in layers]
     audit.accumulations = [row for row in audit.accumulations if row.module not in layers]
     for layer in audit.layers:
-        if layer.gradient in (ZERO, ZERO_SHARD):
+        if layer.gradient in ZEROS:
             layer.gradient = None

@@ -84,14 +84,17 @@ class Judge:
     def _excuse_first_scales(
         self, audit: Audit, steps: range, lagging: first_scales.Passes, is_fresh: bool
     ) -> bool:
-        campaign, diagnosis = self.campaign, Diagnosis(audit, self._settings)
-        wrong = {(row.module, row.pass_) for row in diagnosis.judged if diagnosis.is_wrong(row)}
+        campaign, has_resumed = self.campaign, JUST_RESUMED in audit.options and not is_fresh
+        wrong: first_scales.Passes = set()
+        if lagging or has_resumed:
+            diagnosis = Diagnosis(audit, self._settings)
+            wrong = {(row.module, row.pass_) for row in diagnosis.judged if diagnosis.is_wrong(row)}
         layers = first_scales.starting_layers(campaign.delayed_since, audit, steps, lagging, wrong)
         if layers:
             first_scales.excuse(audit, layers)
             campaign.excused = sorted(layers.union(campaign.excused))
         harmed = sorted({module for module, _ in wrong} & layers)
-        if harmed and JUST_RESUMED in audit.options and not is_fresh:
+        if harmed and has_resumed:
             campaign.excused_at_resume = steps[-1], harmed
         return bool(layers)
 

@@ -93,18 +93,23 @@ def _observe(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object)
         "shard": op == "all_gather" and probe.layers.is_shard(_listed(args[1])[0]),
     }
     leave = probe.collectives.open(op, loads, group, [t for t in traits if traits[t]])
-    # Only `async_op` can be False. Such a caller waits next, and no kernel shows for how long.
-    is_blocking = not loads[0].on_gpu and any(each is False for each in args)
-    return functools.partial(_wait_and, leave) if is_blocking else leave
+    # On the host, no kernel shows for how long the caller waits.
+    waits_unseen = not loads[0].on_gpu and _is_blocking(args)
+    return functools.partial(_wait_and, leave) if waits_unseen else leave
 
 
 def _reducing(probe: Probe, name: str, _keys: object, /, *args: Any, **_: object) -> After | None:
     op, position = _OPERATORS[name]
     tensors = [tensor for each in _listed(args[position]) for tensor in _listed(each)]
     after = probe.sums.before_reduction(tensors)
-    if not (after and op == "all_reduce" and any(each is False for each in args)):
+    if not (after and op == "all_reduce" and _is_blocking(args)):
         return None
     return after if tensors[0].is_cuda else functools.partial(_wait_and, after)
+
+
+def _is_blocking(args: tuple[Any, ...]) -> bool:
+    """Only `async_op` can be False."""
+    return any(each is False for each in args)
 
 
 def _wait_and(leave: After, result: object) -> None:

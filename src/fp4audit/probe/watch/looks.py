@@ -21,6 +21,7 @@ from ..instruments.stored_weights import StoredWeights
 from ..instruments.updates import Updates
 from ..plan import TRAINER_VARIABLE
 from . import own_steps
+from .changes import Changes
 from .courier import Courier
 from .models import Models
 from .optimizers import Optimizers
@@ -74,21 +75,17 @@ class Looks(Instrument):
         self._opened_after = self._false_starts = self._retakes = self._last_step = 0
         self._offset: int | None = None  # from the count to the job's own steps
         self._not_before = 0
-        self._passes_before = self._usual_passes = 0  # backward ones: before this step, and in one
-        self._earlier_passes: deque[int] = deque(maxlen=probe.plan.steps)
+        self._passes_before = 0  # backward ones, before this step
+        self._passes: deque[int] = deque(maxlen=probe.plan.steps + 1)  # of each of the last steps
         self._is_paused = self._has_loaded = self._has_stalled = False
         self._wanted: Window | None = None  # in the middle of a step
         self._step_began: tuple[int, int] | None = None
         self._in_first_step: set[int] = set()  # optimizers, be they inside another
         self._takes_two_steps = False
         self._known_kinds = 0
-        self._unheld: set[int] = set()  # layers whose weights no optimizer has held
-        self._had_master: set[int] = set()
-        self._delayed: set[int] = set()  # layers that had delayed scaling when they last ran
-        self._newest: dict[str, int] = {}  # the layer of each name
+        self._changes = Changes()
         # The counts of looks that are to show whether "weights" still move, or "scales" now fit.
         self._again_at: dict[str, int] = {}
-        self._zero: events.Gradients | None = None  # the latest look's
 
     def windows(self) -> Iterator[Window]:
         probe = self._probe
@@ -126,7 +123,7 @@ class Looks(Instrument):
     def after_backward(self) -> None:
         """Look at the gradients of a job that trains on but has stopped taking steps."""
         passes = self._probe.backward_passes - self._passes_before
-        is_stalled = 0 < _STALLED_STEPS * self._usual_passes < passes
+        is_stalled = bool(self._passes) and 0 < _STALLED_STEPS * self._passes[-1] < passes
         if self._window is self._stall and self._may_cut:
             self._record.problem(f"the job ran {passes} backward passes, and took no step")
             self._schedule.before_update()
@@ -153,9 +150,7 @@ class Looks(Instrument):
             self._has_stalled = self._window is self._stall
             passes, self._passes_before = self._passes_before, self._probe.backward_passes
             if not self._has_stalled:
-                if self._courier:
-                    self._earlier_passes.append(self._usual_passes)
-                self._usual_passes = (self._passes_before - passes) // steps
+                self._passes.append((self._passes_before - passes) // steps)
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
         if self._courier is None and steps > 0:
@@ -242,13 +237,13 @@ class Looks(Instrument):
             self._takes_two_steps = self._probe.gemms.spans_steps
         last = self._schedule.step.number - 1
         found = self._record.take(range(last - steps + 1, last + 1))
-        found += self._replaced(found)
-        has_new_zeros = self._add_earlier_zeros(found)
+        found += self._changes.replaced(found)
+        has_new_zeros = self._changes.add_earlier_zeros(found)
         has_new_layers = self._quantized_kinds() > self._known_kinds
-        if (self._adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
+        if (self._changes.adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
             self._again_at["weights"] = count + self._span
         is_fresh = START in reasons and not self._is_resumed
-        if self._may_have_first_scales(found, RESUME in reasons) and not is_fresh:
+        if self._changes.may_have_first_scales(found, RESUME in reasons) and not is_fresh:
             self._again_at["scales"] = count + events.DELAYED_SCALING_STEPS
         # It takes one look to learn of a layer, and two to call a gradient dead.
         is_short = has_new_layers or has_new_zeros or START in reasons
@@ -274,7 +269,7 @@ class Looks(Instrument):
             every=self._probe.plan.every,
             started=self._started,
             time=time.time(),
-            usual_passes=min(self._earlier_passes, default=None),
+            usual_passes=min([*self._passes][:-1], default=None),
         )
         if self._courier:
             self._courier.send(look, found)
@@ -283,48 +278,6 @@ class Looks(Instrument):
         if self._courier and os.getpid() == self._pid:
             self._send([events.END], [], 0, is_whole=False)
             self._courier.finish(_LEAVING_S)
-
-    def _add_earlier_zeros(self, found: list[Event]) -> bool:
-        """Whether a gradient is zero that was not in the look before."""
-        earlier = self._zero
-        looks = [each for each in found if isinstance(each, events.Gradients)]
-        states = (pair for each in looks for pair in each.states.items())
-        zero = {id_: state for id_, state in states if state in (events.ZERO, events.ZERO_SHARD)}
-        self._zero = events.Gradients(zero)
-        if earlier:
-            found.insert(0, earlier)
-        return not zero.keys() <= (earlier.states.keys() if earlier else set())
-
-    def _adds_unheld(self, found: list[Event]) -> bool:
-        """Whether weights have left their optimizer or master. They may have moved until then."""
-        updates = (each for each in found if isinstance(each, events.Update))
-        new = {each.layer for each in updates if each.holder == "none" and each.changed}
-        # A master that has moved far from its weight is no longer recognised.
-        for each in (each for each in found if isinstance(each, events.Weights)):
-            if each.astray is not None:
-                self._had_master.add(each.layer)
-            elif each.layer in self._had_master:
-                new.add(each.layer)
-        new -= self._unheld
-        self._unheld |= new
-        return bool(new)
-
-    def _may_have_first_scales(self, found: list[Event], has_loaded: bool) -> bool:
-        """Whether a layer is new to delayed scaling, or may have gone back to before it."""
-        sites = [each for each in found if isinstance(each, events.Site)]
-        delayed = {each.layer for each in sites if each.scaling == "delayed"}
-        numbers = (each for each in found if isinstance(each, events.Numbers))
-        delayed |= {each.layer for each in numbers if each.figures.get(events.LAGGING)}
-        known = set() if has_loaded else self._delayed
-        possible = {x.layer for x in sites if events.may_be_delayed(x.backend, x.scaling)}
-        self._delayed = known - ({each.layer for each in sites} - possible) | delayed
-        return not delayed <= known
-
-    def _replaced(self, found: list[Event]) -> Iterator[Event]:
-        for layer in [each for each in found if isinstance(each, events.Layer)]:
-            if layer.id > self._newest.setdefault(layer.module, layer.id):
-                self._newest[layer.module] = layer.id
-                yield events.Replaced(layer.module)
 
     def _quantized_kinds(self) -> int:
         return sum(placed.call.is_low for placed in self._probe.gemms.kinds.values())

@@ -1,0 +1,57 @@
+"""Tells what a look has found that the earlier ones had not, which may call for another."""
+
+from collections.abc import Iterator
+
+from .. import events
+from ..events import Event
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._unheld: set[int] = set()  # layers whose weights no optimizer has held
+        self._had_master: set[int] = set()
+        self._delayed: set[int] = set()  # layers that had delayed scaling when they last ran
+        self._newest: dict[str, int] = {}  # the layer of each name
+        self._zero: events.Gradients | None = None  # the latest look's
+
+    def add_earlier_zeros(self, found: list[Event]) -> bool:
+        """Whether a gradient is zero that was not in the look before."""
+        earlier = self._zero
+        looks = [each for each in found if isinstance(each, events.Gradients)]
+        states = (pair for each in looks for pair in each.states.items())
+        zero = {id_: state for id_, state in states if state in events.ZEROS}
+        self._zero = events.Gradients(zero)
+        if earlier:
+            found.insert(0, earlier)
+        return not zero.keys() <= (earlier.states.keys() if earlier else set())
+
+    def adds_unheld(self, found: list[Event]) -> bool:
+        """Whether weights have left their optimizer or master. They may have moved until then."""
+        updates = (each for each in found if isinstance(each, events.Update))
+        new = {each.layer for each in updates if each.holder == "none" and each.changed}
+        # A master that has moved far from its weight is no longer recognised.
+        for each in (each for each in found if isinstance(each, events.Weights)):
+            if each.astray is not None:
+                self._had_master.add(each.layer)
+            elif each.layer in self._had_master:
+                new.add(each.layer)
+        new -= self._unheld
+        self._unheld |= new
+        return bool(new)
+
+    def may_have_first_scales(self, found: list[Event], has_loaded: bool) -> bool:
+        """Whether a layer is new to delayed scaling, or may have gone back to before it."""
+        sites = [each for each in found if isinstance(each, events.Site)]
+        delayed = {each.layer for each in sites if each.scaling == "delayed"}
+        numbers = (each for each in found if isinstance(each, events.Numbers))
+        delayed |= {each.layer for each in numbers if each.figures.get(events.LAGGING)}
+        known = set() if has_loaded else self._delayed
+        possible = {x.layer for x in sites if events.may_be_delayed(x.backend, x.scaling)}
+        self._delayed = known - ({each.layer for each in sites} - possible) | delayed
+        return not delayed <= known
+
+    def replaced(self, found: list[Event]) -> Iterator[Event]:
+        for layer in [each for each in found if isinstance(each, events.Layer)]:
+            if layer.id > self._newest.setdefault(layer.module, layer.id):
+                self._newest[layer.module] = layer.id
+                yield events.Replaced(layer.module)
