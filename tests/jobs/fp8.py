@@ -29,3 +29,17 @@ class Linear(torch.nn.Linear):
 
     def forward(self, x):
         return Function.apply(x, self.weight)
+
+
+class SideBySide(torch.nn.ModuleDict):
+    """Adds up its layers. Some of their names say how they are called."""
+
+    def forward(self, x):
+        y = x
+        for kind, layer in self.items():
+            with torch.set_grad_enabled(kind != "resting"):
+                part = layer(x)
+            y = y + (part.detach() if kind == "detached" else part)
+            if kind == "tied":
+                y = y + layer.weight[: len(x)] + layer(x.roll(1, 0))
+        return y

@@ -8,24 +8,12 @@ import sys
 
 import torch
 import torch.distributed as dist
-from fp8 import WIDTH, Linear
+from fp8 import WIDTH, Linear, SideBySide
 
 WORDS = set(sys.argv[1:])
 HEALTHY = ["plain", "tied", "penalized", "masked", "moved", "mastered", "resting"]
 FAULTY = ["cleared", "uncleared", "detached", "uncopied", "assigned"]
 KINDS = ["plain"] if WORDS - {"healthy", "faulty"} else HEALTHY + FAULTY * ("faulty" in WORDS)
-
-
-class Model(torch.nn.ModuleDict):
-    def forward(self, x):
-        y = x
-        for kind, layer in self.items():
-            with torch.set_grad_enabled(kind != "resting"):
-                part = layer(x)
-            y = y + (part.detach() if kind == "detached" else part)
-            if kind == "tied":
-                y = y + layer.weight[: len(x)] + layer(x.roll(1, 0))
-        return y
 
 
 def loss_of(model):
@@ -76,7 +64,7 @@ def train_a_critic():
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
 torch.manual_seed(int(os.environ["RANK"]) if "own_seeds" in WORDS else 0)
-model = replica = Model({kind: Linear() for kind in KINDS})
+model = replica = SideBySide({kind: Linear() for kind in KINDS})
 if "RANK" in os.environ:
     replica = torch.nn.parallel.DistributedDataParallel(model, init_sync="own_seeds" not in WORDS)
     torch.manual_seed(1 + int(os.environ["RANK"]))
@@ -85,7 +73,7 @@ masters = {kind: model[kind].weight.detach().float() for kind in sorted(with_mas
 held = [masters.get(kind, layer.weight) for kind, layer in model.items()]
 optimizer = torch.optim.AdamW(held, 2e-6)  # as in step 12 of a long warm-up
 if "adversary" in WORDS:
-    critic = Model({"critic": Linear()})
+    critic = SideBySide({"critic": Linear()})
     of_critic = torch.optim.AdamW(critic.parameters(), 2e-6)
 for step in range(5 if "short" in WORDS else 13):
     if "adversary" in WORDS:

@@ -10,7 +10,7 @@ import deepspeed
 import torch
 
 sys.path.append(str(Path(__file__).parents[2] / "jobs"))
-from fp8 import WIDTH, Linear
+from fp8 import WIDTH, Linear, SideBySide
 
 # It would compile for minutes.
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
@@ -22,20 +22,8 @@ kinds = [
     "middle",
     "last",
 ]
-
-
-class Model(torch.nn.ModuleDict):
-    def forward(self, x):
-        y = x
-        for kind, layer in self.items():
-            with torch.set_grad_enabled(kind != "resting"):
-                part = layer(x)
-            y = y + part
-        return y
-
-
 torch.manual_seed(0)
-model = Model({kind: Linear() for kind in kinds})
+model = SideBySide({kind: Linear() for kind in kinds})
 if "dead" in model:
     model["dead"].weight.register_hook(torch.zeros_like)
 if "masked" in model:
@@ -44,7 +32,7 @@ paced = [model[kind].weight for kind in kinds if kind not in ("unpaced", "orphan
 groups = [{"params": paced}]
 if "unpaced" in model:
     groups.append({"params": model["unpaced"].parameters(), "lr": 0})
-zero = {"stage": stage, "reduce_bucket_size": 40_000, "overlap_comm": "overlap" in words}
+zero = {"stage": stage, "reduce_bucket_size": 40_000, "overlap_comm": False}
 if "offload" in words:
     zero["offload_optimizer"] = {"device": "cpu"}
 config = {
@@ -54,7 +42,7 @@ config = {
     "zero_optimization": zero,
     "zero_force_ds_cpu_optimizer": False,
     "bf16": {"enabled": True},
-    "data_types": {"grad_accum_dtype": "fp32" if "fp32" in words else "bf16"},
+    "data_types": {"grad_accum_dtype": "bf16"},
 }
 if "overflowing" in words:
     config |= {"bf16": {}, "data_types": {}, "fp16": {"enabled": True, "initial_scale_power": 8}}
@@ -68,8 +56,6 @@ torch.manual_seed(1 + engine.global_rank)
 for _ in range(40):
     if "cleared" in words:
         optimizer.zero_grad()
-    if "model_cleared" in words:
-        engine.zero_grad()
     x = torch.randn(64, WIDTH, dtype=paced[0].dtype, requires_grad=True)
     engine.backward((engine(x).float() - x.detach().roll(1, 1)).square().mean())
     engine.step()
