@@ -46,7 +46,14 @@ _TO_LOCATE = "check with `--warmup {}`, which judges each GEMM of the last step 
 
 def check(case: Case) -> Results:
     audit = case.audit
-    dead, losses = _dead(audit), _last_non_finite_losses(audit)
+    zero = _without_a_live_shard(audit)
+    if zero and not audit.has_all_ranks:
+        names = some(fold(sorted({module for _, module in zero})), 2)
+        yield Unjudged(
+            f"needs the other ranks' shards of {names}, as those that were seen are zero"
+        )
+    dead = _dead(audit, zero if audit.has_all_ranks else set())
+    losses = _last_non_finite_losses(audit)
     for state, gemms in dead.items():
         # What is not finite spreads through every pass, wherever it began.
         where = replace(Where.of(gemms), passes=("wgrad",) if state == ZERO else ())
@@ -66,13 +73,13 @@ def check(case: Case) -> Results:
         yield Unjudged("needs the gradients that `check` looks at in its last step")
 
 
-def _dead(audit: Audit) -> dict[str, list[Gemm]]:
+def _dead(audit: Audit, zero_shards: set[tuple[int, str]]) -> dict[str, list[Gemm]]:
     states = {
         (layer.rank, layer.module): layer.gradient
         for layer in audit.layers
         if layer.gradient in _WORDS
     }
-    states |= dict.fromkeys(_without_a_live_shard(audit), ZERO)
+    states |= dict.fromkeys(zero_shards, ZERO)
     steps = {rank.rank: rank.steps for rank in audit.ranks}
     dead: dict[str, list[Gemm]] = defaultdict(list)
     for gemm in audit.gemms if states else []:
@@ -85,7 +92,7 @@ def _dead(audit: Audit) -> dict[str, list[Gemm]]:
 
 def _without_a_live_shard(audit: Audit) -> set[tuple[int, str]]:
     zero = [layer for layer in audit.layers if layer.gradient == ZERO_SHARD]
-    if not (zero and audit.has_all_ranks):
+    if not zero:
         return set()
     alive = {(x.stage, x.module) for x in audit.layers if x.gradient == "alive"}
     training = {(gemm.rank, gemm.module) for gemm in audit.gemms if not gemm.forward_only}

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from support import JOBS, fp4audit, free_port, needs_torch
+from support import JOBS, fp4audit, free_port, needs_torch, report_on
+
+from fp4audit.audit import store
 
 pytestmark = needs_torch
 JOB = JOBS / "sums.py"
@@ -126,3 +128,17 @@ def test_dead_and_orphaned_layers_are_found_in_fsdp1s_shards(tmp_path, words):
         ("weights-not-updated", "orphaned"),
     }
     assert not result.json["notes"]
+
+
+def test_a_zero_shard_is_unjudged_without_the_other_ranks(tmp_path):
+    """Constructed: the audit says that there is a third rank."""
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
+    job = ("--", sys.executable, *launcher, JOBS / "flat_shards.py")
+    fp4audit("check", "--profiler", "torch", "--save", "two.fp4audit", *job, cwd=tmp_path)
+    audit = store.load(tmp_path / "two.fp4audit")
+    audit.run.world_size = 3
+
+    result = report_on(audit, tmp_path)
+
+    assert not result.findings("dead-gradients")
+    assert "shards of dead," in result.json["unjudged"]["dead-gradients"]
