@@ -20,6 +20,7 @@ ON_HOST = "c10d on the CPU"  # the transport of collectives that launch no kerne
 UNKNOWN_KERNELS = "unknown kernels"  # the topic of what is said of kernels without a signature
 # The topics of a job's early end: by a cause of its own, or because a peer had gone.
 EARLY_END, LOST_PEER = "early end", "lost peer"
+LOST_SUM = "lost sum"  # the topic of a gradient whose way to the optimizer is not known
 _V2, _V3, _V4, _V5, _V6 = ({"since": number} for number in (2, 3, 4, 5, 6))
 
 

@@ -12,14 +12,14 @@ over `max_error` of the sum, beyond what rounding explains:
 
 Loss scaling, clipping, masks, the job's own gradient hooks, tied weights, reductions and sums kept
 elsewhere are healthy. With several ranks, each judges its own additions, and not the reduction.
-A sum that is emptied between two passes is unjudged if nothing shows where it went, or if the step
-had more passes than those before it, as when a loop skips an update.
+A sum that is emptied between two passes is missing evidence if nothing shows where it went. It is
+unjudged if the step had more passes than those before it, as when a loop skips an update.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 
-from fp4audit.audit.model import Accumulation, Audit
+from fp4audit.audit.model import LOST_SUM, Accumulation, Audit, Gap
 from fp4audit.probe.events import INSPECTED, MEASURED, UNTRACED
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.finding import Finding, Results, Unjudged, where_of_layers
@@ -36,9 +36,12 @@ def check(case: Case) -> Results:
     elif case.coverage.share is not None and not audit.accumulations:
         yield Unjudged("needs gradients and an update in the last step of `check`")
     if emptied := fold(dict.fromkeys(x.module for x in audit.accumulations if _is_untraced(x))):
-        yield Unjudged(
-            f"cannot tell where the gradients of {some(emptied, 2)} went, "
-            "which were emptied between two backward passes"
+        yield Gap(
+            f"The gradients of {some(emptied, 2)} were emptied between two backward passes, "
+            "and nothing shows where they went.",
+            "Check the job on one rank, where they are followed to the optimizer. "
+            "For a verdict on precision only, check with `--no-numerics`.",
+            topic=LOST_SUM,
         )
     skipping = _may_have_skipped(audit)
     by_cause: dict[str, list[tuple[float, Accumulation]]] = defaultdict(list)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from fp4audit.audit.model import EXPECT_OPTION, Audit, Gap
+from fp4audit.audit.model import EXPECT_OPTION, LOST_SUM, Audit, Gap
 from fp4audit.policy.settings import SEVERITIES, Plugin, Settings
 from fp4audit.verdict.case import Case
 from fp4audit.verdict.evidence import missing_evidence, unmet_request
@@ -74,7 +74,7 @@ class Report(Case, Judgement):
     @property
     def precision_gaps(self) -> list[Gap]:
         """The gaps that leave in doubt what ran, rather than its numbers."""
-        return [gap for gap in self.gaps if gap not in self.numbers_gaps]
+        return [gap for gap in self.gaps if gap not in self.numbers_gaps and gap.topic != LOST_SUM]
 
 
 def judge(audit: Audit, settings: Settings, rules: Sequence[Rule]) -> Report:

@@ -110,11 +110,11 @@ def test_sums_that_are_reduced_over_ranks(tmp_path, ways):
     assert result.json["numbers_judged"] == 1
 
 
-def test_an_emptied_sum_that_leaves_no_trace_is_unjudged(tmp_path):
+def test_an_emptied_sum_that_leaves_no_trace_is_missing_evidence(tmp_path):
     result = on_two_ranks(tmp_path, "reduced_sums.py", "by_hand_gathered")
 
     assert alarms(result).keys() == {("wrong-gradient", "by_hand_gathered.uncleared")}
-    assert "by_hand_gathered.zeroed" in result.json["unjudged"]["wrong-gradient"]
+    assert "by_hand_gathered.zeroed" in result.gaps
     untraced = {row["module"] for row in result.json["gradients"] if row["last_error"] == 0}
     assert untraced == {f"by_hand_gathered.{kind}" for kind in ("zeroed", "dropped", "moved")}
 
