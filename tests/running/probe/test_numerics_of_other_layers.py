@@ -120,7 +120,8 @@ def test_spare_rows_of_torchs_grouped_gemms_are_no_work(tmp_path, order):
 
 def test_layers_whose_saved_tensors_are_moved_are_judged_alike(tmp_path, result):
     hooks = "torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), torch.clone)"
-    text = f"import runpy, torch\nwith {hooks}:\n    runpy.run_path({str(JOB)!r})\n"
+    text = f"import runpy, sys, torch\nsys.path.append({str(JOBS)!r})\n"
+    text += f"with {hooks}:\n    runpy.run_path({str(JOB)!r})\n"
 
     moved = check(tmp_path, write(tmp_path, "train.py", text), *KINDS)
 
