@@ -15,9 +15,9 @@ HEALTHY = {
 FORGETFUL = ["22 1", "28 1 forgets"]
 
 
-def report_on(launches, folder, *words):
+def report_on(launches, folder, *words, every=10):
     for line in launches:
-        watched = watch(folder, JOBS / "delayed.py", *line.split(), *words)
+        watched = watch(folder, JOBS / "delayed.py", *line.split(), *words, every=every)
         assert watched.code == 0, watched.stderr
     return report(folder)
 

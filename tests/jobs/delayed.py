@@ -3,27 +3,33 @@
 It saves after step 20, and goes on from there if it finds that. Its gradients are so small that a
 scale of 1 flushes them. With `te` the layers are Transformer Engine's. Otherwise they are written
 by hand, and the probe is told that they have delayed scaling, unless they are `untold`.
+Before that step they have current scaling, or high precision with `from_high`.
 """
 
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import grouped_kernel  # noqa: F401
 import torch
 
 STEPS, FIRST, WORDS = int(sys.argv[1]), int(sys.argv[2]), set(sys.argv[3:])
 WIDTH, CHECKPOINT = 256, Path("checkpoint.pt")
+# Of the input, the weight and the gradient.
+DELAYED = [2] if "gradient_only" in WORDS else [0] if "clips" in WORDS else [0, 1, 2]
+ENDS = torch.tensor([WIDTH // 2, WIDTH], dtype=torch.int32)  # of two experts' tokens
 
 
 def cast(tensor, amaxes, slot):
     amax = tensor.abs().max()
-    if step >= FIRST and (slot == 2 or "gradient_only" not in WORDS):
-        amax, history = amaxes[slot].clone(), amax
-        if "stuck" not in WORDS:
-            amaxes[slot] = torch.maximum(amax, history)
+    history, is_delayed = amaxes[slot].clone(), step >= FIRST and "current" not in WORDS
+    if "stuck" not in WORDS and (is_delayed or "prepares" in WORDS):
+        amaxes[slot] = torch.maximum(amax, history)
+    if is_delayed and slot in DELAYED:
+        amax = history
+    if "clips" in WORDS and slot == 0 and step in (FIRST, FIRST + 1):
+        amax = torch.ones(())  # a guess, until the history has two steps
     scale = amax / 448 if amax else torch.ones(())
-    if "margin" in WORDS:
-        scale = scale * 1.25
     if "powers" in WORDS:
         scale = scale.log2().ceil().exp2()
     if "spoilt" in WORDS and step >= 21 and slot == 0:
@@ -32,8 +38,15 @@ def cast(tensor, amaxes, slot):
 
 
 def product(a, b, scale_of_a, scale_of_b):
-    a, b = a.contiguous(), b.contiguous().T
+    a, b = a.contiguous(), b.contiguous().mT
     scale_of_a = scale_of_a * (2 if "glitch" in WORDS and step == 21 else 1)
+    if "grouped" in WORDS:
+        of_a, of_b = scale_of_a.repeat(2, WIDTH), scale_of_b.repeat(2, WIDTH)
+        scales = (of_a[0], of_b) if b.dim() == 3 else (of_a.flatten(), of_b.flatten())
+        return torch._scaled_grouped_mm(a, b, *scales, ENDS).float()
+    if "scaled_after" in WORDS:
+        one = torch.ones(())
+        return torch._scaled_mm(a, b, one, one, out_dtype=torch.float32) * scale_of_a * scale_of_b
     if "row_wise" in WORDS:
         scale_of_a, scale_of_b = scale_of_a.repeat(WIDTH, 1), scale_of_b.repeat(1, WIDTH)
     return torch._scaled_mm(a, b, scale_of_a, scale_of_b, out_dtype=torch.float32)
@@ -50,16 +63,24 @@ class Function(torch.autograd.Function):
     def backward(ctx, dy):
         ((x, of_x), (weight, of_weight)), (dy, of_dy) = ctx.casts, cast(dy, ctx.amaxes, 2)
         # A kernel may get the gradient first or second.
-        return product(dy, weight.T, of_dy, of_weight), product(x.T, dy.T, of_x, of_dy).T, None
+        return product(dy, weight.mT, of_dy, of_weight), product(x.T, dy.T, of_x, of_dy).mT, None
 
 
 class Imitation(torch.nn.Linear):
     def __init__(self, *sizes, **options):
         super().__init__(*sizes, **options)
         self.register_buffer("amaxes", torch.zeros(3))
+        if "grouped" in WORDS:
+            self.weight = torch.nn.Parameter(torch.randn(2, *sizes) / 32)
 
     def forward(self, x):
-        return Function.apply(x, self.weight, self.amaxes) if is_low() else super().forward(x)
+        if "rests" in WORDS and step > FIRST + 1 and self is model[0]:
+            return x
+        if is_low():
+            return Function.apply(x, self.weight, self.amaxes)
+        if "grouped" in WORDS:
+            return (x.view(2, -1, WIDTH) @ self.weight.mT).flatten(0, 1)
+        return super().forward(x)
 
 
 def is_low():

@@ -102,7 +102,7 @@ def test_clipping_is_news_of_its_own_while_flushing_stands(report):
 
     for n, point in enumerate(points, 1):
         found = findings(points[:n], report)
-        news = follow(episodes, found, point.step, lambda _: None, lambda _: True)
+        news = follow(episodes, found, point.step, lambda _: None, lambda _: None, lambda _: True)
         told += [(each.finding.step, each.finding.message) for each in news]
 
     assert told == [

@@ -16,7 +16,7 @@ SMALL_BYTES = 4096
 WARMUP, MEASURED, UNTRACED, INSPECTED = "warmup", "measured", "untraced", "inspected"
 # Until this step, delayed scaling may still have the first scales, which flush small gradients.
 DELAYED_SCALING_STEPS = 4
-LAGGING = "lagging"  # a figure: the result comes of scales that were not taken from its operands
+LOW_PRECISIONS = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 CUT = "cut"  # in place of a Dgrad's numbers: the layer gives its input no gradient
 # The states of a gradient without a signal. Other ranks' shards of the second may have one.
 ZEROS = ZERO, ZERO_SHARD = "zero", "zero-shard"
@@ -25,9 +25,10 @@ LOADING, COLLECTING, OTHER_WORK = "loading", "collecting", "other"  # the kinds 
 HADAMARD, STOCHASTIC, WEIGHTS_2D = "hadamard_transform", "stochastic_rounding", "weight_scaling_2d"
 
 
-def may_be_delayed(backend: str | None, scaling: str | None) -> bool:
-    """PyTorch's FP8 GEMMs are given scales, and not told where those come from."""
-    return backend == "torch" and scaling in ("current", "row-wise")
+def delayable_recipe(backend: str | None, precision: str | None, scaling: str | None) -> str:
+    """How a GEMM is quantized, if its scales may come from a history. Only TE says if they do."""
+    may_be_delayed = precision in LOW_PRECISIONS and (backend != "te" or scaling == "delayed")
+    return f"{precision} {scaling}" if may_be_delayed else ""
 
 
 class Event:

@@ -18,7 +18,6 @@ class Record:
         self.folder = Path(plan.folder)
         self._peers = os.environ.get("LOCAL_WORLD_SIZE", "") if plan.wraps_launcher else ""
         self.is_rehearsal = plan.rank is not None
-        self.is_watched = plan.every > 0
         self.is_of_worker = False  # such as a data loader's, in which nothing is recorded
         self.is_broken = False
         self._declared: set[str] = set()

@@ -12,6 +12,7 @@ def follow(
     episodes: list[Episode],
     findings: list[Finding],
     step: int,
+    held_step: Callable[[Finding], int | None],
     absent_step: Callable[[Finding], int | None],
     could_see: Callable[[Finding], bool],
 ) -> Iterator[Episode]:
@@ -30,7 +31,8 @@ def follow(
             if own and not is_error:
                 own[0].finding = replace(finding, step=own[0].finding.step)
             else:
-                episodes.append(Episode(replace(rest, step=step), absent_step(finding), step))
+                rest = replace(rest, step=held_step(rest) or step)
+                episodes.append(Episode(rest, absent_step(finding), step))
                 yield episodes[-1]
     for episode in standing:
         if id(episode) not in seen and could_see(episode.finding):

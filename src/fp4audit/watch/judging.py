@@ -45,6 +45,9 @@ class Judge:
         self.campaign = campaign
         self.latest = latest  # a few ranks of the latest look, as evidence
         self._settings = settings
+        # An older folder kept no layer's past but its latest look.
+        if latest and not campaign.spells and (step := last_step(latest)) <= campaign.now.step:
+            first_scales.starting_layers(campaign.spells, latest, range(step, step + 1))
 
     def take(self, batch: Batch) -> News:
         campaign, news = self.campaign, News()
@@ -52,23 +55,29 @@ class Judge:
             return news
         campaign.batch_us = batch.time_us
         looks: list[Look] = []
-        lagging: first_scales.Passes = set()
-        if (audit := join(self._read(batch, looks, lagging))) is None:
+        replaced: set[str] = set()
+        if (audit := join(self._read(batch, looks, replaced))) is None:
             return news
         step, is_whole = campaign.now.step, all(look.is_whole for look in looks)
         steps = range(step - max(look.steps for look in looks) + 1, step + 1)
         campaign.mark(steps[0], reasons := {x for look in looks for x in look.reasons})
         if RESUME in reasons or looks[0].count <= DELAYED_SCALING_STEPS:
             audit.options.append(JUST_RESUMED)
-        if self._excuse_first_scales(audit, steps, lagging, step == looks[0].count):
-            is_whole = False
+        is_fresh = step == looks[0].count
+        has_resumed = JUST_RESUMED in audit.options and not is_fresh
+        starting = first_scales.starting_layers(
+            campaign.spells, audit, steps, replaced, has_resumed
+        )
+        is_excused, warnings = self._excuse_first_scales(audit, starting, step)
+        is_whole &= not is_excused
         # As in `check`, the first steps of a job that starts afresh are warm-up.
-        if step <= DELAYED_SCALING_STEPS and step == looks[0].count:
+        if step <= DELAYED_SCALING_STEPS and is_fresh:
             return self._judge_warm_up(audit, step) if is_whole else news
         self._date_changes(audit, step)
         if self._has_all_ranks(audit):
             audit.gaps += _unseen_layers(audit)
         report = self._judge(audit)
+        report.findings += (each for warning in warnings for each in report.waivers.apply(warning))
         if is_whole:
             campaign.add_point(point := Point(step, campaign.now.time, gauges(audit)))
             report.add((rule.RULE, rule.check(campaign.points, report)) for rule in slow_harm.RULES)
@@ -82,21 +91,21 @@ class Judge:
         return news
 
     def _excuse_first_scales(
-        self, audit: Audit, steps: range, lagging: first_scales.Passes, is_fresh: bool
-    ) -> bool:
-        campaign, has_resumed = self.campaign, JUST_RESUMED in audit.options and not is_fresh
-        wrong: first_scales.Passes = set()
-        if lagging or has_resumed:
-            diagnosis = Diagnosis(audit, self._settings)
-            wrong = {(row.module, row.pass_) for row in diagnosis.judged if diagnosis.is_wrong(row)}
-        layers = first_scales.starting_layers(campaign.delayed_since, audit, steps, lagging, wrong)
-        if layers:
+        self, audit: Audit, starting: dict[str, first_scales.Spell], step: int
+    ) -> tuple[bool, list[Finding]]:
+        """Whether any layer is left to a later look, and a warning if a resume may be to blame."""
+        diagnosis = Diagnosis(audit, self._settings)
+        held = [x for x in diagnosis.judged if x.module in starting and diagnosis.is_wrong(x)]
+        for row in held:
+            starting[row.module].wrong_in = starting[row.module].wrong_in or step
+        warnings = []
+        doubted = [row for row in held if starting[row.module].may_have_lost]
+        if doubted and self._settings.of(wrong_result.RULE)["severity"] != "note":
+            warnings.append(first_scales.warning_at_resume(diagnosis.where(doubted)))
+        if layers := first_scales.to_excuse(audit, set(starting), is_spoilt=bool(held)):
             first_scales.excuse(audit, layers)
-            campaign.excused = sorted(layers.union(campaign.excused))
-        harmed = sorted({module for module, _ in wrong} & layers)
-        if harmed and has_resumed:
-            campaign.excused_at_resume = steps[-1], harmed
-        return bool(layers)
+            self.campaign.excused = sorted(layers.union(self.campaign.excused))
+        return bool(layers), warnings
 
     def _judge_warm_up(self, audit: Audit, step: int) -> News:
         """Such a look follows loaded weights. Only its results must be right already."""
@@ -108,19 +117,18 @@ class Judge:
         return len(audit.ranks) >= len(self.campaign.ranks)
 
     def _read(
-        self, batch: Batch, looks: list[Look], lagging: first_scales.Passes
+        self, batch: Batch, looks: list[Look], replaced: set[str]
     ) -> Iterator[tuple[str, Audit]]:
-        """Each rank's audit. Adds its head to `looks`, and to `lagging` what no audit holds."""
+        """Each rank's audit. Adds its head to `looks`, and its swapped-in layers to `replaced`."""
         meant = self._settings.ranks
         for look, record in batch.read():
             if not looks and not self.campaign.advance(look, meant):
                 return
             looks.append(look)
             # A layer that is built anew to load a state should get its history from that.
-            for each in () if RESUME in look.reasons else record.of(Replaced):
-                self.campaign.delayed_since.pop(each.module, None)
+            if RESUME not in look.reasons:
+                replaced.update(each.module for each in record.of(Replaced))
             if look.steps and (meant is None or look.rank in meant):
-                lagging |= first_scales.lagging_passes(record)
                 yield f"rank {look.rank}", audit_look(look, record, self.campaign.now.step)
 
     def _date_changes(self, audit: Audit, step: int) -> None:
@@ -153,6 +161,10 @@ class Judge:
 
         ran = {(gemm.module, gemm.pass_) for gemm in report.audit.gemms}
 
+        def held_step(finding: Finding) -> int | None:
+            held = set(campaign.excused if finding.rule == wrong_result.RULE else ())
+            return first_scales.first_wrong(campaign.spells, held & set(finding.where.modules))
+
         def absent_step(finding: Finding) -> int | None:
             steps = (campaign.looked.get(rank, 0) for rank in finding.where.ranks)
             return min([campaign.judged.get(finding.rule, 0), *steps]) or None
@@ -167,7 +179,8 @@ class Judge:
             return is_judged and has_run and present.issuperset(ranks)
 
         findings = [each for each in report.findings if each.severity != "note"]
-        return follow(campaign.episodes, findings, step, absent_step, could_see)
+        campaign.episodes = first_scales.without_confirmed(campaign.episodes, findings)
+        return follow(campaign.episodes, findings, step, held_step, absent_step, could_see)
 
     def _count(self, report: Report, step: int) -> Stretch | None:
         campaign, ranks = self.campaign, [rank.rank for rank in report.audit.ranks]
@@ -176,11 +189,16 @@ class Judge:
         campaign.looked |= dict.fromkeys(ranks, step)
         campaign.looks += 1
         ran = {gemm.module for gemm in report.audit.gemms}
+        first_scales.end_grace(campaign.spells, report.audit, step)
         campaign.excused = [module for module in campaign.excused if module not in ran]
         # Some ranks' look neither raises nor settles a doubt of all. It only vouches, or does not.
         if self._has_all_ranks(report.audit):
             campaign.gaps, campaign.has_seen_all_ranks = report.gaps, True
-            campaign.excused = []
+            # A wrong result that was held back waits until its layer runs again.
+            spells = campaign.spells
+            campaign.excused = [
+                x for x in campaign.excused if first_scales.first_wrong(spells, {x})
+            ]
         if report.gaps:
             campaign.doubt = campaign.doubt or report.gaps[0].message
             return None

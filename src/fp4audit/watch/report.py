@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import cast
 
 from fp4audit.audit.model import Gap
-from fp4audit.checks import wrong_result
 from fp4audit.policy.settings import SEVERITIES, Settings
 from fp4audit.probe.events import DELAYED_SCALING_STEPS
 from fp4audit.probe.plan import Plan
-from fp4audit.verdict.finding import Finding, Where
+from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, Rule, judge
 from fp4audit.verdict.waivers import Waivers
 from fp4audit.watch import slow_harm
@@ -60,7 +59,6 @@ class CampaignReport(Report):
             each for each in latest.waived if (each.rule, each.where.modules) not in known
         ]
         notes = [f for f in latest.findings if f.severity == "note" and f not in latest.waived]
-        notes += _unjudged_resume(campaign)
         self.findings = [*(finding for finding, _ in self.episodes), *notes, *self.waived]
         self.stretches = _stretches(campaign)
         self.gaps = [*_unseen(campaign, launched), *campaign.gaps, *all_unwatched(self.stretches)]
@@ -112,21 +110,6 @@ def _unseen(campaign: Campaign, launched: float) -> list[Gap]:
         absent = spans(campaign.unseen_ranks, 8)
         return [Gap(campaign.doubt or f"No look has come from rank {absent}.", advice)]
     if layers := fold(campaign.excused):
-        message = f"The numbers of {some(layers)} are unjudged, as delayed scaling has just begun."
+        message = f"The numbers of {some(layers)} are unjudged, as their first scales may not fit."
         return [Gap(message, f"Let the job take {DELAYED_SCALING_STEPS} more steps.")]
     return []
-
-
-def _unjudged_resume(campaign: Campaign) -> list[Finding]:
-    if not campaign.excused_at_resume:
-        return []
-    step, modules = campaign.excused_at_resume
-    note = Finding(
-        wrong_result.RULE,
-        f"the results of step {step} were off after a resume, and were not judged",
-        Where(tuple(modules)),
-        "delayed scaling either began there, or has lost its amax history",
-        fix="if the job had delayed scaling before, save and load its amax history",
-        severity="note",
-    )
-    return [note]

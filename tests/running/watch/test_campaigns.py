@@ -47,14 +47,14 @@ def test_a_compiled_job_is_judged_and_never_compiled_again(tmp_path):
 
 
 def test_each_finding_is_dated_and_told_once(tmp_path):
-    words = (75, "glitch=21", "high=33", "mended=55", "dead=65")
+    words = (75, "glitch=21", "high=33", "mended=55", "dead=67")
     watched = watch(tmp_path, "--on-finding", "cat >> told", "--", *CAMPAIGN, *words)
     result = report(tmp_path)
 
     assert (watched.code, result.code) == (0, 1)
     assert ("wrong-result", ["layers.2"], 12, 21, 31) in course(result)
     assert ("precision-fallback", ["layers.1"], 31, 41, 61) in course(result)
-    assert ("dead-gradients", ["layers.2"], 61, 72, None) in course(result)
+    assert ("dead-gradients", ["layers.2"], 65, 72, None) in course(result)
     said = [watched.stderr.count(f"{word}[precision-fallback]") for word in ("error", "cleared")]
     assert said == [1, 1]
     told = map(json.loads, (tmp_path / "told").read_text().splitlines())

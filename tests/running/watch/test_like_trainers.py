@@ -17,7 +17,7 @@ def test_a_load_that_steps_an_inner_optimizer_hides_no_step(tmp_path):
     result = report_on("resumed_after_100", tmp_path)
 
     assert (result.code, result.json["campaign"]["first_step"]) == (0, 101)
-    assert looked_at(result) == [102, 112]
+    assert looked_at(result) == [102, 105, 112]
 
 
 @pytest.mark.parametrize(("case", "step"), [("fresh", 12), ("pretrained", 2)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..events import Calls, Scope, Site
+from ..events import LOW_PRECISIONS, Calls, Scope, Site
 from ..instrument import Instrument, Step, Window
 from ..labels import label
 from ..layers.callers import Callers, callers
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
     @property
     def is_low(self) -> bool:
-        return self.precision in ("fp8", "mxfp8", "nvfp4", "mxfp4")
+        return self.precision in LOW_PRECISIONS
 
 
 class Placed(NamedTuple):

@@ -20,8 +20,6 @@ _TIE = 2.0**-10
 _LOSS_OF_A_TERM, _MOST_LOSS = 2.0**-16, 0.1
 # A term counts as missing from a sum only if it is this many times the sum's rounding.
 _VISIBLE = 16
-# How far a result may be from its emulation, and two headrooms from each other, in octaves.
-_SAME_RESULT, _SAME_HEADROOM = 0.05, 2.0**-6
 
 
 class Side(NamedTuple):
@@ -110,24 +108,6 @@ def drift(left: Side, right: Side) -> Any:
     a, b = left.slab.values.float(), right.slab.values.float()
     coherence = exact_product(left, right).norm() / (a.abs() @ b.abs().T).norm()
     return coherence * min(a.shape[1] * _LOSS_OF_A_TERM, _MOST_LOSS)
-
-
-def lagging(left: Side, right: Side, real: Any, scales: list[Any]) -> Any:
-    """Whether the kernel's two scales, in either order, give this result but are not its operands'.
-
-    Scales that are taken from the operands leave both the same headroom, whatever the margin.
-    """
-    explains, are_own = [], []
-    for pair in (scales, scales[::-1]):
-        a, b = left._replace(scale=pair[0]), right._replace(scale=pair[1])
-        product = a.as_scaled() @ b.as_scaled().T
-        # The squares of a tiny product would underflow, and it would pass for a flushed one.
-        explains.append((real - product).abs().sum() <= _SAME_RESULT * product.abs().sum())
-        room = torch.stack([LARGEST[x.scheme.element] * x.scale / x.amax for x in (a, b)]).log2()
-        are_powers = (torch.stack(pair).frexp().mantissa == 0.5).all()
-        apart = torch.where(are_powers, room.floor(), room).diff().abs()[0]
-        are_own.append((apart < _SAME_HEADROOM) | ~apart.isfinite())
-    return torch.stack(explains).any() & ~torch.stack(are_own).any()
 
 
 def staleness(weight: Side, values: Any, scales: Any) -> Figures:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from .. import events
-from ..boundaries import is_capturing
 from ..hooks import Hooks
 from ..instruments.gemms import Call, Placed
 from ..layers.owners import Layer
@@ -82,8 +81,6 @@ class FunctionLayers:
         if gemm.call.is_low and layer in self._comparisons:
             self._comparisons[layer].calls[pass_] = gemm.call
             self._ran_low.add(key)
-            if self._tap.record.is_watched and not is_capturing():
-                self._tap.quietly(self._comparisons[layer].keep_scales, pass_, operands)
             if pass_ != "fprop" and (node := torch._C._current_autograd_node()) is not None:
                 self._nodes[layer].add(node._sequence_nr())
         if pass_ == "fprop" and (self._latest or self._followed.get(id(layer.owner())) is layer):

@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..events import LAGGING, may_be_delayed
 from ..instruments.gemms import Call
 from ..operands.aten import TorchGemm
 from ..operands.functions import Edges, Gradients, unwrapped
 from ..operands.te import largest_groups
-from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, lagging
+from .comparison import Figures, Result, Side, compare, distance, drift, exact_product
 from .emulation import RECIPES, Scheme
 from .samples import GRADIENT, INPUT, WEIGHT, Sample, UnseenError, as_matrix, cut, sample_of, spread
 
@@ -54,14 +53,6 @@ class FunctionComparison:
         self._kernels: list[_Kernel] = []  # of the latest Fprop
         self._tokens = 0
         self._signs: Any = None  # of a corner of the busiest expert's cast weight
-        self._scales: dict[str, list[Any]] = {}  # of each pass's latest kernel
-
-    def keep_scales(self, pass_: str, operands: Any) -> None:
-        """The largest of each operand's, where they are plain FP8's."""
-        call, self._scales[pass_] = self.calls[pass_], []
-        is_plain = isinstance(operands, TorchGemm) and call.groups == 1
-        if is_plain and may_be_delayed(call.backend, call.scaling):
-            self._scales[pass_] = [x.amax().float() for x in operands.scales() if x.numel()]
 
     def keep_product(self, operands: Any, result: Any) -> None:
         self._kernels, self._signs, parts = [], None, [Part()]
@@ -149,8 +140,6 @@ class FunctionComparison:
         figures = compare(left, right, written, knows_scales=False)
         if left.scheme.scale == "fp32":
             figures["drift"] = drift(left, right)
-        if len(scales := self._scales.get(pass_, [])) == 2:
-            figures[LAGGING] = lagging(left, right, written.product(), scales)
         if (call := self.calls.get("fprop")) and call.backend == "triton":
             # Its scales may be finer than the emulated ones, and flush less.
             return {key: x for key, x in figures.items() if not key.startswith(("left", "right"))}

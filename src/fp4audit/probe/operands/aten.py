@@ -29,11 +29,6 @@ class TorchGemm(NamedTuple):
         ends = offsets_in(self.rest)
         return [] if ends is None else [slice(*each) for each in pairwise([0, *ends.tolist()])]
 
-    def scales(self) -> list[Any]:
-        """Those of a and b, if it is a scaled GEMM. The newer operators take lists."""
-        given = (x[0] if isinstance(x, list | tuple) and x else x for x in self.rest)
-        return [x for x in given if torch.is_tensor(x)][:2]
-
     def products(self) -> Products:
         """Empty if an operand is quantized."""
         a, b, _ = self

@@ -10,7 +10,7 @@ class Changes:
     def __init__(self) -> None:
         self._unheld: set[int] = set()  # layers whose weights no optimizer has held
         self._had_master: set[int] = set()
-        self._delayed: set[int] = set()  # layers that had delayed scaling when they last ran
+        self._recipes: dict[tuple[int, str], str] = {}  # of each layer's passes, when they last ran
         self._newest: dict[str, int] = {}  # the layer of each name
         self._zero: events.Gradients | None = None  # the latest look's
 
@@ -40,15 +40,16 @@ class Changes:
         return bool(new)
 
     def may_have_first_scales(self, found: list[Event], has_loaded: bool) -> bool:
-        """Whether a layer is new to delayed scaling, or may have gone back to before it."""
-        sites = [each for each in found if isinstance(each, events.Site)]
-        delayed = {each.layer for each in sites if each.scaling == "delayed"}
-        numbers = (each for each in found if isinstance(each, events.Numbers))
-        delayed |= {each.layer for each in numbers if each.figures.get(events.LAGGING)}
-        known = set() if has_loaded else self._delayed
-        possible = {x.layer for x in sites if events.may_be_delayed(x.backend, x.scaling)}
-        self._delayed = known - ({each.layer for each in sites} - possible) | delayed
-        return not delayed <= known
+        """Whether a layer is new to a recipe that may be delayed, or has loaded a state."""
+        recipes: dict[tuple[int, str], str] = {}
+        for site in (each for each in found if isinstance(each, events.Site)):
+            recipe = events.delayable_recipe(site.backend, site.precision, site.scaling)
+            key = site.layer, site.pass_
+            recipes[key] = max(recipe, recipes.get(key, ""))
+        known = {} if has_loaded else self._recipes
+        self._recipes = known | recipes
+        changed = {key[0] for key, recipe in recipes.items() if known.get(key, "") != recipe}
+        return any(recipe and layer in changed for (layer, _), recipe in recipes.items())
 
     def replaced(self, found: list[Event]) -> Iterator[Event]:
         for layer in [each for each in found if isinstance(each, events.Layer)]:
