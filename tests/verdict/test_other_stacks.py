@@ -140,6 +140,17 @@ def test_compare_gives_no_compiled_layer_a_speedup():
     result = fp4audit("compare", "--format", "json", base, run_of("nanochat")).json
 
     assert result["speedup"] and {each["speedup"] for each in result["layers"]} == {None}
+    # These three have one shape and one input, whose cast only the first of them launches.
+    alike = [x for x in result["layers"] if x["modules"][0].endswith(("c_q", "c_k", "c_v"))]
+    times = [each["candidate_us"] for each in alike]
+    assert times == pytest.approx([times[0]] * 3, rel=0.05)
+
+
+def test_padding_that_the_model_has_zeroed_is_not_taken_for_flushed_data():
+    result = report("esm2")
+
+    assert (result.code, {each["severity"] for each in result.json["findings"]}) == (0, {"note"})
+    assert "out-of-range" not in result.json["unjudged"]
 
 
 def test_a_run_that_turned_nan_is_not_sent_to_a_later_step():

@@ -17,18 +17,19 @@ _LEAST_STEP_SHARE = 0.001
 
 class _Layer(NamedTuple):
     precision: str = "absent"
-    us: float = 0.0  # in one step, with its casts
+    us: float = 0.0  # in one step
 
 
 def layer_changes(base: View, candidate: View, is_same_work: bool) -> list[LayerChange]:
     # A run without steps, such as a bare trace, would make every layer seem to have gone.
     if not all(run.audit.run.is_probed and run.rank.steps for run in (base, candidate)):
         return []
-    before, after = _layers(base), _layers(candidate)
     # A compiler shares casts among layers, and another process stretches kernels.
-    is_fair = is_same_work and not any(
-        Stack(run.audit).has_compiled_casts or run.rank.shares_gpu for run in (base, candidate)
+    with_casts = not any(Stack(run.audit).has_compiled_casts for run in (base, candidate))
+    is_fair = (
+        is_same_work and with_casts and not (base.rank.shares_gpu or candidate.rank.shares_gpu)
     )
+    before, after = _layers(base, with_casts), _layers(candidate, with_casts)
     can_time = is_fair and base.is_steady and candidate.is_steady
     least_us = _LEAST_STEP_SHARE * (base.step_us or 0)
     alike: dict[tuple[object, ...], list[tuple[str, _Layer, _Layer]]] = defaultdict(list)
@@ -46,17 +47,19 @@ def layer_changes(base: View, candidate: View, is_same_work: bool) -> list[Layer
         base_us, candidate_us = sum(old.us for old in olds), sum(new.us for new in news)
         speedup = base_us / candidate_us if is_fair and base_us and candidate_us else None
         precisions = olds[0].precision, news[0].precision
-        changes.append(LayerChange(modules, *precisions, base_us, candidate_us, speedup))
+        changes.append(
+            LayerChange(modules, *precisions, base_us, candidate_us, speedup, with_casts)
+        )
     return sorted(
         changes, key=lambda c: (not c.changed_precision, -abs(c.candidate_us - c.base_us))
     )
 
 
-def _layers(run: View) -> dict[str, _Layer]:
+def _layers(run: View, with_casts: bool) -> dict[str, _Layer]:
     return {
         module: _Layer(
             _precision(gemms),
-            sum(gemm.total_gemm_us + gemm.total_quantize_us for gemm in gemms) / run.steps,
+            sum(x.total_gemm_us + with_casts * x.total_quantize_us for x in gemms) / run.steps,
         )
         for _, module, gemms in by_layer(run.gemms)
     }

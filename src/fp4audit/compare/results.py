@@ -72,7 +72,7 @@ class KernelChange:
 
 @dataclass(frozen=True)
 class LayerChange:
-    """Layers that changed alike. Times are their sum, casts included."""
+    """Layers that changed alike. Times are their sum."""
 
     modules: tuple[str, ...]
     base: str  # "BF16", "FP8 current", "FP8 current / BF16" where passes differ, or "absent"
@@ -80,6 +80,7 @@ class LayerChange:
     base_us: float
     candidate_us: float
     speedup: float | None  # None for unequal work
+    with_casts: bool  # compiled ones belong to no single layer
 
     @property
     def changed_precision(self) -> bool:

@@ -144,7 +144,8 @@ def _layers(changes: list[LayerChange]) -> Section:
         cells = (precision, *_times(*times)[:2], ratio(each.speedup))
         rows.append(TableRow(some(fold(each.modules), 2), cells, _pair(*times)))
     table = Table(("ms", "Precision", *_SIDES, "Speedup"), rows, left=(0,), terminal_rows=16)
-    return Section("Layers that changed", "In one step, with casts.", table.cut(_MOST_ROWS))
+    casts = "with casts" if all(x.with_casts for x in changes) else "without their shared casts"
+    return Section("Layers that changed", f"In one step, {casts}.", table.cut(_MOST_ROWS))
 
 
 def _losses(sides: dict[str, Side]) -> Section:
