@@ -1,17 +1,13 @@
 """Megatron-Bridge's performance recipes, cut to size: healthy, and with a fault in one layer."""
 
 import pytest
+from bridge_cases import CASES, REHEARSALS
 from support import ROOT, fp4audit
 
-MODELS = ("qwen", "deepseek", "nemotron", "tp")
-FAULTY_LAYERS = {
-    "graph_fp8": "decoder.layers.1.mlp.linear_fc2",
-    "graph_mxfp8": "decoder.layers.1.mlp.linear_fc2",
-    "tp_fp8": "decoder.layers.1.self_attention.linear_proj",
-    "qwen_fp8": "decoder.layers.1.mlp.experts.linear_fc2",
-    "deepseek_fp8": "mtp.layers.0.mtp_model_layer.self_attention.linear_proj",
-    "nemotron_fp8": "decoder.layers.0.mixer.out_proj",
-}
+each_run = pytest.mark.parametrize(
+    ("name", "precision"),
+    [(name, precision) for name, case in CASES.items() for precision in ("fp8", case.precision)],
+)
 
 
 def report(name):
@@ -19,30 +15,32 @@ def report(name):
     return fp4audit("report", "--format", "json", path)
 
 
-@pytest.mark.parametrize(
-    ("model", "precision"),
-    [("graph", "fp8"), ("graph", "mxfp8"), *((x, y) for x in MODELS for y in ("fp8", "nvfp4"))],
-)
-def test_a_recipe_passes_with_all_its_numbers_judged(model, precision):
-    result = report(f"{model}_{precision}")
+@each_run
+def test_a_recipe_passes_with_all_its_numbers_judged(name, precision):
+    result = report(f"{name}_{precision}")
 
     assert (result.code, result.json["numbers_judged"]) == (0, 1)
     assert precision in {gemm["executed"] for gemm in result.json["gemms"]}
 
 
-@pytest.mark.parametrize(("name", "layer"), FAULTY_LAYERS.items())
-def test_a_fault_is_found_in_its_layer_alone(name, layer):
-    result = report(f"{name}_fault")
+@each_run
+def test_a_fault_is_found_in_its_layer_alone(name, precision):
+    result = report(f"{name}_{precision}_fault")
 
     errors = [each for each in result.json["findings"] if each["severity"] == "error"]
-    assert [(each["rule"], each["modules"]) for each in errors] == [("wrong-result", [layer])]
+    found = [(each["rule"], each["modules"]) for each in errors]
+    assert found == [("wrong-result", [CASES[name].faulty_layer])]
 
 
-def test_a_recipe_is_rehearsed_as_shipped_without_its_transport():
-    result = report("deepseek_rehearsal")
+@pytest.mark.parametrize("name", REHEARSALS)
+def test_a_recipe_is_rehearsed_as_shipped_without_its_transport(name):
+    _, world, transport = REHEARSALS[name]
+
+    result = report(f"{name}_rehearsal")
 
     assert (result.code, result.json["numbers_judged"]) == (0, 1)
-    assert "Rehearsed without HybridEP" in " ".join(result.json["notes"])
+    assert result.json["run"]["world_size"] == world
+    assert f"Rehearsed without {transport}" in " ".join(result.json["notes"])
 
 
 def test_a_template_keeps_its_numbers_in_the_evidence():
