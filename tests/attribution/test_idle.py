@@ -1,4 +1,4 @@
-"""Idle time by cause. No GPU run has looks at its host yet, so those are constructed."""
+"""Idle time by cause, on constructed hosts. test_recorded_idle.py has real ones."""
 
 import json
 import shutil

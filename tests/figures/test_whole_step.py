@@ -73,6 +73,18 @@ def test_a_host_bound_job_loses_the_time_of_launching_its_casts(tmp_path, file, 
     assert "launching casts" in step["held_back_by"][0]["what"]
 
 
+@pytest.mark.parametrize("job", ["codonfm", "nanochat"])
+def test_check_and_compare_agree_with_bare_runs_of_others_jobs(job, tmp_path):
+    base, audit = (audit_of(DATA / f"{job}_{kind}.fp4audit.xz") for kind in ("bf16", "fp8"))
+    base.ranks[0].shares_gpu = audit.ranks[0].shares_gpu = False
+
+    estimated = closing(audit, tmp_path)["gain"]["expected"]
+    compared = compare(("BF16", base), ("FP8", audit), Settings()).speedup
+
+    measured = BARE_US[f"{job}_bf16"] / BARE_US[f"{job}_fp8"]
+    assert (estimated, compared) == pytest.approx((measured, measured), rel=0.07)
+
+
 def test_a_trace_shows_who_sets_the_pace():
     host, gpu = (
         audit_of(DATA / f"{name}.tar.xz").ranks[0] for name in ("small_gemms", "clean_bf16")
