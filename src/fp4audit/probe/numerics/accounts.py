@@ -102,4 +102,4 @@ def fit(values: Any, expected: Any) -> tuple[Any, Any]:
     counts = (sizes > 0) & (sizes < sizes.max())
     values, expected = values.double() * counts, expected.double() * counts
     gain = (values * expected).sum() / expected.square().sum()
-    return distance(gain.clamp(min=0) * expected, values), gain
+    return (gain.clamp(min=0) * expected - values).norm() / values.norm(), gain

@@ -1,6 +1,7 @@
 """Sets a GEMM's result beside the exact product and the emulated recipe.
 
-Figures stay on the device, so that the job never has to wait for them.
+Figures stay on the device, so that the job never has to wait for them. A stack of calls gives a
+stack of figures, for as many launches as one call.
 """
 
 import math
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .emulation import LARGEST, Scheme, hadamard, nearest, quantize
+from .emulation import LARGEST, MATRIX, Scheme, hadamard, nearest, quantize
 from .samples import Slab
 
 Figures = dict[str, Any]
@@ -46,12 +47,13 @@ class Result(NamedTuple):
 
     values: Any
     dtype: Any
-    base: Any = 0.0
+    base: Any = 0.0  # a tensor, if there is one
     alpha: float = 1.0
     scheme: Scheme | None = None  # if it is written quantized
 
     def product(self) -> Any:
-        return (self.values - self.base) / self.alpha
+        values = self.values - self.base if torch.is_tensor(self.base) else self.values
+        return values if self.alpha == 1 else values / self.alpha
 
 
 def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = True) -> Figures:
@@ -66,38 +68,47 @@ def compare(left: Side, right: Side, result: Result, *, knows_scales: bool = Tru
 
     real = result.product()
     cast = left.emulated(), right.emulated()
-    errors = [error_of(cast[0] @ cast[1].T)]
+    errors = [error_of(cast[0] @ cast[1].mT)]
     if left.scheme.stochastic or right.scheme.stochastic:
-        errors += [error_of(left.emulated(n) @ right.emulated(n).T) for n in range(1, _DRAWS)]
+        errors += [error_of(left.emulated(n) @ right.emulated(n).mT) for n in range(1, _DRAWS)]
     elif not knows_scales and left.scheme.scale == "fp32":
         a, b = (side._replace(scheme=side.scheme._replace(scale="pow2")) for side in (left, right))
-        errors.append(error_of(a.emulated() @ b.emulated().T))
-    figures = against_exact(real, exact, torch.stack(errors).max())
+        errors.append(error_of(a.emulated() @ b.emulated().mT))
+    figures = against_exact(real, exact, torch.stack(errors).amax(0))
     if left.scale is not None and right.scale is not None:
         cast = left.as_scaled(), right.as_scaled()
-        figures["scaled_error"] = error_of(cast[0] @ cast[1].T)
+        figures["scaled_error"] = error_of(cast[0] @ cast[1].mT)
     for name, side, values in zip(("left", "right"), (left, right), cast, strict=True):
         figures |= {f"{name}_{key}": value for key, value in _range(side, values).items()}
     return figures | _zeros(result, real, exact) | {"kurtosis": _kurtosis(left.slab.values)}
 
 
 def against_exact(real: Any, exact: Any, recipe_error: Any) -> Figures:
+    size = norm(exact)
+    unit = size[..., None, None]
     return {
-        "size": exact.norm(),
-        "error": distance(real, exact),
-        "gain": ((real / exact.norm()) * (exact / exact.norm())).sum(),
+        "size": size,
+        "error": norm(real - exact) / size,
+        "gain": ((real / unit) * (exact / unit)).sum(MATRIX),
         "recipe_error": recipe_error,
     }
 
 
 def finite_values(figures: Figures) -> dict[str, float | None]:
-    """Fetches them from the device. None is one that is not finite."""
-    values = torch.stack([each.float().reshape(()) for each in figures.values()]).tolist()
-    return {name: x if math.isfinite(x) else None for name, x in zip(figures, values, strict=True)}
+    """Fetches those that are still on the device. None is one that is not finite."""
+    on_device = {name: x for name, x in figures.items() if torch.is_tensor(x)}
+    values = figures | fetched(on_device)[0] if on_device else figures
+    return {name: x if math.isfinite(x) else None for name, x in values.items()}
+
+
+def fetched(figures: Figures) -> list[Figures]:
+    """Those of each call in a stack, as numbers on the host."""
+    calls = torch.stack([each.float().reshape(-1) for each in figures.values()], 1).tolist()
+    return [dict(zip(figures, values, strict=True)) for values in calls]
 
 
 def exact_product(left: Side, right: Side) -> Any:
-    return left.slab.values.float() @ right.slab.values.float().T
+    return left.slab.values.float() @ right.slab.values.float().mT
 
 
 def drift(left: Side, right: Side) -> Any:
@@ -106,8 +117,8 @@ def drift(left: Side, right: Side) -> Any:
     It cuts each term to the running sum's precision, which adds up only where terms share a sign.
     """
     a, b = left.slab.values.float(), right.slab.values.float()
-    coherence = exact_product(left, right).norm() / (a.abs() @ b.abs().T).norm()
-    return coherence * min(a.shape[1] * _LOSS_OF_A_TERM, _MOST_LOSS)
+    coherence = norm(a @ b.mT) / norm(a.abs() @ b.abs().mT)
+    return coherence * min(a.shape[-1] * _LOSS_OF_A_TERM, _MOST_LOSS)
 
 
 def staleness(weight: Side, values: Any, scales: Any) -> Figures:
@@ -125,32 +136,37 @@ def staleness(weight: Side, values: Any, scales: Any) -> Figures:
 
 
 def distance(values: Any, exact: Any) -> Any:
-    return (values - exact).norm() / exact.norm()
+    return norm(values - exact) / norm(exact)
+
+
+def norm(matrix: Any) -> Any:
+    return torch.linalg.vector_norm(matrix, dim=MATRIX)
 
 
 def _range(side: Side, cast: Any) -> Figures:
     """The shares of an operand's nonzero values, or rows, that its scales do not fit."""
     exact = (hadamard(side.slab.values) if side.scheme.hadamard else side.slab.values).float()
-    is_set, sizes = exact != 0, exact.norm(dim=1)
-    count = is_set.sum().clamp(min=1)
-    is_lost, rows = (cast - exact).norm(dim=1) > _LOST * sizes, (sizes > 0).sum()
-    copies = _most_copies(sizes, exact.sum(1), is_lost)
+    is_set, sizes = exact != 0, exact.norm(dim=-1)
+    count = is_set.sum(MATRIX).clamp(min=1)
+    is_lost, rows = (cast - exact).norm(dim=-1) > _LOST * sizes, (sizes > 0).sum(-1)
+    lost, copies = is_lost.sum(-1), _most_copies(sizes, exact.sum(-1), is_lost)
     figures = {
-        "flushed": (is_set & (cast == 0)).sum() / count,
-        "lost": is_lost.sum() / rows.clamp(min=1),
-        "lost_apart": (is_lost.sum() - copies) / (rows - copies).clamp(min=1),
+        "flushed": (is_set & (cast == 0)).sum(MATRIX) / count,
+        "lost": lost / rows.clamp(min=1),
+        "lost_apart": (lost - copies) / (rows - copies).clamp(min=1),
     }
     if side.scale is not None:
         limit = LARGEST[side.scheme.element] * side.scale
         # Up to half a step beyond the limit, clipping is no worse than rounding.
-        figures["clipped"] = (exact.abs() > limit * 1.07).sum() / count
+        figures["clipped"] = (exact.abs() > limit * 1.07).sum(MATRIX) / count
         figures |= {"headroom": limit / side.amax, "scale": 1 / side.scale}
     return figures
 
 
 def _most_copies(sizes: Any, sums: Any, among: Any) -> Any:
     """How often the commonest of these rows occurs, or 0 if none repeats."""
-    most = ((sizes[:, None] == sizes) & (sums[:, None] == sums) & among).sum(1).max()
+    same_size, same_sum = (each[..., None] == each[..., None, :] for each in (sizes, sums))
+    most = (same_size & same_sum & among[..., None, :]).sum(-1).amax(-1)
     return most * (most > 1)
 
 
@@ -162,14 +178,14 @@ def _zeros(result: Result, real: Any, exact: Any) -> Figures:
     rounding = abs(result.base) * (torch.finfo(result.dtype).eps / abs(result.alpha or 1))
     is_zero, is_due = real.abs() <= rounding / 2, exact.abs() > _VISIBLE * rounding
     return {
-        "zeroed": (is_zero & is_due).float().mean(),
-        "silenced": (is_zero.all(0) & is_due.any(0)).float().mean(),
-        "blank": (is_zero & (exact == 0)).float().mean(),
+        "zeroed": (is_zero & is_due).float().mean(MATRIX),
+        "silenced": (is_zero.all(-2) & is_due.any(-2)).float().mean(-1),
+        "blank": (is_zero & (exact == 0)).float().mean(MATRIX),
     }
 
 
 def _kurtosis(rows: Any) -> Any:
     """The mean of the rows' own, about zero, so that it hardly matters which are sampled."""
     rows = rows.float()
-    squares = (rows / rows.abs().amax(1, keepdim=True)).square()
-    return (squares.square().mean(1) / squares.mean(1).square()).nanmean()
+    squares = (rows / rows.abs().amax(-1, keepdim=True)).square()
+    return (squares.square().mean(-1) / squares.mean(-1).square()).nanmean(-1)

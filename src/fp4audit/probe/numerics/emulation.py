@@ -1,6 +1,7 @@
 """The low-precision recipes in plain PyTorch, on any device.
 
-A matrix is given with the dimension that its GEMM sums over last, and blocks run along it.
+A matrix is given with the dimension that its GEMM sums over last, and blocks run along it. Each
+matrix of a stack is quantized by itself.
 """
 
 import functools
@@ -12,6 +13,7 @@ from ..graphs import scratch
 
 LARGEST = {"e2m1": 6.0, "e4m3": 448.0, "e5m2": 57344.0}
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+MATRIX = (-2, -1)  # its dimensions, in a stack
 _FP32_MAX = torch.finfo(torch.float32).max
 # Transformer Engine's fixed signs, which stand in for random ones.
 _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
@@ -34,9 +36,7 @@ class Quantized(NamedTuple):
     block: tuple[int, int]
 
     def dequantize(self) -> Any:
-        rows, columns = self.values.shape
-        scales = (self.scales * self.tensor_scale)[:, None, :, None]
-        return _joined(_tiled(self.values, self.block) * scales, rows, columns)
+        return _scaled(self.values, self.block, self.scales * self.tensor_scale)
 
 
 def _passes(
@@ -62,10 +62,10 @@ def quantize(x: Any, scheme: Scheme, generator: Any = None, amax: Any = None) ->
     Stochastic rounding draws on `generator` alone, by default a new one with a fixed seed.
     """
     x = (hadamard(x) if scheme.hadamard else x).float()
-    largest, blocks = LARGEST[scheme.element], _tiled(x, scheme.block)
-    peaks = blocks.abs().amax((1, 3))
-    amax = peaks.max() if amax is None else torch.maximum(peaks.max(), amax.float())
-    peaks = amax.reshape(1, 1) if scheme.block == (0, 0) else peaks
+    largest, peaks = LARGEST[scheme.element], _tiled(x, scheme.block).abs().amax((-3, -1))
+    peak = peaks.amax(MATRIX, keepdim=True)
+    amax = peak if amax is None else torch.maximum(peak, amax.float())
+    peaks = amax if scheme.block == (0, 0) else peaks
     tensor_scale = torch.ones_like(amax)
     if scheme.scale == "e4m3":
         to_range = _ratio(largest * LARGEST["e4m3"], amax)
@@ -80,7 +80,7 @@ def quantize(x: Any, scheme: Scheme, generator: Any = None, amax: Any = None) ->
     else:
         factors = _ratio(largest, peaks)
         scales = 1 / factors
-    scaled = _joined(blocks * factors[:, None, :, None], *x.shape)
+    scaled = _scaled(x, scheme.block, factors)
     if scheme.stochastic:
         generator = generator or torch.Generator(x.device).manual_seed(0)
         values = _at_random(scaled, scheme.element, generator)
@@ -115,7 +115,7 @@ def _hadamard_matrix(device: Any, dtype: Any) -> Any:
 def _at_random(x: Any, element: str, generator: Any) -> Any:
     x = x.clamp(-LARGEST[element], LARGEST[element])
     spacing = _spacing(x, element)
-    noise = torch.rand(x.shape, device=x.device, dtype=x.dtype, generator=generator)
+    noise = torch.rand(x.shape[-2:], device=x.device, dtype=x.dtype, generator=generator)
     below = (x / spacing).floor()
     return (below + (noise < x / spacing - below)) * spacing
 
@@ -140,11 +140,13 @@ def _ratio(largest: float, peaks: Any) -> Any:
 
 def _tiled(x: Any, block: tuple[int, int]) -> Any:
     """As (blocks down, rows, blocks across, columns), padded with zeros."""
-    rows, columns = block[0] or x.shape[0], block[1] or x.shape[1]
-    if any(padding := (0, -x.shape[1] % columns, 0, -x.shape[0] % rows)):
+    rows, columns = block[0] or x.shape[-2], block[1] or x.shape[-1]
+    if any(padding := (0, -x.shape[-1] % columns, 0, -x.shape[-2] % rows)):
         x = torch.nn.functional.pad(x, padding)
-    return x.reshape(x.shape[0] // rows, rows, x.shape[1] // columns, columns)
+    return x.reshape(*x.shape[:-2], x.shape[-2] // rows, rows, x.shape[-1] // columns, columns)
 
 
-def _joined(blocks: Any, rows: int, columns: int) -> Any:
-    return blocks.flatten(2).flatten(0, 1)[:rows, :columns]
+def _scaled(x: Any, block: tuple[int, int], factors: Any) -> Any:
+    """Each block times its factor."""
+    blocks = _tiled(x, block) * factors[..., None, :, None]
+    return blocks.flatten(-2).flatten(-3, -2)[..., : x.shape[-2], : x.shape[-1]]

@@ -23,8 +23,8 @@ from ..patching import FAILED, After
 from .comparison import Result, Side
 from .decoding import first_rows
 from .emulation import RECIPES
-from .of_te import SampledCall
 from .results import Pass, Results
+from .sampled_call import SampledCall
 from .samples import (
     GRADIENT,
     INPUT,

@@ -29,8 +29,8 @@ from ..record import Record
 from .accounts import Account
 from .comparison import Figures, exact_product, finite_values
 from .kept_sums import KeptSum
-from .of_te import SampledCall
 from .reductions import Reductions, Terms
+from .sampled_call import SampledCall
 from .samples import is_readable
 
 # Is given a Wgrad's result, and its sampled calls.

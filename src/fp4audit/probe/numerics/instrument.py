@@ -21,8 +21,9 @@ from .experts import Experts
 from .function_layers import FunctionLayers
 from .gradient_sums import Count, GradientSums
 from .memory import not_the_jobs, room_for_graphs, room_for_samples
-from .of_te import SampledCall, TeSampler
+from .of_te import TeSampler
 from .results import Pass, Results
+from .sampled_call import SampledCall
 from .samples import spread
 from .worst_calls import WorstCalls
 
@@ -163,8 +164,8 @@ class Numerics(Instrument):
         self._results.add(key, *self._worst.offer(key, call))
 
     def _judge_worst(self) -> bool:
-        for key, call in self._worst.calls():
-            self._results.add(key, call.figures())
+        for key, figures in self._worst.figures():
+            self._results.add(key, figures)
         for key, figures in self._worst.peaks().items():
             self._results.extend(key, figures)
         return True

@@ -1,6 +1,6 @@
 """Samples one GEMM of Transformer Engine: its result, and the originals of its operands."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,37 +18,11 @@ from ..operands.te import (
     scheme_of,
     shares_memory,
 )
-from .comparison import Figures, Result, Side, compare, distance, drift, exact_product, staleness
+from .comparison import Figures, Result, Side, staleness
 from .decoding import copies, decoded, values_and_scales
 from .emulation import hadamard
+from .sampled_call import SampledCall
 from .samples import GRADIENT, INPUT, WEIGHT, Slab, UnseenError, as_matrix, sample_of, spread
-
-
-class SampledCall(NamedTuple):
-    """All that it takes to judge a call later."""
-
-    left: Side
-    right: Side
-    result: Result
-    has_lone_hadamard: bool = False
-    may_drift: bool = False
-    upstream: float = 0.0  # the error that earlier casts may add, where the operands leave them out
-
-    def error(self) -> Any:
-        """-1 if the exact product is zero or not finite."""
-        exact = exact_product(self.left, self.right)
-        error = distance(self.result.product(), exact).nan_to_num(torch.inf, torch.inf)
-        return torch.where(exact.norm().log().isfinite(), error, -1)
-
-    def figures(self) -> Figures:
-        figures = compare(self.left, self.right, self.result)
-        if self.has_lone_hadamard:
-            figures["lone_hadamard"] = torch.ones_like(figures["error"])
-        if self.may_drift:
-            figures["drift"] = drift(self.left, self.right)
-        elif self.upstream:
-            figures["drift"] = torch.full_like(figures["error"], self.upstream)
-        return figures
 
 
 class TeSampler:
