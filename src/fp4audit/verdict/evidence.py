@@ -10,6 +10,11 @@ from fp4audit.precision import BITS, MIXED, UNKNOWN, falls_short, is_low
 from fp4audit.verdict.case import Case
 from fp4audit.wording import count, fold, short_kernel, some, spans
 
+NO_REQUEST = Gap(
+    "No low precision was requested or seen.",
+    "If some was meant, say which with --expect nvfp4, mxfp8 or fp8. For a baseline, "
+    "pass --expect bf16.",
+)
 _KNOWN = {*BITS, MIXED}
 
 
@@ -26,11 +31,7 @@ def missing_evidence(case: Case) -> Iterator[Gap]:
         yield Gap("No GEMM was seen.", "Capture whole training steps, with CUDA kernels traced.")
         return
     if intent.default.precision is None:
-        yield Gap(
-            "No low precision was requested or seen.",
-            "If some was meant, say which with --expect nvfp4, mxfp8 or fp8. For a baseline, "
-            "pass --expect bf16.",
-        )
+        yield NO_REQUEST
     idle = [rank.rank for rank in audit.ranks if not rank.steps or rank.rank not in case.by_rank]
     if idle and audit.run.is_probed and not audit.gaps:
         yield Gap(f"No GEMM of rank {spans(idle)} was measured after warm-up.")

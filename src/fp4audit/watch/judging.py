@@ -12,7 +12,7 @@ from fp4audit.loading.merge import join
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look, Replaced
-from fp4audit.verdict.evidence import unmet_request
+from fp4audit.verdict.evidence import NO_REQUEST, unmet_request
 from fp4audit.verdict.finding import Finding
 from fp4audit.verdict.judge import Report, judge
 from fp4audit.verdict.numbers import Diagnosis
@@ -191,16 +191,19 @@ class Judge:
         ran = {gemm.module for gemm in report.audit.gemms}
         first_scales.end_grace(campaign.spells, report.audit, step)
         campaign.excused = [module for module in campaign.excused if module not in ran]
+        doubts = report.gaps
         # Some ranks' look neither raises nor settles a doubt of all. It only vouches, or does not.
         if self._has_all_ranks(report.audit):
             campaign.gaps, campaign.has_seen_all_ranks = report.gaps, True
+            # A job may turn low precision on late. Until then it cannot pass, but it is watched.
+            doubts = [gap for gap in doubts if gap != NO_REQUEST]
             # A wrong result that was held back waits until its layer runs again.
             spells = campaign.spells
             campaign.excused = [
                 x for x in campaign.excused if first_scales.first_wrong(spells, {x})
             ]
-        if report.gaps:
-            campaign.doubt = campaign.doubt or report.gaps[0].message
+        if doubts:
+            campaign.doubt = campaign.doubt or doubts[0].message
             return None
         return campaign.vouch(ranks)
 
