@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from operator import attrgetter
 from typing import NamedTuple
 
 from fp4audit.audit.model import Audit, Numbers
@@ -25,27 +24,25 @@ def _error_ratio(row: Numbers) -> float | None:
     return (row.error or 0) / max((row.recipe_error or 0) + (row.drift or 0), 0.01)
 
 
-def _of_operands(name: str) -> Callable[[Numbers], float | None]:
-    shares = attrgetter(f"left_{name}", f"right_{name}")
+def _flushed(row: Numbers) -> float | None:
+    # Dgrad's share of the gradient counts learnt tokens too. Wgrad's leaves those out.
+    return _larger(None if row.pass_ == "dgrad" else row.left_flushed, row.right_flushed)
 
-    def read(row: Numbers) -> float | None:
-        left, right = shares(row)
-        share: float | None = left if right is None or (left or 0) > right else right
-        return share
 
-    return read
+def _clipped(row: Numbers) -> float | None:
+    return _larger(row.left_clipped, row.right_clipped)
+
+
+def _larger(left: float | None, right: float | None) -> float | None:
+    return left if right is None or (left or 0) > right else right
 
 
 GAUGES = {
     "error": Gauge(
         "Error over the recipe's", _PASSES, _error_ratio, "{:.2f}x", (1.1, 1.25, 1.5, 3)
     ),
-    "flushed": Gauge(
-        "Values flushed to zero", _PASSES, _of_operands("flushed"), "{:.1%}", (0.02, 0.2, 0.4, 0.6)
-    ),
-    "clipped": Gauge(
-        "Values clipped", _PASSES, _of_operands("clipped"), "{:.2%}", (0.0005, 0.002, 0.005, 0.02)
-    ),
+    "flushed": Gauge("Values flushed to zero", _PASSES, _flushed, "{:.1%}", (0.02, 0.2, 0.4, 0.6)),
+    "clipped": Gauge("Values clipped", _PASSES, _clipped, "{:.2%}", (0.0005, 0.002, 0.005, 0.02)),
     "zeroed": Gauge(
         "Weight gradients zeroed",
         ("wgrad",),

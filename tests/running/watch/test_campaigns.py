@@ -129,6 +129,14 @@ def test_elastic_restarts_and_a_fault_on_one_rank(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("word", "found"), [("learnt", []), ("outlier", [("range-drift", 21)])])
+def test_a_flushed_gradient_is_no_harm_in_tokens_that_have_next_to_none(tmp_path, word, found):
+    watch(tmp_path, JOBS / "gradient_range.py", word)
+    result = report(tmp_path)
+
+    assert (result.code, [(rule, step) for rule, _, _, step, _ in course(result)]) == (0, found)
+
+
 @pytest.mark.parametrize(("form", "steps"), [("nvfp4", [31]), ("mxfp8", [])])
 def test_weak_channels_that_appear_in_mid_run(tmp_path, form, steps):
     job = (sys.executable, JOBS / "weak_channels.py", form, "--weak-from", 25, "--steps", 52)

@@ -147,11 +147,13 @@ def _range(side: Side, cast: Any) -> Figures:
     """The shares of an operand's nonzero values, or rows, that its scales do not fit."""
     exact = (hadamard(side.slab.values) if side.scheme.hadamard else side.slab.values).float()
     is_set, sizes = exact != 0, exact.norm(dim=-1)
-    count = is_set.sum(MATRIX).clamp(min=1)
     is_lost, rows = (cast - exact).norm(dim=-1) > _LOST * sizes, (sizes > 0).sum(-1)
     lost, copies = is_lost.sum(-1), _most_copies(sizes, exact.sum(-1), is_lost)
+    by_column, flushed = is_set.sum(-2), (is_set & (cast == 0)).sum(-2)
+    count, is_loud = by_column.sum(-1).clamp(min=1), _is_loud(exact.abs().amax(-2))
     figures = {
-        "flushed": (is_set & (cast == 0)).sum(MATRIX) / count,
+        "flushed": flushed.sum(-1) / count,
+        "flushed_loud": (flushed * is_loud).sum(-1) / (by_column * is_loud).sum(-1).clamp(min=1),
         "lost": lost / rows.clamp(min=1),
         "lost_apart": (lost - copies) / (rows - copies).clamp(min=1),
     }
@@ -161,6 +163,12 @@ def _range(side: Side, cast: Any) -> Figures:
         figures["clipped"] = (exact.abs() > limit * 1.07).sum(MATRIX) / count
         figures |= {"headroom": limit / side.amax, "scale": 1 / side.scale}
     return figures
+
+
+def _is_loud(peaks: Any) -> Any:
+    """The larger half of those that are not zero. A deterministic job forbids torch's median."""
+    middle = (peaks > 0).sum(-1, keepdim=True) // 2
+    return peaks >= peaks.sort(descending=True).values.gather(-1, middle)
 
 
 def _most_copies(sizes: Any, sums: Any, among: Any) -> Any:
