@@ -11,7 +11,8 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 for step in range(1, 23):
     gradient = torch.randn(TOKENS, WIDTH)
     if step >= 15 and sys.argv[1] == "learnt":
-        gradient[::3] *= 1e-9
+        # As in a fused QKV: such a token's queries get no gradient, but its keys and values do.
+        gradient[::3, : WIDTH * 2 // 3] *= 1e-9
     if step >= 15 and sys.argv[1] == "outlier":
         gradient[:, 5] *= 5e4
     (model(torch.randn(TOKENS, WIDTH, requires_grad=True)) * gradient).sum().backward()

@@ -119,8 +119,8 @@ def _worst(record: ProcessRecord, rank: int, module: str, looks: list[events.Num
     if look.pass_ == "fprop" and "left_lost_apart" in look.figures:
         figures["left_lost"] = look.figures["left_lost_apart"]
     # Wgrad sums over tokens, and those that a model has learnt add next to nothing.
-    if look.pass_ == "wgrad" and "left_flushed_loud" in look.figures:
-        figures["left_flushed"] = look.figures["left_flushed_loud"]
+    if look.pass_ == "wgrad" and "left_flushed_material" in look.figures:
+        figures["left_flushed"] = look.figures["left_flushed_material"]
     return Numbers(*key, window=window, lone_hadamard="lone_hadamard" in look.figures, **figures)
 
 

@@ -315,7 +315,7 @@ class Numbers:
     drift: float | None = None  # the most that fast FP8 accumulation may add to the error
     staleness: float | None = None  # a cached weight's error over that of a new cast
     # Of the two operands in OPERANDS. Shares are of the nonzero values or rows.
-    left_flushed: float | None = None  # in Wgrad, among the half of the tokens with most gradient
+    left_flushed: float | None = None  # in Wgrad, only values that weigh in their channel's sum
     left_clipped: float | None = None
     left_lost: float | None = None  # rows with an error of over a half
     left_headroom: float | None = None  # the most that its scale can hold, over its amax

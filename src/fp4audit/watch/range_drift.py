@@ -3,7 +3,7 @@
 Tensors drift as a model trains, and may leave the range that a recipe's scales can follow. The
 figure is that of the layer's worst operand, pass and rank, and it is held against the first look.
 Tokens that a model has learnt have next to no gradient, and flushing that does no harm. So a
-gradient's flushed values count only in Wgrad, and in the half of the tokens with most gradient.
+gradient's flushed values count only in Wgrad, and only above 1% of their channel's usual size.
 
 NVFP4 flushes a tenth of the values from the start, and healthy training may triple that within a
 few hundred steps. So a share may grow to `max_ratio` times the first look's, plus `flushed_slack`

@@ -15,6 +15,8 @@ from .samples import Slab
 Figures = dict[str, Any]
 # A row that comes out this far from what it was has lost its signal.
 _LOST = 0.5
+# A value below this share of its row's root mean square adds next to nothing to that row's sums.
+_MATERIAL = 0.01
 _DRAWS = 3
 _TIE = 2.0**-10
 # cuBLASLt's kernels lost at most 7% of sums of 4,096 to 65,536 terms.
@@ -149,11 +151,11 @@ def _range(side: Side, cast: Any) -> Figures:
     is_set, sizes = exact != 0, exact.norm(dim=-1)
     is_lost, rows = (cast - exact).norm(dim=-1) > _LOST * sizes, (sizes > 0).sum(-1)
     lost, copies = is_lost.sum(-1), _most_copies(sizes, exact.sum(-1), is_lost)
-    by_column, flushed = is_set.sum(-2), (is_set & (cast == 0)).sum(-2)
-    count, is_loud = by_column.sum(-1).clamp(min=1), _is_loud(exact.abs().amax(-2))
+    count, is_flushed = is_set.sum(MATRIX).clamp(min=1), is_set & (cast == 0)
+    is_material = exact.abs() > sizes[..., None] * (_MATERIAL / math.sqrt(exact.shape[-1]))
     figures = {
-        "flushed": flushed.sum(-1) / count,
-        "flushed_loud": (flushed * is_loud).sum(-1) / (by_column * is_loud).sum(-1).clamp(min=1),
+        "flushed": is_flushed.sum(MATRIX) / count,
+        "flushed_material": (is_flushed & is_material).sum(MATRIX) / count,
         "lost": lost / rows.clamp(min=1),
         "lost_apart": (lost - copies) / (rows - copies).clamp(min=1),
     }
@@ -163,12 +165,6 @@ def _range(side: Side, cast: Any) -> Figures:
         figures["clipped"] = (exact.abs() > limit * 1.07).sum(MATRIX) / count
         figures |= {"headroom": limit / side.amax, "scale": 1 / side.scale}
     return figures
-
-
-def _is_loud(peaks: Any) -> Any:
-    """The larger half of those that are not zero. A deterministic job forbids torch's median."""
-    middle = (peaks > 0).sum(-1, keepdim=True) // 2
-    return peaks >= peaks.sort(descending=True).values.gather(-1, middle)
 
 
 def _most_copies(sizes: Any, sums: Any, among: Any) -> Any:
