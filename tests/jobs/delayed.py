@@ -98,6 +98,8 @@ if "te" in WORDS:
 else:
     Linear, device, precision = Imitation, "cpu", nullcontext
 if not WORDS & {"te", "untold"}:
+    # Its recipes, too, are built before they are used.
+    sys.modules["fp4audit_probe.install"].probe.request("fp8", "unused-recipe", "DelayedScaling")
     aten = sys.modules["fp4audit_probe.backends.aten"]
     format_of = aten.scaled_mm_format
     aten.scaled_mm_format = lambda *operand: format_of(*operand)._replace(

@@ -143,6 +143,8 @@ class Judge:
 
     def _judge(self, audit: Audit) -> Report:
         campaign = self.campaign
+        # A recipe that is built and not yet used may be meant for a later step.
+        audit.requests = [each for each in audit.requests if each.origin != "unused-recipe"]
         # A recipe that is lost in mid-run, or at a resume, was still asked for.
         audit.requests += filter(None, [campaign.requested])
         # A rank that does not look shows as unwatched steps.
