@@ -2,7 +2,9 @@
 
 import pytest
 from gradient_cases import AUDITS, CASES, assert_expected
-from support import fp4audit
+from support import fp4audit, report_on
+
+import fp4audit as api
 
 
 def report(name):
@@ -34,6 +36,19 @@ def test_their_faults_are_found(name, cause):
     (finding,) = report(name).findings("wrong-result")
 
     assert cause in finding["cause"]
+
+
+# The first figures are those of a healthy look at this job, in its step 51.
+@pytest.mark.parametrize(("distance", "code"), [(0.047, 0), (0.2, 1)])
+def test_a_lucky_rounding_is_no_measure_for_compiled_code(distance, code, tmp_path):
+    audit = api.report(AUDITS / "torchtitan.fp4audit.xz").audit
+    row = next(each for each in audit.numerics if each.pass_ == "wgrad")
+    row.error = row.recipe_error = row.compiled_noise = 0.013
+    row.compiled_error = distance
+
+    result = report_on(audit, tmp_path)
+
+    assert (result.code, len(result.findings("wrong-result"))) == (code, code)
 
 
 def test_megatrons_fp8_gradients_lie_near_those_of_its_bf16_twin():

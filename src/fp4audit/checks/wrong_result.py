@@ -13,7 +13,8 @@ new cast would be, which shows before the result does.
 
 A compiled region is run again uncompiled, and its layers are judged there. The rule also fires
 where a real result is further from that run's than `max_compiled_ratio` times what rounding does
-to it, plus `slack`. [Numerics](../numerics.md) has the method and what it cannot see.
+to it, plus `slack`. That is at least what its operands' types do to a product of Gaussian values.
+[Numerics](../numerics.md) has the method and what it cannot see.
 """
 
 from collections import defaultdict
@@ -39,7 +40,8 @@ def check(case: Case) -> Results:
         worst = max(rows, key=lambda row: (row.error or 0) - (row.recipe_error or 0))
         evidence = [numbers.describe(worst), numbers.describe_scale(worst) if cause.harm else None]
         if cause.topic == "miscompiled":
-            evidence = [numbers.describe_compiled(max(rows, key=lambda r: r.compiled_error or 0))]
+            worst = max(rows, key=lambda row: row.compiled_error or 0)
+            evidence = [numbers.describe_compiled(worst, diagnosis.rounding(worst))]
         if cause.topic == "stale-weights" and (staleness := max(r.staleness or 0 for r in rows)):
             evidence.append(f"a cached weight is {staleness:.1f} times as far off as a new cast")
         names = {"harm": cause.harm, "margin": diagnosis.margin, "gain": f"{worst.gain or 0:.3g}"}

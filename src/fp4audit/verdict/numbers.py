@@ -14,6 +14,8 @@ RULE = "wrong-result"
 _FITTING_HEADROOM = (0.5, 16.0)
 # How closely an emulation must match a result to explain it.
 _EXPLAINED = 0.25
+# Of one cast of Gaussian values.
+_CAST_ERRORS = {"e4m3": 0.027, "e5m2": 0.053, "e2m1": 0.1}
 
 
 class Cause(NamedTuple):
@@ -41,9 +43,18 @@ class Diagnosis:
         return self._is_off(row) or self._is_miscompiled(row)
 
     def _is_miscompiled(self, row: Numbers) -> bool:
-        usual = max(row.compiled_noise or 0, row.recipe_error or 0)
         excess = (row.compiled_error or 0) - self._limits["slack"]
-        return bool(excess > self._limits["max_compiled_ratio"] * usual)
+        ratio: float = self._limits["max_compiled_ratio"]
+        return bool(excess > 0 and excess > ratio * self.rounding(row))
+
+    def rounding(self, row: Numbers) -> float:
+        """How far rounding may move a compiled result.
+
+        Where a few values make up most of it, those that were measured may be low by chance.
+        """
+        operands = (gemm := self.gemm(row)) and gemm.operands
+        of_types = (_CAST_ERRORS.get(each, 0.0) for each in (operands or "").split(" x "))
+        return max(row.compiled_noise or 0, row.recipe_error or 0, math.hypot(*of_types))
 
     def _is_off(self, row: Numbers) -> bool:
         if self._reads_stale_weight(row):
@@ -118,12 +129,9 @@ def describe(row: Numbers) -> str:
     return f"{row.module}, {row.pass_.title()}: {figures}, gain {row.gain or 0:.2f}"
 
 
-def describe_compiled(row: Numbers) -> str:
-    usual = max(row.compiled_noise or 0, row.recipe_error or 0)
-    figures = (
-        f"{row.compiled_error:.3f} from the uncompiled result, where rounding gives {usual:.3f}"
-    )
-    return f"{row.module}, {row.pass_.title()}: {figures}"
+def describe_compiled(row: Numbers, rounding: float) -> str:
+    distance = f"{row.compiled_error:.3f} from the uncompiled result"
+    return f"{row.module}, {row.pass_.title()}: {distance}, where rounding gives {rounding:.3f}"
 
 
 def describe_scale(row: Numbers) -> str | None:
