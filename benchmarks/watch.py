@@ -8,7 +8,7 @@ The script must last 800 steps, as `examples/small_gemms.py current 800` does.
 
 For the second, the command must end by itself and pass, and it runs 2 x N times:
 
-    SIZE=wide watch.py whole examples/stock/megatron.sh --fp8-format hybrid --train-iters 400
+    SIZE=wide watch.py whole examples/stock/megatron.sh --fp8-format hybrid --train-iters 600
 """
 
 import argparse
