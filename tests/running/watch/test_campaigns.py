@@ -145,3 +145,10 @@ def test_weak_channels_that_appear_in_mid_run(tmp_path, form, steps):
 
     assert result.code == 0
     assert [step for _, _, _, step, _ in course(result)] == steps
+
+
+def test_rounding_that_sharp_attention_amplifies_is_no_fault_of_the_compiler(tmp_path):
+    watch(tmp_path, JOBS / "learning_gpt.py", 1200)
+    result = report(tmp_path)
+
+    assert (course(result), len(looked_at(result)) > 100) == ([], True)

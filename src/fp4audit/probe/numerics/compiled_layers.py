@@ -36,7 +36,10 @@ _MOST_NOISE = 0.35
 # Beyond doubt: so many times what rounding or the recipe does, and this much more.
 _SURE_RATIO, _SURE_SLACK = 3.0, 0.05
 _USUAL_RATIO = 1.6  # two independent roundings differ by 1.4 times the error of one
+_SUSPECT_RATIO = 2.0  # from which `wrong-result` fires by default
 _LEAST_ERROR = 1e-3
+_LEAST_NOISE = 0.04  # of a product in E4M3
+_MOST_DRAWS = 16
 
 
 @dataclass
@@ -139,19 +142,21 @@ class CompiledLayers:
             self._results.miss(self._keys(layers), reason)
 
     def _compare(self, modules: dict[int, Any], call: RealCall) -> None:
-        replay, nudged = Replay(self._tap, call), Replay(self._tap, call, is_nudged=True)
+        replay = Replay(self._tap, call)
         looks: list[_Look] = []
         replay.run(partial(self._enter, modules, replay, looks))
-        nudged.run(lambda *_: None)
         rescaled = {look.gemm for look in looks if look.is_rescaled}
-        errors, noises = (distances(replay.products, x.products, rescaled) for x in (call, nudged))
+        errors = distances(replay.products, call.products, rescaled)
         looks.sort(key=lambda look: look.gemm or 0)
         last, has_departed = {look.key[1]: look.gemm for look in looks}, False
-        for look in looks:
+        places = [errors.keys() & [x.gemm, *_ends_of(x, last, replay, call)] for x in looks]
+        # No draw would explain the masks that a compiler draws for itself.
+        to_explain = {} if replay.is_random else {at: errors[at] for own in places for at in own}
+        noises = self._noises(call, replay, rescaled, to_explain)
+        for look, own in zip(looks, places, strict=True):
             recipes = (float(each["recipe_error"].nan_to_num()) for each in look.figures)
             recipe = max(_LEAST_ERROR, *recipes)
-            places = [look.gemm, *_ends_of(look, last, replay, call)]
-            found = [(errors[at], noises.get(at, 0.0)) for at in errors.keys() & places]
+            found = [(errors[at], noises.get(at, 0.0)) for at in own]
             scored = [(error / max(noise, recipe), error, noise) for error, noise in found]
             worst = ratio, error, noise = max(scored, default=(0.0, 0.0, 0.0))
             if look.gemm not in errors:
@@ -160,13 +165,31 @@ class CompiledLayers:
                 self._doubt(look, "random")
             elif has_departed and ratio > _USUAL_RATIO:
                 self._doubt(look, "downstream")
-            elif min(error, noise) > max(_MOST_NOISE, _SURE_RATIO * recipe):
+            elif _is_too_sensitive(error, noise, recipe):
                 self._doubt(look, "sensitive")
             else:
                 self._figures.setdefault(look.key, []).extend(look.figures)
                 self._results.see(look.key)
                 self._worst[look.key] = max(worst, self._worst.get(look.key, worst))
                 has_departed |= look.key[1] != "wgrad" and _is_surely_off(error, max(noise, recipe))
+
+    def _noises(
+        self, call: RealCall, replay: Replay, rescaled: set[int | None], errors: dict[int, float]
+    ) -> dict[int, float]:
+        """How far rounding carries to each result.
+
+        Behind a sharp softmax that differs severalfold from one draw to the next, so the worst of
+        further draws counts while any error is unexplained.
+        """
+        noises: dict[int, float] = {}
+        for draw in range(_MOST_DRAWS):
+            (nudged := Replay(self._tap, call, nudge=draw)).run(lambda *_: None)
+            for at, noise in distances(replay.products, nudged.products, rescaled).items():
+                noises[at] = max(noise, noises.get(at, 0.0))
+            usual = {at: max(noises.get(at, 0.0), _LEAST_NOISE) for at in errors}
+            if all(errors[at] <= _USUAL_RATIO * usual[at] for at in errors):
+                break
+        return noises
 
     def _doubt(self, look: _Look, reason: str) -> None:
         """The compiled result is not vouched for. But code that is wrong uncompiled is wrong."""
@@ -253,6 +276,14 @@ def _edges(weight: Any, inputs: list[Any], outputs: list[Any]) -> tuple[Any, Any
         and x.shape[:-1].numel() == y.shape[:-1].numel()
     )
     return max(pairs, key=lambda pair: pair[0].requires_grad, default=None)
+
+
+def _is_too_sensitive(error: float, noise: float, recipe: float) -> bool:
+    """Where a region amplifies rounding, the real one may be worse than all that were drawn."""
+    is_amplified = noise > _USUAL_RATIO * max(recipe, _LEAST_NOISE)
+    if is_amplified and error > _SUSPECT_RATIO * noise and not _is_surely_off(error, noise):
+        return True
+    return min(error, noise) > max(_MOST_NOISE, _SURE_RATIO * recipe)
 
 
 def _is_surely_off(error: float, usual: float) -> bool:

@@ -32,14 +32,14 @@ _NUDGE = 0.01
 
 
 class Replay:
-    """With `is_nudged`, each GEMM's result is a little off: that shows how far rounding carries."""
+    """`nudge` seeds noise on each GEMM's result, which shows how far rounding carries."""
 
-    def __init__(self, tap: Tap, call: RealCall, *, is_nudged: bool = False) -> None:
+    def __init__(self, tap: Tap, call: RealCall, *, nudge: int | None = None) -> None:
         self.products: list[Product] = []
         self.nodes: list[Any] = []  # the number of the autograd node that ran each, or None
         self.latest: tuple[Any, Any] | None = None  # a forward GEMM's operands and result
         self.is_random = False
-        self._tap, self._call, self._is_nudged = tap, call, is_nudged
+        self._tap, self._call, self._nudge = tap, call, nudge
         self._is_backward = False
 
     def run(self, enter: Callable[[dict[int, int], list[Any]], After | None]) -> None:
@@ -92,8 +92,9 @@ class Replay:
 
     def _on_gemm(self, operands: Any, is_quantized: bool) -> After | None:
         def keep(result: Any) -> None:
-            if self._is_nudged and is_readable(result) and result.dtype.itemsize > 1:
-                generator = torch.Generator(result.device).manual_seed(len(self.products))
+            if self._nudge is not None and is_readable(result) and result.dtype.itemsize > 1:
+                seed = self._nudge << 16 | len(self.products)
+                generator = torch.Generator(result.device).manual_seed(seed)
                 noise = torch.empty_like(result).normal_(0, _NUDGE, generator=generator)
                 result.data.addcmul_(result, noise)
             if is_quantized:
@@ -101,7 +102,7 @@ class Replay:
                 self._add(product_of(result, operands.a.shape[-1]), node and node._sequence_nr())
                 self.latest = None if self._is_backward else (operands, result)
 
-        if is_quantized or (self._is_nudged and operands.a.is_floating_point()):
+        if is_quantized or (self._nudge is not None and operands.a.is_floating_point()):
             return partial(self._tap.quietly, keep)
         return None
 
