@@ -44,8 +44,7 @@ class Diagnosis:
 
     def _is_miscompiled(self, row: Numbers) -> bool:
         excess = (row.compiled_error or 0) - self._limits["slack"]
-        ratio: float = self._limits["max_compiled_ratio"]
-        return bool(excess > 0 and excess > ratio * self.rounding(row))
+        return bool(excess > 0 and excess > self._limits["max_compiled_ratio"] * self.rounding(row))
 
     def rounding(self, row: Numbers) -> float:
         """How far rounding may move a compiled result.

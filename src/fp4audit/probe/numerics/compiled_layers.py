@@ -186,8 +186,10 @@ class CompiledLayers:
             (nudged := Replay(self._tap, call, nudge=draw)).run(lambda *_: None)
             for at, noise in distances(replay.products, nudged.products, rescaled).items():
                 noises[at] = max(noise, noises.get(at, 0.0))
-            usual = {at: max(noises.get(at, 0.0), _LEAST_NOISE) for at in errors}
-            if all(errors[at] <= _USUAL_RATIO * usual[at] for at in errors):
+            if all(
+                error <= _USUAL_RATIO * max(noises.get(at, 0.0), _LEAST_NOISE)
+                for at, error in errors.items()
+            ):
                 break
         return noises
 

@@ -36,7 +36,8 @@ class Quantized(NamedTuple):
     block: tuple[int, int]
 
     def dequantize(self) -> Any:
-        return _scaled(self.values, self.block, self.scales * self.tensor_scale)
+        blocks = _tiled(self.values, self.block)
+        return _scaled(blocks, self.scales * self.tensor_scale, self.values.shape)
 
 
 def _passes(
@@ -62,7 +63,8 @@ def quantize(x: Any, scheme: Scheme, generator: Any = None, amax: Any = None) ->
     Stochastic rounding draws on `generator` alone, by default a new one with a fixed seed.
     """
     x = (hadamard(x) if scheme.hadamard else x).float()
-    largest, peaks = LARGEST[scheme.element], _tiled(x, scheme.block).abs().amax((-3, -1))
+    largest, blocks = LARGEST[scheme.element], _tiled(x, scheme.block)
+    peaks = blocks.abs().amax((-3, -1))
     peak = peaks.amax(MATRIX, keepdim=True)
     amax = peak if amax is None else torch.maximum(peak, amax.float())
     peaks = amax if scheme.block == (0, 0) else peaks
@@ -80,7 +82,7 @@ def quantize(x: Any, scheme: Scheme, generator: Any = None, amax: Any = None) ->
     else:
         factors = _ratio(largest, peaks)
         scales = 1 / factors
-    scaled = _scaled(x, scheme.block, factors)
+    scaled = _scaled(blocks, factors, x.shape)
     if scheme.stochastic:
         generator = generator or torch.Generator(x.device).manual_seed(0)
         values = _at_random(scaled, scheme.element, generator)
@@ -146,7 +148,7 @@ def _tiled(x: Any, block: tuple[int, int]) -> Any:
     return x.reshape(*x.shape[:-2], x.shape[-2] // rows, rows, x.shape[-1] // columns, columns)
 
 
-def _scaled(x: Any, block: tuple[int, int], factors: Any) -> Any:
-    """Each block times its factor."""
-    blocks = _tiled(x, block) * factors[..., None, :, None]
-    return blocks.flatten(-2).flatten(-3, -2)[..., : x.shape[-2], : x.shape[-1]]
+def _scaled(blocks: Any, factors: Any, shape: tuple[int, ...]) -> Any:
+    """Each block times its factor, joined again and without the padding."""
+    joined = (blocks * factors[..., None, :, None]).flatten(-2).flatten(-3, -2)
+    return joined[..., : shape[-2], : shape[-1]]
