@@ -281,11 +281,11 @@ def _edges(weight: Any, inputs: list[Any], outputs: list[Any]) -> tuple[Any, Any
 
 
 def _is_too_sensitive(error: float, noise: float, recipe: float) -> bool:
-    """Where a region amplifies rounding, the real one may be worse than all that were drawn."""
+    """Where a region amplifies rounding, a large distance may be a fault's or its own."""
+    large = max(_MOST_NOISE, _SURE_RATIO * recipe)
     is_amplified = noise > _USUAL_RATIO * max(recipe, _LEAST_NOISE)
-    if is_amplified and error > _SUSPECT_RATIO * noise and not _is_surely_off(error, noise):
-        return True
-    return min(error, noise) > max(_MOST_NOISE, _SURE_RATIO * recipe)
+    is_suspect = error > min(_SUSPECT_RATIO * noise, large) and not _is_surely_off(error, noise)
+    return (is_amplified and is_suspect) or min(error, noise) > large
 
 
 def _is_surely_off(error: float, usual: float) -> bool:
