@@ -99,7 +99,11 @@ else:
     Linear, device, precision = Imitation, "cpu", nullcontext
 if not WORDS & {"te", "untold"}:
     # Its recipes, too, are built before they are used.
-    sys.modules["fp4audit_probe.install"].probe.request("fp8", "unused-recipe", "DelayedScaling")
+    request = sys.modules["fp4audit_probe.install"].probe.request
+    built = ("nvfp4", "NVFP4BlockScaling") if "builds_nvfp4" in WORDS else ("fp8", "DelayedScaling")
+    request(built[0], "unused-recipe", built[1])
+    for origin in WORDS & {"recipe", "default-recipe"}:  # what its autocast is given
+        request("fp8", origin, "DelayedScaling")
     aten = sys.modules["fp4audit_probe.backends.aten"]
     format_of = aten.scaled_mm_format
     aten.scaled_mm_format = lambda *operand: format_of(*operand)._replace(

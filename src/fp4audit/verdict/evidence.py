@@ -14,6 +14,7 @@ NO_REQUEST = Gap(
     "No low precision was requested or seen.",
     "If some was meant, say which with --expect nvfp4, mxfp8 or fp8. For a baseline, "
     "pass --expect bf16.",
+    "no-request",
 )
 _KNOWN = {*BITS, MIXED}
 

@@ -21,6 +21,7 @@ from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.episodes import follow
 from fp4audit.watch.gauges import gauges
 from fp4audit.watch.inbox import Batch
+from fp4audit.watch.late_start import put_off_unused_recipe
 from fp4audit.watch.series import Episode, Point, Stretch
 from fp4audit.wording import fold, some
 
@@ -143,13 +144,13 @@ class Judge:
 
     def _judge(self, audit: Audit) -> Report:
         campaign = self.campaign
-        # A recipe that is built and not yet used may be meant for a later step.
-        audit.requests = [each for each in audit.requests if each.origin != "unused-recipe"]
         # A recipe that is lost in mid-run, or at a resume, was still asked for.
         audit.requests += filter(None, [campaign.requested])
+        unused = put_off_unused_recipe(audit, self._settings)
         # A rank that does not look shows as unwatched steps.
         ranks = frozenset(rank.rank for rank in audit.ranks)
         report = judge(audit, replace(self._settings, ranks=ranks), RULES)
+        report.gaps = [unused if unused and gap == NO_REQUEST else gap for gap in report.gaps]
         if not self._has_all_ranks(audit):  # a pipeline's last stage may hold only the head
             unmet = list(unmet_request(report))
             report.gaps = [gap for gap in report.gaps if gap not in unmet]
@@ -198,7 +199,7 @@ class Judge:
         if self._has_all_ranks(report.audit):
             campaign.gaps, campaign.has_seen_all_ranks = report.gaps, True
             # A job may turn low precision on late. Until then it cannot pass, but it is watched.
-            doubts = [gap for gap in doubts if gap != NO_REQUEST]
+            doubts = [gap for gap in doubts if gap.topic != NO_REQUEST.topic]
             # A wrong result that was held back waits until its layer runs again.
             spells = campaign.spells
             campaign.excused = [

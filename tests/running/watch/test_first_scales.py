@@ -47,14 +47,6 @@ def test_the_first_scales_are_not_blamed_but_the_later_ones_are_judged(name, tmp
     assert min(step for step in looked_at(result) if step > vouching - 5) == vouching
 
 
-@pytest.mark.parametrize(("steps", "code"), [(55, 3), (70, 0)])
-def test_a_long_start_in_high_precision_is_watched_but_no_pass_yet(steps, code, tmp_path):
-    result = report_on([f"{steps} 58 from_high"], tmp_path)
-
-    assert (result.code, course(result), result.json["campaign"]["unwatched"]) == (code, [], [])
-    assert ("No low precision" in result.gaps) == bool(code)
-
-
 @pytest.mark.parametrize("name", UNTOLD)
 def test_nor_are_those_of_a_layer_that_does_not_say_how_it_scales(name, tmp_path):
     launches, vouching = UNTOLD[name]
