@@ -100,8 +100,9 @@ else:
 if not WORDS & {"te", "untold"}:
     # Its recipes, too, are built before they are used.
     request = sys.modules["fp4audit_probe.install"].probe.request
-    built = ("nvfp4", "NVFP4BlockScaling") if "builds_nvfp4" in WORDS else ("fp8", "DelayedScaling")
-    request(built[0], "unused-recipe", built[1])
+    built = next((x for x in ("nvfp4", "mxfp8") if f"builds_{x}" in WORDS), None)
+    name = f"{built.upper()}BlockScaling" if built else "DelayedScaling"
+    request(built or "fp8", "unused-recipe", name)
     for origin in WORDS & {"recipe", "default-recipe"}:  # what its autocast is given
         request("fp8", origin, "DelayedScaling")
     aten = sys.modules["fp4audit_probe.backends.aten"]

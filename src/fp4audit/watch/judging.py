@@ -9,8 +9,9 @@ from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Reques
 from fp4audit.audit.store import TABLES
 from fp4audit.checks import unused_waiver, wrong_result
 from fp4audit.loading.merge import join
+from fp4audit.policy.intent import default_request
 from fp4audit.policy.settings import Settings
-from fp4audit.precision import is_low
+from fp4audit.precision import falls_short, is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look, Replaced
 from fp4audit.verdict.evidence import NO_REQUEST, unmet_request
 from fp4audit.verdict.finding import Finding
@@ -144,9 +145,13 @@ class Judge:
 
     def _judge(self, audit: Audit) -> Report:
         campaign = self.campaign
-        # A recipe that is lost in mid-run, or at a resume, was still asked for.
-        audit.requests += filter(None, [campaign.requested])
         unused = put_off_unused_recipe(audit, self._settings)
+        # A recipe that is lost in mid-run, or at a resume, was still asked for. It must not hide
+        # a stricter one that has been built since.
+        own = default_request(audit, self._settings).precision or ""
+        earlier = campaign.requested
+        if earlier and not _is_stricter(own, earlier.precision):
+            audit.requests.append(earlier)
         # A rank that does not look shows as unwatched steps.
         ranks = frozenset(rank.rank for rank in audit.ranks)
         report = judge(audit, replace(self._settings, ranks=ranks), RULES)
@@ -227,6 +232,10 @@ class Judge:
                 earlier[gemm.module, gemm.pass_, gemm.executed] = gemm, last_step(self.latest)
         campaign.earlier_gemms = [row for way, row in earlier.items() if way not in ran]
         self.latest = kept
+
+
+def _is_stricter(request: str, other: str) -> bool:
+    return falls_short(other, request) and not falls_short(request, other)
 
 
 def _unseen_layers(audit: Audit) -> list[Gap]:

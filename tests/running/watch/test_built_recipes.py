@@ -56,3 +56,18 @@ def test_it_may_be_for_later_if_the_job_has_chosen_another(tmp_path):
     result = report_on(["13 1 builds_nvfp4 recipe"], tmp_path)
 
     assert (result.code, course(result)) == (0, [])
+
+
+@pytest.mark.parametrize(("given", "code"), [("default-recipe", 1), ("recipe", 0)])
+def test_an_earlier_launch_in_fp8_does_not_hide_a_lost_recipe(given, code, tmp_path):
+    result = report_on(["20 1 recipe", f"22 1 builds_nvfp4 {given}"], tmp_path)
+
+    assert (result.code, len(result.findings("precision-fallback"))) == (code, code)
+
+
+@pytest.mark.parametrize("built", ["nvfp4", "mxfp8"])
+def test_nor_does_a_later_launch_in_the_default_recipe_withdraw_it(built, tmp_path):
+    result = report_on([f"20 1 builds_{built}", "22 1"], tmp_path, "default-recipe")
+
+    (finding,) = result.findings("precision-fallback")
+    assert (finding["last_step"], finding["cleared_step"]) == (22, None)
