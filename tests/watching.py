@@ -1,5 +1,6 @@
 """Runs jobs under `watch`, and judges their folder."""
 
+import json
 import subprocess
 import sys
 
@@ -14,6 +15,13 @@ WATCH = [*FP4AUDIT, "watch", "--save", "watch"]
 def watch(folder, *arguments, every=10):
     command = ("watch", "--save", "watch", "--every", every, *arguments)
     return fp4audit(*command, cwd=folder)
+
+
+def watch_and_tell(folder, *arguments):
+    """Also gives the findings that reached `--on-finding`."""
+    (told := folder / "told").touch()
+    watched = watch(folder, "--on-finding", "cat >> told", *arguments)
+    return watched, [*map(json.loads, told.read_text().splitlines())]
 
 
 def campaign(folder, *words, every=10):

@@ -1,11 +1,9 @@
 """`watch` on jobs that build a recipe and do not use it, or not yet. They imitate TE on the CPU."""
 
-import json
-
 import pytest
 from delayed_cases import report_on
 from support import JOBS, needs_torch
-from watching import course, report, watch
+from watching import course, report, watch_and_tell
 
 pytestmark = needs_torch
 UNUSED = "has been built, but no step has used it"
@@ -13,9 +11,8 @@ UNUSED = "has been built, but no step has used it"
 
 def told_of(folder, *arguments):
     """The job's standard error, and the rules whose findings were passed on."""
-    (told := folder / "told").touch()
-    watched = watch(folder, "--on-finding", "cat >> told", *arguments)
-    return watched.stderr, [json.loads(line)["rule"] for line in told.read_text().splitlines()]
+    watched, told = watch_and_tell(folder, *arguments)
+    return watched.stderr, [each["rule"] for each in told]
 
 
 @pytest.mark.parametrize(("steps", "code"), [(55, 3), (70, 0)])

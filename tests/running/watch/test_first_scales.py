@@ -3,12 +3,10 @@
 Unless they are `untold`, they imitate Transformer Engine's, which say that they have it.
 """
 
-import json
-
 import pytest
 from delayed_cases import FORGETFUL, HEALTHY, report_on, wrong_results
 from support import JOBS, needs_torch
-from watching import course, looked_at, report, watch
+from watching import course, looked_at, report, watch_and_tell
 
 pytestmark = needs_torch
 TOLD = HEALTHY | {"swapped-in": (["28 1 swapped"], 25)}
@@ -29,9 +27,8 @@ def resumed_without_an_earlier_look(folder, *words):
     """The report, and the findings that were passed on."""
     report_on(["20 1"], folder, *words)
     (folder / "watch").rename(folder / "another-campaign")
-    (told := folder / "told").touch()
-    watch(folder, "--on-finding", "cat >> told", JOBS / "delayed.py", 26, 1, *words)
-    return report(folder), [*map(json.loads, told.read_text().splitlines())]
+    _, told = watch_and_tell(folder, JOBS / "delayed.py", 26, 1, *words)
+    return report(folder), told
 
 
 def severities(result):
