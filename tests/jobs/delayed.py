@@ -103,7 +103,7 @@ if not WORDS & {"te", "untold"}:
     built = next((x for x in ("nvfp4", "mxfp8") if f"builds_{x}" in WORDS), None)
     name = f"{built.upper()}BlockScaling" if built else "DelayedScaling"
     request(built or "fp8", "unused-recipe", name)
-    for origin in WORDS & {"recipe", "default-recipe"}:  # what its autocast is given
+    for origin in WORDS & {"recipe", "default-recipe", "converted"}:  # how it asks for FP8
         request("fp8", origin, "DelayedScaling")
     aten = sys.modules["fp4audit_probe.backends.aten"]
     format_of = aten.scaled_mm_format

@@ -203,7 +203,8 @@ class Request:
     """A sign that the job asked for low precision."""
 
     precision: str
-    origin: str  # framework, recipe, converted, unused-recipe or default-recipe
+    # framework, recipe, converted, unused-recipe, default-recipe, or earlier in a watched campaign
+    origin: str
     detail: str
     source: str | None = None
 

@@ -199,6 +199,9 @@ def default_request(audit: Audit, settings: Settings) -> Wanted:
         Request(precision, "converted", "converted layers") for precision in sorted(converted)
     ]
     asked = _lowest(recipes + _of_origin(audit, "converted") + conversions)
+    earlier = _lowest(_of_origin(audit, "earlier"))
+    if earlier and (asked is None or asked.precision != earlier.precision):
+        asked = earlier
     asked = asked or _lowest(_of_origin(audit, "default-recipe"))
     ran = lowest({gemm.executed for gemm in audit.gemms if not gemm.forward_only})
     if ran and (asked is None or BITS[ran] < BITS[asked.precision or ran]):

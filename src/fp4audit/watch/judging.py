@@ -9,9 +9,8 @@ from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Reques
 from fp4audit.audit.store import TABLES
 from fp4audit.checks import unused_waiver, wrong_result
 from fp4audit.loading.merge import join
-from fp4audit.policy.intent import default_request
 from fp4audit.policy.settings import Settings
-from fp4audit.precision import falls_short, is_low
+from fp4audit.precision import is_low
 from fp4audit.probe.events import DELAYED_SCALING_STEPS, RESUME, Look, Replaced
 from fp4audit.verdict.evidence import NO_REQUEST, unmet_request
 from fp4audit.verdict.finding import Finding
@@ -22,7 +21,7 @@ from fp4audit.watch.campaign import Campaign
 from fp4audit.watch.episodes import follow
 from fp4audit.watch.gauges import gauges
 from fp4audit.watch.inbox import Batch
-from fp4audit.watch.late_start import put_off_unused_recipe
+from fp4audit.watch.requests import keep_earlier_request, put_off_unused_recipe
 from fp4audit.watch.series import Episode, Point, Stretch
 from fp4audit.wording import fold, some
 
@@ -146,12 +145,7 @@ class Judge:
     def _judge(self, audit: Audit) -> Report:
         campaign = self.campaign
         unused = put_off_unused_recipe(audit, self._settings)
-        # A recipe that is lost in mid-run, or at a resume, was still asked for. It must not hide
-        # a stricter one that has been built since.
-        own = default_request(audit, self._settings).precision or ""
-        earlier = campaign.requested
-        if earlier and not _is_stricter(own, earlier.precision):
-            audit.requests.append(earlier)
+        keep_earlier_request(audit, self._settings, campaign.requested)
         # A rank that does not look shows as unwatched steps.
         ranks = frozenset(rank.rank for rank in audit.ranks)
         report = judge(audit, replace(self._settings, ranks=ranks), RULES)
@@ -159,9 +153,11 @@ class Judge:
         if not self._has_all_ranks(audit):  # a pipeline's last stage may hold only the head
             unmet = list(unmet_request(report))
             report.gaps = [gap for gap in report.gaps if gap not in unmet]
-        precision, asked_by, _ = report.intent.default
-        request = Request(precision or "", "recipe", asked_by or "")
-        campaign.requested = request if is_low(precision) else None
+        # What only some ranks ask for need not hold for the others.
+        if self._has_all_ranks(audit) or not campaign.requested:
+            precision, asked_by, _ = report.intent.default
+            request = Request(precision or "", "recipe", asked_by or "")
+            campaign.requested = request if is_low(precision) else None
         return report
 
     def _follow(self, report: Report, step: int, is_whole: bool) -> Iterator[Episode]:
@@ -232,10 +228,6 @@ class Judge:
                 earlier[gemm.module, gemm.pass_, gemm.executed] = gemm, last_step(self.latest)
         campaign.earlier_gemms = [row for way, row in earlier.items() if way not in ran]
         self.latest = kept
-
-
-def _is_stricter(request: str, other: str) -> bool:
-    return falls_short(other, request) and not falls_short(request, other)
 
 
 def _unseen_layers(audit: Audit) -> list[Gap]:

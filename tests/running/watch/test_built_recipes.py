@@ -62,9 +62,10 @@ def test_an_earlier_launch_in_fp8_does_not_hide_a_lost_recipe(given, code, tmp_p
     assert (result.code, len(result.findings("precision-fallback"))) == (code, code)
 
 
+@pytest.mark.parametrize("given", ["default-recipe", "recipe", "converted"])
 @pytest.mark.parametrize("built", ["nvfp4", "mxfp8"])
-def test_nor_does_a_later_launch_in_the_default_recipe_withdraw_it(built, tmp_path):
-    result = report_on([f"20 1 builds_{built}", "22 1"], tmp_path, "default-recipe")
+def test_nor_does_a_later_launch_in_plain_fp8_withdraw_it(built, given, tmp_path):
+    result = report_on([f"20 1 builds_{built} default-recipe", f"22 1 {given}"], tmp_path)
 
     (finding,) = result.findings("precision-fallback")
     assert (finding["last_step"], finding["cleared_step"]) == (22, None)
