@@ -1,77 +1,119 @@
-"""What `watch` costs a job. Needs a GPU to itself.
+"""What `watch` costs a job. Needs a GPU to itself, with room for two such jobs.
 
-    watch.py steps SCRIPT [ARG]...         a step between looks
-    watch.py whole [--runs N] COMMAND...   a whole run, with the defaults
+    watch.py steps SCRIPT [ARG]...   a step between looks; the script must last 1,000 steps
+    watch.py whole SCRIPT [ARG]...   a whole run under torchrun, which must end by itself and pass
 
-For the first, a bare and a watched job take turns of a few steps, which evens out a drifting host.
-The script must last 800 steps, as `examples/small_gemms.py current 800` does.
+Runs one after the other differ by more than the target, so a bare and a watched job take turns.
+The figures in the manual are those of:
 
-For the second, the command must end by itself and pass, and it runs 2 x N times:
-
-    SIZE=wide watch.py whole examples/stock/megatron.sh --fp8-format hybrid --train-iters 600
+    python benchmarks/watch.py steps examples/small_gemms.py current 1000
+    LAUNCH="python benchmarks/watch.py whole" SIZE=wide examples/stock/megatron.sh \\
+        --fp8-format hybrid --train-iters 600
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
 from pathlib import Path
 
-from turns import forth_and_back, logs_in, median_excess, ratios_in_turns, side_by_side
+import psutil
+from turns import (
+    PATIENCE_S,
+    SETTLING_STEPS,
+    Job,
+    forth_and_back,
+    logs_in,
+    median_excess,
+    ratios_in_turns,
+    side_by_side,
+)
 
-TURNS, STEPS_IN_A_TURN, FIRST_LOOKS = 60, 10, 15
-RUNS, MOST_SLOWDOWN = 3, 0.01
+PAIRS, MOST_SLOWDOWN = 3, 0.01
+SHORT_TURNS, SHORT_TURN, FIRST_LOOKS = 130, 5, 15
+# No such turn ends in a look, which would take the wait for its own cost and then come less often.
+LONG_TURN = 25
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--rdzv-backend", "c10d"]
+TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 def watch(folder: Path) -> list[str]:
     return [*FP4AUDIT, "watch", "--save", str(folder), "--"]
 
 
+def require_pass(folder: Path) -> None:
+    """A watch that saw nothing would be cheap."""
+    subprocess.run([*FP4AUDIT, "report", folder], check=True, stdout=sys.stderr)
+
+
 def of_steps(script: list[str], scratch: Path) -> list[float]:
-    script = [str(Path(script[0]).resolve()), *script[1:]]
-    with side_by_side([[], watch(scratch / "watch")], script, scratch) as jobs:
+    folders = [scratch / f"watch-{pair}" for pair in range(PAIRS)]
+    befores = [before for folder in folders for before in ([], watch(folder))]
+    ratios, core = [], max(os.sched_getaffinity(0))
+    with side_by_side(befores, script, scratch) as jobs:
         for job in jobs:
+            # Cores differ in pace, and so does the way from one to another.
+            for thread in psutil.Process(job.process.pid).threads():
+                os.sched_setaffinity(thread.id, {core})
             job.run(FIRST_LOOKS)
-        ratios = list(islice(ratios_in_turns(*jobs, STEPS_IN_A_TURN), TURNS))
-    if len(ratios) < TURNS:
-        sys.exit(logs_in(scratch))
+        for pair in zip(jobs[::2], jobs[1::2], strict=True):
+            own = list(islice(ratios_in_turns(*pair, SHORT_TURN), SHORT_TURNS))
+            if len(own) < SHORT_TURNS:
+                sys.exit(logs_in(scratch))
+            median_excess("one pair", own)
+            ratios += own
+        for folder in folders:
+            require_pass(folder)
     return ratios
 
 
-def of_whole_runs(command: list[str], runs: int, scratch: Path) -> list[float]:
-    def seconds(before: list[str]) -> float:
-        began = time.perf_counter()
-        # Not into a pipe, which the watcher would hold open after the job's end.
-        subprocess.run([*before, *command], check=True, stdout=sys.stderr)
-        return time.perf_counter() - began
+def of_whole_run(script: list[str], scratch: Path, pair: int) -> float:
+    """Both start at once. Each is then charged with its own turns, and with its exit."""
 
-    ratios = []
-    for run in range(runs):
-        befores = {"bare": [], "watched": watch(folder := scratch / f"watch-{run}")}
-        took = {kind: seconds(befores[kind]) for kind in forth_and_back(befores, run)}
-        print(f"{took['bare']:.1f} s bare, {took['watched']:.1f} s watched", flush=True)
-        ratios.append(took["watched"] / took["bare"])
-        # A watch that saw nothing would be cheap.
-        subprocess.run([*FP4AUDIT, "report", folder], check=True, stdout=sys.stderr)
-    return ratios
+    def start(kind: str) -> tuple[Job, list[float]]:
+        began = time.monotonic()
+        job = Job(befores[kind], script, scratch / f"{kind}-{pair}.log", scratch)
+        if not job.arrives(began + PATIENCE_S):
+            sys.exit(logs_in(scratch))
+        return job, [time.monotonic() - began]
+
+    folder = scratch / f"watch-{pair}"
+    befores = {"bare": TORCHRUN, "watched": [*watch(folder), *TORCHRUN]}
+    with ThreadPoolExecutor() as pool:
+        runs = dict(zip(befores, pool.map(start, befores), strict=True))
+    for turn in count(pair):
+        running = [run for run in runs.values() if run[0].process.returncode is None]
+        if not running:
+            break
+        for job, seconds in forth_and_back(running, turn):
+            began = time.monotonic()
+            if not job.run(LONG_TURN - SETTLING_STEPS) and job.process.wait():
+                sys.exit(logs_in(scratch))
+            seconds.append(time.monotonic() - began)
+    for kind, (_, seconds) in runs.items():
+        turns = " ".join(f"{each:.2f}" for each in seconds)
+        print(f"{kind}: {sum(seconds):.2f} s; its start and turns took {turns}", flush=True)
+    require_pass(folder)
+    return sum(runs["watched"][1]) / sum(runs["bare"][1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    modes = parser.add_subparsers(dest="mode", required=True, prog="watch.py")
-    steps, whole = map(modes.add_parser, ("steps", "whole"))
-    whole.add_argument("--runs", type=int, default=RUNS)
-    for mode in (steps, whole):
-        mode.add_argument("command", nargs=argparse.REMAINDER)
+    parser.add_argument("mode", choices=("steps", "whole"))
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
     given = parser.parse_args()
+    script = [str(given.script.resolve()), *given.arguments]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if given.mode == "steps":
-            ratios = of_steps(given.command, Path(scratch))
+            ratios = of_steps(script, Path(scratch))
         else:
-            ratios = of_whole_runs(given.command, given.runs, Path(scratch))
+            ratios = [of_whole_run(script, Path(scratch), pair) for pair in range(PAIRS)]
     sys.exit(median_excess("watched over bare", ratios) > MOST_SLOWDOWN)
 
 
