@@ -115,7 +115,11 @@ class Turn:
 
     def __init__(self) -> None:
         self.optimizer, self.line, self.steps, self.ends = None, None, FIRST_STEPS, []
-        self.lock = None
+        self.lock, self.waited_s, self.real_clock = None, 0.0, time.monotonic
+
+    def clock(self) -> float:
+        """It stands still between turns, or `watch` would spend a share of the waits on looks."""
+        return self.real_clock() - self.waited_s
 
     def queue(self) -> None:
         """Makes the first forward pass wait until no other such job is in its first steps."""
@@ -147,13 +151,16 @@ class Turn:
             client.connect(os.environ["TURNS"])
             self.line = client.makefile("rw")
         print(*self.ends, file=self.line, flush=True)
+        began = self.real_clock()
         self.steps, self.ends = int(self.line.readline()), []
+        self.waited_s += self.real_clock() - began
 
 
 def main() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     register_optimizer_step_post_hook((turn := Turn()).after_step)
+    time.monotonic = turn.clock
     if "ONE_AT_A_TIME" in os.environ:
         turn.queue()
     if sys.argv[1] == "-m":

@@ -7,8 +7,8 @@ Runs one after the other differ by more than the target, so a bare and a watched
 The figures in the manual are those of:
 
     python benchmarks/watch.py steps examples/small_gemms.py current 1000
-    LAUNCH="python benchmarks/watch.py whole" SIZE=wide examples/stock/megatron.sh \\
-        --fp8-format hybrid --train-iters 600
+    export LAUNCH="python benchmarks/watch.py whole"
+    SIZE=wide examples/stock/megatron.sh --fp8-format hybrid
 """
 
 import argparse
@@ -35,7 +35,6 @@ from turns import (
 
 PAIRS, MOST_SLOWDOWN = 3, 0.01
 SHORT_TURNS, SHORT_TURN, FIRST_LOOKS = 130, 5, 15
-# No such turn ends in a look, which would take the wait for its own cost and then come less often.
 LONG_TURN = 25
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--rdzv-backend", "c10d"]

@@ -27,6 +27,11 @@ def test_looks_are_as_many_as_one_percent_allows_and_never_fewer_than_asked(cost
     assert interval == 200 or len(taken) * cost < 0.01 * 20_000
 
 
+def test_a_short_job_pays_for_the_start_before_it_gets_further_looks():
+    assert looks(0.15, steps=160) == []
+    assert looks(0.15, steps=200) == [176]
+
+
 @pytest.mark.parametrize("every", [200, 90, 97])
 def test_ranks_that_measure_other_costs_look_in_the_keenest_ones_steps(every):
     keen, *others = (set(looks(cost, every)) for cost in (0.1, 0.3, 0.6))

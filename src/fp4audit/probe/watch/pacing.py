@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 # Of the job's time. The rest of 1% is for the hook at each step's end.
 _SHARE = 0.008
+# About what it takes to start the watcher and the probe, which nothing here can time.
+_START_S = 1.0
 # A job that evaluates or saves every few steps cannot afford a look each time.
 _SHARE_FOR_PAUSES, _FREE_S = 0.05, 60
 
@@ -19,7 +21,7 @@ class Pacing:
         self._every = self._interval = every
         self._steps_s: deque[float] = deque(maxlen=31)
         self._costs_s: deque[float] = deque(maxlen=5)
-        self._cost_s = self._spent_s = self._elapsed_s = 0.0
+        self._cost_s, self._spent_s, self._elapsed_s = 0.0, _START_S, 0.0
 
     def note_step(self, seconds: float) -> None:
         self._steps_s.append(seconds)
