@@ -63,21 +63,38 @@ def dropped():
     train(18)
 
 
-def uncopied():
-    """One master goes on alone, and gets as far from its weight as many steps would take it."""
+def with_masters(steps, is_fed=lambda step: True, is_copied=lambda step: True):
+    """The two say in which steps layer 1's master gets its gradient, and is copied back."""
     masters = {weight: weight.detach().clone() for weight in model.parameters()}
     inner.param_groups[0].update(params=list(masters.values()), lr=1e-2)
-    for step in range(1, 33):
+    odd = model.layers[1].weight
+    for step in range(1, steps + 1):
         loss_of(model).backward()
         for weight, master in masters.items():
-            master.grad = weight.grad.clone()
+            master.grad = weight.grad.clone() if weight is not odd or is_fed(step) else None
         inner.step()
         model.zero_grad()
         for weight, master in masters.items():
-            if step < 14 or weight is not model.layers[1].weight:
+            if weight is not odd or is_copied(step):
                 weight.data.copy_(master)
-            elif step == 14:
+            elif is_copied(step - 1):  # as far from its weight as many steps would take it
                 master += 2 * master.std() * torch.randn_like(master)
+
+
+def uncopied():
+    with_masters(32, is_copied=lambda step: step < 14)
+
+
+def starved():
+    with_masters(32, is_fed=lambda step: step < 14)
+
+
+def mastered():
+    with_masters(75)
+
+
+def fed_now_and_then():
+    with_masters(75, is_fed=lambda step: step % 5 == 3)
 
 
 globals()[sys.argv[1]]()

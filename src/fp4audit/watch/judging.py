@@ -7,7 +7,7 @@ from fp4audit import checks
 from fp4audit.attribution.from_run import audit_look
 from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Request, Run, add_new
 from fp4audit.audit.store import TABLES
-from fp4audit.checks import unused_waiver, wrong_result
+from fp4audit.checks import unused_waiver, weights_not_updated, wrong_result
 from fp4audit.loading.merge import join
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
@@ -85,6 +85,8 @@ class Judge:
             is_new = self._has_all_ranks(audit) and not campaign.gaps
             news.point, news.gaps = point, report.gaps if is_new else []
         news.episodes = list(self._follow(report, step, is_whole))
+        if weights_not_updated.RULE not in report.unjudged:
+            campaign.moved_after = campaign.judged.get(weights_not_updated.RULE, 0)
         if is_whole:
             news.stretch = self._count(report, step)
             if self._has_all_ranks(audit) or news.episodes or not self.latest:
@@ -171,7 +173,10 @@ class Judge:
 
         def absent_step(finding: Finding) -> int | None:
             steps = (campaign.looked.get(rank, 0) for rank in finding.where.ranks)
-            return min([campaign.judged.get(finding.rule, 0), *steps]) or None
+            judged = campaign.judged.get(finding.rule, 0)
+            # Weights that had moved by that look may have stopped right after the one before.
+            judged = campaign.moved_after if finding.rule == weights_not_updated.RULE else judged
+            return min([judged, *steps]) or None
 
         def could_see(finding: Finding) -> bool:
             ranks = set(finding.where.ranks).intersection(campaign.ranks) or campaign.ranks

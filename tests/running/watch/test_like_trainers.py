@@ -25,8 +25,17 @@ def test_only_loaded_weights_get_an_early_verdict_on_their_numbers(tmp_path, cas
     assert course(report_on(case, tmp_path)) == [("wrong-result", ["layers.2"], None, step, None)]
 
 
-@pytest.mark.parametrize("case", ["converted", "dropped", "uncopied"])
+@pytest.mark.parametrize("case", ["converted", "dropped", "uncopied", "starved"])
 def test_weights_that_stop_moving_need_not_wait_for_the_next_usual_look(tmp_path, case):
     result = report_on(case, tmp_path, every=20)
 
-    assert [each[::3] for each in course(result)] == [("weights-not-updated", 30)]
+    # The look in step 21 saw that they had moved since step 12, but not that they still did.
+    assert course(result) == [("weights-not-updated", ["layers.1"], 12, 30, None)]
+
+
+@pytest.mark.parametrize(("case", "further"), [("mastered", []), ("fed_now_and_then", [21])])
+def test_weights_that_rest_for_a_step_cost_one_look_and_are_no_finding(tmp_path, case, further):
+    result = report_on(case, tmp_path, every=30)
+
+    assert (result.code, course(result)) == (0, [])
+    assert looked_at(result) == sorted([12, 31, 61, *further])

@@ -43,6 +43,8 @@ class Updates(Instrument):
         self._rates_of_copies: list[float] = []
         self._trained: set[int] = set()  # the layers that have gradients in the last step
         self._is_inspecting = False
+        self._may_have_stopped: list[Layer] = []
+        self._still: set[Layer] = set()
 
     def attach(self, window: Window, step: Step) -> None:
         self._is_inspecting = window.phase == events.INSPECTED and step.number >= self._due
@@ -82,6 +84,25 @@ class Updates(Instrument):
                 self._remember()
         self._rates, self._rates_of_copies, self._trained = [], [], set()
 
+    def finds_newly_still(self, step: Step) -> bool:
+        """Asked before each step. Weights that had moved by a window may have stopped long before.
+
+        Those that are copied from a master show that only once another whole step has passed.
+        """
+        if not self._may_have_stopped or step.number <= self._due - self._span + 1:
+            return False
+        layers, self._may_have_stopped = self._may_have_stopped, []
+        earlier, self._still = self._still, self._still.difference(layers)
+        self._still |= {each for each in layers if self._changed_share(each) == 0}
+        return not self._still <= earlier
+
+    def _changed_share(self, layer: Layer) -> float | None:
+        first = self._first.get(layer)
+        last = None if layer.owner() is None else _sample([x.values for x in parts_of(layer)])
+        if first is None or last is None or first.shape != last.shape:
+            return None
+        return float((first != last).float().mean())
+
     def _remember(self) -> None:
         owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
         self._first = {layer: _sample([x.values for x in parts_of(layer)]) for layer in owned}
@@ -96,20 +117,16 @@ class Updates(Instrument):
         }
         rate = min(self._rates_of_copies, default=max(self._rates))
         moved = self._movement_of_copies()
-        for layer, first in self._first.items():
-            parts = (
-                parts_of(layer) if layer.id in self._trained and layer.owner() is not None else []
-            )
-            last = _sample([part.values for part in parts])
-            if first is None or last is None or first.shape != last.shape:
+        for layer in self._first:
+            if layer.id not in self._trained or (changed := self._changed_share(layer)) is None:
                 continue
-            changed = float((first != last).float().mean())
-            if held := holders.get(id(weight := parts[0].parameter)):
+            if held := holders.get(id(weight := parts_of(layer)[0].parameter)):
                 holder = "rounding" if _rounds(held[0], weight) else "optimizer"
                 update = events.Update(layer.id, changed, holder, _rate(held[1]))
             else:
                 holder = "copy" if self._rates_of_copies else "none"
                 update = events.Update(layer.id, changed, holder, rate, moved)
+                self._may_have_stopped += [layer] if changed else []
             self.record.write(update)
 
     def _held_apart(self) -> list[Any]:

@@ -39,7 +39,8 @@ class Placement:
 def place(layers: list[Layer]) -> dict[Layer, Placement]:
     """The placement of every layer whose module is still alive, under its largest root."""
     # Only the collector knows a module's parents, short of patching torch.nn.Module.
-    modules = [o for o in gc.get_objects() if issubclass(type(o), torch.nn.Module)]
+    kind = torch.nn.Module  # looked up once for a million objects
+    modules = [each for each in gc.get_objects() if issubclass(type(each), kind)]
     owners = {layer: layer.owner() for layer in layers if layer.owner() is not None}
     children = {id(child) for module in modules for _, child in _children(module)}
     roots = [module for module in modules if id(module) not in children]

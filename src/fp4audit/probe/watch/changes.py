@@ -8,8 +8,6 @@ from ..events import Event
 
 class Changes:
     def __init__(self) -> None:
-        self._unheld: set[int] = set()  # layers whose weights no optimizer has held
-        self._had_master: set[int] = set()
         self._recipes: dict[tuple[int, str], str] = {}  # of each layer's passes, when they last ran
         self._newest: dict[str, int] = {}  # the layer of each name
         self._zero: events.Gradients | None = None  # the latest look's
@@ -24,20 +22,6 @@ class Changes:
         if earlier:
             found.insert(0, earlier)
         return not zero.keys() <= (earlier.states.keys() if earlier else set())
-
-    def adds_unheld(self, found: list[Event]) -> bool:
-        """Whether weights have left their optimizer or master. They may have moved until then."""
-        updates = (each for each in found if isinstance(each, events.Update))
-        new = {each.layer for each in updates if each.holder == "none" and each.changed}
-        # A master that has moved far from its weight is no longer recognised.
-        for each in (each for each in found if isinstance(each, events.Weights)):
-            if each.astray is not None:
-                self._had_master.add(each.layer)
-            elif each.layer in self._had_master:
-                new.add(each.layer)
-        new -= self._unheld
-        self._unheld |= new
-        return bool(new)
 
     def may_have_first_scales(self, found: list[Event], has_loaded: bool) -> bool:
         """Whether a layer is new to a recipe that may be delayed, or has loaded a state."""

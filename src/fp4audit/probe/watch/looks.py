@@ -62,7 +62,7 @@ class Looks(Instrument):
         self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions, self._models]
         # The limits on how little weights may move hold for as many steps as `check` gives them.
         self._span = probe.plan.total_steps - probe.plan.warmup
-        updates = Updates(record, layers, optimizers, self._span)
+        self._updates = updates = Updates(record, layers, optimizers, self._span)
         usual = [*self._placing, probe.facts, Gradients(record, layers), probe.clock]
         self._first = Window(INSPECTED, 1, [self, *probe.setup(), updates, *usual])
         self._stall = Window(INSPECTED, 1, usual)
@@ -151,6 +151,8 @@ class Looks(Instrument):
             passes, self._passes_before = self._passes_before, self._probe.backward_passes
             if not self._has_stalled:
                 self._passes.append((self._passes_before - passes) // steps)
+            if self._updates.finds_newly_still(self._schedule.step):
+                self._again_at["weights"] = self._schedule.count - 1 + self._span
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
         if self._courier is None and steps > 0:
@@ -240,7 +242,7 @@ class Looks(Instrument):
         found += self._changes.replaced(found)
         has_new_zeros = self._changes.add_earlier_zeros(found)
         has_new_layers = self._quantized_kinds() > self._known_kinds
-        if (self._changes.adds_unheld(found) or has_new_layers) and not reasons & {START, "again"}:
+        if has_new_layers and not reasons & {START, "again"}:
             self._again_at["weights"] = count + self._span
         is_fresh = START in reasons and not self._is_resumed
         if self._changes.may_have_first_scales(found, RESUME in reasons) and not is_fresh:
