@@ -139,7 +139,7 @@ def test_a_damaged_look_is_unwatched_time(tmp_path, healthy):
     assert "Steps 102 to 300 went unwatched, for 3 min" in result.gaps
 
 
-def test_the_verdict_is_as_of_the_last_judged_look_while_the_watcher_is_behind(tmp_path, healthy):
+def test_the_verdict_is_as_of_the_last_judged_look(tmp_path, healthy):
     (job := Job(tmp_path / "watch", every=100, ranks=70)).look(healthy, 12)
     judging = Judge(Campaign(), None, Settings())
     judging.take(*batches(job.folder.inbox))
@@ -153,7 +153,7 @@ def test_the_verdict_is_as_of_the_last_judged_look_while_the_watcher_is_behind(t
 
     assert "as of step 12" in behind
     assert "1 that the watcher has yet to judge" in behind
-    assert "as of step 105" in str(package.report(job.folder.path))
+    assert "as of step 101" in str(package.report(job.folder.path))
 
 
 def test_many_unwatched_stretches_take_few_lines(tmp_path, healthy):

@@ -37,7 +37,6 @@ class CampaignReport(Report):
         self.waiting = waiting  # looks that are left to the watcher
         self.late = late  # and that had none, so that nobody was told of them in time
         last_look = max(campaign.looked.values(), default=0)
-        self.judged_until = last_look if waiting else campaign.now.step
         audit = judging.latest or no_audit()
         settings = replace(settings, ranks=frozenset(rank.rank for rank in audit.ranks) or None)
         super().__init__(audit, settings, RULES)
@@ -63,6 +62,14 @@ class CampaignReport(Report):
         self.stretches = _stretches(campaign)
         self.gaps = [*_unseen(campaign, launched), *campaign.gaps, *all_unwatched(self.stretches)]
         self.numbers_gaps = [gap for gap in self.numbers_gaps if gap in self.gaps]
+
+    @property
+    def judged_until(self) -> int:
+        """A pass says nothing of the steps that have followed some rank's latest look."""
+        campaign = self.campaign
+        if self.verdict == "pass":
+            return min((each.step for each in campaign.vouched.values()), default=0)
+        return max(campaign.looked.values(), default=0) if self.waiting else campaign.now.step
 
 
 def campaign_report(path: Path, local: Settings) -> CampaignReport:
