@@ -1,14 +1,16 @@
 """What `watch` costs a job. Needs a GPU to itself, with room for two such jobs.
 
-    watch.py steps SCRIPT [ARG]...   a step between looks; the script must last 1,000 steps
+    watch.py steps SCRIPT [ARG]...   a step between looks; the script must last 400 steps
     watch.py whole SCRIPT [ARG]...   a whole run under torchrun, which must end by itself and pass
 
 Runs one after the other differ by more than the target, so a bare and a watched job take turns.
-The figures in the manual are those of:
+`--pairs N`, before the mode, says how many of each. Run a job that compiles once beforehand, or
+the first to need a kernel pays for both. The figures in the manual are those of:
 
-    python benchmarks/watch.py steps examples/small_gemms.py current 1000
-    export LAUNCH="python benchmarks/watch.py whole"
-    SIZE=wide examples/stock/megatron.sh --fp8-format hybrid
+    python benchmarks/watch.py steps examples/small_gemms.py current 400
+    LAUNCH="python benchmarks/watch.py whole" SIZE=wide examples/stock/megatron.sh \\
+        --fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max \\
+        --train-iters 800
 """
 
 import argparse
@@ -33,8 +35,10 @@ from turns import (
     side_by_side,
 )
 
-PAIRS, MOST_SLOWDOWN = 3, 0.01
-SHORT_TURNS, SHORT_TURN, FIRST_LOOKS = 130, 5, 15
+MOST_SLOWDOWN = 0.01
+# Two host-bound processes differ for as long as they live, so it takes many pairs.
+PAIRS = {"steps": 8, "whole": 3}
+SHORT_TURNS, SHORT_TURN, FIRST_LOOKS = 50, 5, 15
 LONG_TURN = 25
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--rdzv-backend", "c10d"]
@@ -50,8 +54,8 @@ def require_pass(folder: Path) -> None:
     subprocess.run([*FP4AUDIT, "report", folder], check=True, stdout=sys.stderr)
 
 
-def of_steps(script: list[str], scratch: Path) -> list[float]:
-    folders = [scratch / f"watch-{pair}" for pair in range(PAIRS)]
+def of_steps(script: list[str], scratch: Path, pairs: int) -> list[float]:
+    folders = [scratch / f"watch-{pair}" for pair in range(pairs)]
     befores = [before for folder in folders for before in ([], watch(folder))]
     ratios, core = [], max(os.sched_getaffinity(0))
     with side_by_side(befores, script, scratch) as jobs:
@@ -64,8 +68,7 @@ def of_steps(script: list[str], scratch: Path) -> list[float]:
             own = list(islice(ratios_in_turns(*pair, SHORT_TURN), SHORT_TURNS))
             if len(own) < SHORT_TURNS:
                 sys.exit(logs_in(scratch))
-            median_excess("one pair", own)
-            ratios += own
+            ratios.append(1 + median_excess("one pair", own))
         for folder in folders:
             require_pass(folder)
     return ratios
@@ -103,16 +106,18 @@ def of_whole_run(script: list[str], scratch: Path, pair: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("mode", choices=("steps", "whole"))
+    parser.add_argument("--pairs", type=int)
+    parser.add_argument("mode", choices=PAIRS)
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     given = parser.parse_args()
     script = [str(given.script.resolve()), *given.arguments]
+    pairs = given.pairs or PAIRS[given.mode]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if given.mode == "steps":
-            ratios = of_steps(script, Path(scratch))
+            ratios = of_steps(script, Path(scratch), pairs)
         else:
-            ratios = [of_whole_run(script, Path(scratch), pair) for pair in range(PAIRS)]
+            ratios = [of_whole_run(script, Path(scratch), pair) for pair in range(pairs)]
     sys.exit(median_excess("watched over bare", ratios) > MOST_SLOWDOWN)
 
 

@@ -117,6 +117,15 @@ def test_near_misses(change, rules, tmp_path):
     assert [each["rule"] for each in findings(report_on(constructed, tmp_path))] == rules
 
 
+def test_a_few_clipped_values_do_not_read_as_none(tmp_path):
+    constructed = audit("healthy_delayed")
+    change = {"error": 0.6, "scaled_error": 0.6, "left_headroom": 0.08, "left_clipped": 0.001}
+    constructed.numerics[0] = replace(constructed.numerics[0], **change)
+
+    (finding,) = findings(report_on(constructed, tmp_path))
+    assert "under 1% clipped" in finding["evidence"][1]
+
+
 def test_a_waiver_silences_one_layer(tmp_path):
     waiver = '[[allow]]\nmodules = ["layers.2"]\nrule = "wrong-result"\nreason = "known"\n'
     (tmp_path / "fp4audit.toml").write_text(waiver)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from delayed_cases import FORGETFUL, HEALTHY, report_on, wrong_results
 from gradient_cases import CASES, FOLDER
 from support import EXAMPLES, fp4audit
 from test_gradient_jobs import launch
-from watching import course, looked_at, marks, report, start
+from watching import course, looked_at, marks, report, start, watch
 
 STEPS, KILLED_IN = 300, 150
 # Without it, TE refuses the delayed scales in the checkpoints that these tests have written.
@@ -44,6 +45,31 @@ TRAINERS = {
         ("--quantize.linear.float8.filter_fqns output,w2", "precision-fallback"),
     ),
 }
+# What changes in step 130 of unannounced_job.py.
+FAULTS = [
+    "off",
+    "one_block_off",
+    "plain_linear",
+    "margin",
+    "stuck_amax",
+    "frozen_scales",
+    "overflow",
+    "stale_copies",
+    "no_gradient",
+    "not_updated",
+    "not_copied_back",
+    "last_microbatch_only",
+    "never_emptied",
+]
+HARMLESS = [
+    "delayed_all_along",
+    "to_delayed",
+    "to_blocks",
+    "recomputed",
+    "frozen_on_purpose",
+    "larger_batch",
+    "rate_to_zero",
+]
 
 
 def shown_report(folder, output):
@@ -81,6 +107,20 @@ def test_first_scales_are_blamed_only_if_a_history_is_lost(name, tmp_path, monke
     else:
         assert wrong_results(result) == [(20, 22)]
         assert "history were lost" in result.findings("wrong-result")[0]["cause"]
+
+
+@pytest.mark.parametrize("change", [*FAULTS, *HARMLESS])
+def test_a_change_that_no_event_announces(change, tmp_path):
+    watched = watch(tmp_path, Path(__file__).with_name("unannounced_job.py"), change, every=200)
+    result = shown_report(tmp_path, watched.stderr)
+
+    assert watched.code == 0
+    if change in FAULTS:
+        assert result.code == 1
+        absent, step = min((each[2:4] for each in course(result)), key=lambda each: each[1])
+        assert absent < 130 < step < 330
+    else:
+        assert (result.code, course(result), result.gaps) == (0, [], "")
 
 
 @pytest.mark.parametrize("has_fault", [False, True])

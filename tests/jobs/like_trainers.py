@@ -63,12 +63,15 @@ def dropped():
     train(18)
 
 
-def with_masters(steps, is_fed=lambda step: True, is_copied=lambda step: True):
+def with_masters(
+    steps, is_fed=lambda step: True, is_copied=lambda step: True, rate=1e-2, thaws_in=1
+):
     """The two say in which steps layer 1's master gets its gradient, and is copied back."""
     masters = {weight: weight.detach().clone() for weight in model.parameters()}
-    inner.param_groups[0].update(params=list(masters.values()), lr=1e-2)
+    inner.param_groups[0].update(params=list(masters.values()), lr=rate)
     odd = model.layers[1].weight
     for step in range(1, steps + 1):
+        odd.requires_grad_(step >= thaws_in)
         loss_of(model).backward()
         for weight, master in masters.items():
             master.grad = weight.grad.clone() if weight is not odd or is_fed(step) else None
@@ -87,6 +90,15 @@ def uncopied():
 
 def starved():
     with_masters(32, is_fed=lambda step: step < 14)
+
+
+def starved_at_a_low_rate():
+    with_masters(140, is_fed=lambda step: step < 14, rate=2e-5)
+
+
+def thawed():
+    """Layer 1 begins to train just as a look comes, which ends before its master is copied back."""
+    with_masters(75, is_fed=lambda step: step > 30, thaws_in=31)
 
 
 def mastered():

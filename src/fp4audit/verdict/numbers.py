@@ -136,8 +136,13 @@ def describe_compiled(row: Numbers, rounding: float) -> str:
 def describe_scale(row: Numbers) -> str | None:
     if (operand := _misfit(row)) is None:
         return None
-    shares = f"{operand.clipped or 0:.0%} clipped, {operand.flushed or 0:.0%} flushed to zero"
+    shares = f"{_share(operand.clipped)} clipped, {_share(operand.flushed)} flushed to zero"
     return f"its {operand.name}'s scale holds {operand.headroom:.3g} times its amax: {shares}"
+
+
+def _share(share: float | None) -> str:
+    """A few clipped values may be most of a tensor's size, so they must not read as none."""
+    return "under 1%" if share and share < 0.01 else f"{share or 0:.0%}"
 
 
 def _misfit(row: Numbers) -> Operand | None:

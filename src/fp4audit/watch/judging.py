@@ -85,7 +85,7 @@ class Judge:
             is_new = self._has_all_ranks(audit) and not campaign.gaps
             news.point, news.gaps = point, report.gaps if is_new else []
         news.episodes = list(self._follow(report, step, is_whole))
-        if weights_not_updated.RULE not in report.unjudged:
+        if audit.updates and all(each.changed for each in audit.updates):
             campaign.moved_after = campaign.judged.get(weights_not_updated.RULE, 0)
         if is_whole:
             news.stretch = self._count(report, step)

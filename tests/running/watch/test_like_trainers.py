@@ -33,7 +33,18 @@ def test_weights_that_stop_moving_need_not_wait_for_the_next_usual_look(tmp_path
     assert course(result) == [("weights-not-updated", ["layers.1"], 12, 30, None)]
 
 
-@pytest.mark.parametrize(("case", "further"), [("mastered", []), ("fed_now_and_then", [21])])
+@pytest.mark.parametrize(("every", "found_by"), [(100, 101 + 9 + 27), (10, 61)])
+def test_masters_that_move_slowly_are_given_more_steps(tmp_path, every, found_by):
+    result = report_on("starved_at_a_low_rate", tmp_path, every)
+
+    ((rule, layers, absent, step, cleared),) = course(result)
+    assert (rule, layers, cleared) == ("weights-not-updated", ["layers.1"], None)
+    assert absent < 14 < step <= found_by
+
+
+@pytest.mark.parametrize(
+    ("case", "further"), [("mastered", []), ("thawed", []), ("fed_now_and_then", [21])]
+)
 def test_weights_that_rest_for_a_step_cost_one_look_and_are_no_finding(tmp_path, case, further):
     result = report_on(case, tmp_path, every=30)
 

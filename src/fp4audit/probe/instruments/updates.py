@@ -2,7 +2,7 @@
 
 import statistics
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,11 @@ _PAYLOADS = ("_data", "_rowwise_data", "_tensor")
 _PLAIN_OPTIMIZERS = ("torch.optim.", "transformer_engine.", "apex.")
 
 
+class _Earlier(NamedTuple):
+    values: Any  # a sample of a layer's weights
+    copies: list[tuple[Any, Any]]  # the largest masters, each with its sample of the same step
+
+
 class Updates(Instrument):
     """Compares the end of warm-up with the end of the run, where no step is timed.
 
@@ -36,12 +41,11 @@ class Updates(Instrument):
         super().__init__(record)
         self._span, self._due, self._step = span, 0, 0
         self._layers, self._optimizers = layers, optimizers
-        self._first: dict[Layer, Any] = {}
-        self._copies: list[tuple[Any, Any]] = []
+        self._earlier: dict[Layer, _Earlier] = {}
         self._lent: list[Any] = []
         self._rates: list[float] = []
         self._rates_of_copies: list[float] = []
-        self._trained: set[int] = set()  # the layers that have gradients in the last step
+        self._gradients: dict[int, str] = {}  # the state of each layer's, in the last step
         self._is_inspecting = False
         self._may_have_stopped: list[Layer] = []
         self._still: set[Layer] = set()
@@ -54,12 +58,10 @@ class Updates(Instrument):
         # ZeRO 3 lends its master weights to the optimizer inside it only while that steps.
         self._lent = [*map(weakref.ref, getattr(optimizer, "fp32_partitioned_groups_flat", ()))]
         if self._is_inspecting:
-            waiting = [
-                x for x in self._first if x.id not in self._trained and x.owner() is not None
-            ]
-            self._trained |= {id_ for id_, state in states_of(waiting).items() if state == "alive"}
-        if step.ends_warmup and not self._first:
-            self._remember()
+            waiting = [x for x in self._linear() if self._gradients.get(x.id) != "alive"]
+            self._gradients |= states_of(waiting)
+        if step.ends_warmup and not self._earlier:
+            self._remember(self._linear())
 
     def before_optimizer(self, optimizer: Any) -> None:
         if (
@@ -79,10 +81,13 @@ class Updates(Instrument):
 
     def detach(self) -> None:
         if self._rates:
-            self._write_updates()
+            stuck = self._write_updates()
             if self._span:
-                self._remember()
-        self._rates, self._rates_of_copies, self._trained = [], [], set()
+                # A layer that is frozen now may have thawed only just before the next window.
+                self._remember([x for x in self._linear() if x.id in self._gradients])
+                # Masters may take many windows to move so far that their weights must follow.
+                self._earlier |= stuck
+        self._rates, self._rates_of_copies, self._gradients = [], [], {}
 
     def finds_newly_still(self, step: Step) -> bool:
         """Asked before each step. Weights that had moved by a window may have stopped long before.
@@ -96,38 +101,51 @@ class Updates(Instrument):
         self._still |= {each for each in layers if self._changed_share(each) == 0}
         return not self._still <= earlier
 
+    def _linear(self) -> list[Layer]:
+        return [x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None]
+
     def _changed_share(self, layer: Layer) -> float | None:
-        first = self._first.get(layer)
-        last = None if layer.owner() is None else _sample([x.values for x in parts_of(layer)])
+        if layer not in self._earlier or layer.owner() is None:
+            return None
+        first, last = self._earlier[layer].values, _sample([x.values for x in parts_of(layer)])
         if first is None or last is None or first.shape != last.shape:
             return None
         return float((first != last).float().mean())
 
-    def _remember(self) -> None:
-        owned = (x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None)
-        self._first = {layer: _sample([x.values for x in parts_of(layer)]) for layer in owned}
-        copies = [*self._held_apart(), *(x for each in self._lent if (x := each()) is not None)]
-        largest = sorted(copies, key=lambda copy: -copy.numel())[:_MOST_COPIES]
-        self._copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
+    def _remember(self, layers: list[Layer]) -> None:
+        held = [*self._held_apart(), *(x for each in self._lent if (x := each()) is not None)]
+        largest = sorted(held, key=lambda copy: -copy.numel())[:_MOST_COPIES]
+        copies = [(weakref.ref(copy), _sample([copy])) for copy in largest]
+        self._earlier = {
+            layer: _Earlier(_sample([x.values for x in parts_of(layer)]), copies)
+            for layer in layers
+        }
         self._due = self._step + self._span
 
-    def _write_updates(self) -> None:
+    def _write_updates(self) -> dict[Layer, _Earlier]:
+        """Gives those whose weights are as before, though their masters have a learning rate."""
         holders = {
             id(p): (o, g) for o in self._optimizers for g in o.param_groups for p in g["params"]
         }
-        rate = min(self._rates_of_copies, default=max(self._rates))
-        moved = self._movement_of_copies()
-        for layer in self._first:
-            if layer.id not in self._trained or (changed := self._changed_share(layer)) is None:
+        rate, stuck = min(self._rates_of_copies, default=max(self._rates)), {}
+        distinct = {id(each.copies): each.copies for each in self._earlier.values()}
+        moved = {key: _movement(copies) for key, copies in distinct.items()}
+        for layer, earlier in self._earlier.items():
+            is_trained = self._gradients.get(layer.id) == "alive"
+            if not is_trained or (changed := self._changed_share(layer)) is None:
                 continue
             if held := holders.get(id(weight := parts_of(layer)[0].parameter)):
                 holder = "rounding" if _rounds(held[0], weight) else "optimizer"
                 update = events.Update(layer.id, changed, holder, _rate(held[1]))
             else:
                 holder = "copy" if self._rates_of_copies else "none"
-                update = events.Update(layer.id, changed, holder, rate, moved)
-                self._may_have_stopped += [layer] if changed else []
+                update = events.Update(layer.id, changed, holder, rate, moved[id(earlier.copies)])
+                if changed:
+                    self._may_have_stopped.append(layer)
+                elif rate:
+                    stuck[layer] = earlier
             self.record.write(update)
+        return stuck
 
     def _held_apart(self) -> list[Any]:
         """What optimizers hold that is no model's: master weights, or those of replaced layers."""
@@ -138,14 +156,15 @@ class Updates(Instrument):
         held = (p for o in self._optimizers for group in o.param_groups for p in group["params"])
         return [weight for weight in held if id(weight) not in own]
 
-    def _movement_of_copies(self) -> float | None:
-        pairs = ((first, _sample([copy()])) for copy, first in self._copies if copy() is not None)
-        moved = [
-            float((last.float() - first.float()).norm() / first.float().norm())
-            for first, last in pairs
-            if first is not None and last is not None and first.any()
-        ]
-        return statistics.median(moved) if moved else None
+
+def _movement(copies: list[tuple[Any, Any]]) -> float | None:
+    pairs = ((first, _sample([copy()])) for copy, first in copies if copy() is not None)
+    moved = [
+        float((last.float() - first.float()).norm() / first.float().norm())
+        for first, last in pairs
+        if first is not None and last is not None and first.any()
+    ]
+    return statistics.median(moved) if moved else None
 
 
 def _rate(group: dict[str, Any]) -> float:

@@ -86,6 +86,7 @@ class Looks(Instrument):
         self._changes = Changes()
         # The counts of looks that are to show whether "weights" still move, or "scales" now fit.
         self._again_at: dict[str, int] = {}
+        self._longer_spans: list[int] = []
 
     def windows(self) -> Iterator[Window]:
         probe = self._probe
@@ -153,6 +154,7 @@ class Looks(Instrument):
                 self._passes.append((self._passes_before - passes) // steps)
             if self._updates.finds_newly_still(self._schedule.step):
                 self._again_at["weights"] = self._schedule.count - 1 + self._span
+                self._longer_spans = [*_longer(self._span, self._probe.plan.every)]
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
         if self._courier is None and steps > 0:
@@ -244,6 +246,8 @@ class Looks(Instrument):
         has_new_layers = self._quantized_kinds() > self._known_kinds
         if has_new_layers and not reasons & {START, "again"}:
             self._again_at["weights"] = count + self._span
+        elif self._longer_spans and "weights" not in self._again_at and _lag_masters(found):
+            self._again_at["weights"] = count + self._longer_spans.pop(0)
         is_fresh = START in reasons and not self._is_resumed
         if self._changes.may_have_first_scales(found, RESUME in reasons) and not is_fresh:
             self._again_at["scales"] = count + events.DELAYED_SCALING_STEPS
@@ -307,3 +311,16 @@ class Looks(Instrument):
         probe = self._probe
         is_inside = probe.backward_depth or probe.optimizer_depth or is_capturing()
         return self._window is not self._first and not is_inside
+
+
+def _lag_masters(found: list[Event]) -> bool:
+    """Whether weights stand still. That is a fault only once their masters have moved enough."""
+    updates = (each for each in found if isinstance(each, events.Update))
+    return any(
+        each.holder == "copy" and each.learning_rate and not each.changed for each in updates
+    )
+
+
+def _longer(span: int, limit: int) -> Iterator[int]:
+    while (span := 3 * span) < limit:
+        yield span
