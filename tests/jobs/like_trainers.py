@@ -64,7 +64,7 @@ def dropped():
 
 
 def with_masters(
-    steps, is_fed=lambda step: True, is_copied=lambda step: True, rate=1e-2, thaws_in=1
+    steps, is_fed=lambda step: True, is_copied=lambda step: True, rate=1e-2, thaws_in=1, jump=0
 ):
     """The two say in which steps layer 1's master gets its gradient, and is copied back."""
     masters = {weight: weight.detach().clone() for weight in model.parameters()}
@@ -81,11 +81,15 @@ def with_masters(
             if weight is not odd or is_copied(step):
                 weight.data.copy_(master)
             elif is_copied(step - 1):  # as far from its weight as many steps would take it
-                master += 2 * master.std() * torch.randn_like(master)
+                master += jump * master.std() * torch.randn_like(master)
 
 
 def uncopied():
-    with_masters(32, is_copied=lambda step: step < 14)
+    with_masters(32, is_copied=lambda step: step < 14, jump=2)
+
+
+def lagging():
+    with_masters(45, is_copied=lambda step: step < 14, rate=1e-3)
 
 
 def starved():

@@ -24,6 +24,21 @@ def train(steps, forward=model, optimizer=optimizer):
         optimizer.zero_grad()
 
 
+def counted():
+    """Prints the probe's calls in a step between looks, and the hook tables that it has left."""
+    calls = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("fp4audit_probe"):
+            calls.append(frame.f_code.co_name)
+
+    train(16)
+    sys.setprofile(note)
+    train(1)
+    sys.setprofile(None)
+    print(len(calls), sum(weight._backward_hooks is not None for weight in model.parameters()))
+
+
 def copies():
     """Each is made as a look begins, or as `check` inspects."""
     average = copy.deepcopy(model).requires_grad_(False)

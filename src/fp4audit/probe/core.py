@@ -78,6 +78,7 @@ class Probe:
         self.optimizer_depth = 0
         self.backward_depth = 0
         self.backward_passes = 0
+        self.expected_passes = 0  # until there are so many, they need only be counted
         self.is_finding_shapes = False
         # Each gives a framework's own number of the step that is ending.
         self.step_counters: list[Callable[[], int]] = []

@@ -140,6 +140,19 @@ class _Handle:
             self._handle.remove()
 
 
+class GradientHook(_Handle):
+    """Leaves no empty table of hooks behind, for which each backward pass would enter Python."""
+
+    def __init__(self, leaf: Any, hook: Callable[[Any], Any]) -> None:
+        super().__init__(functools.partial(leaf.register_hook, hook))
+        self._leaf = leaf
+
+    def undo(self) -> None:
+        super().undo()
+        if not self._leaf._backward_hooks:
+            self._leaf._backward_hooks = None
+
+
 def _holders(name: str) -> list[dict[str, Any]]:
     """The globals of each module that has this name."""
     # Neither isinstance nor getattr, which would wake a lazy module.

@@ -31,6 +31,8 @@ class Schedule:
         self.count = 0  # finished steps since the count last began
         # For a job that ends by itself, without an error, after its first window.
         self.on_early_end: Callable[[], None] = lambda: None
+        # Asked as each step ends: whether it is only to be counted, and its window to open again.
+        self.lets_step_pass: Callable[[], bool] = lambda: False
         self._record, self._guarded, self._profiler = record, hooks.guarded, profiler
         self._windows: Iterator[Window] = iter(())
         self._opened = 0  # windows so far
@@ -82,8 +84,15 @@ class Schedule:
         if self.window.instruments and not is_capturing():
             self.tell("before_update", self.step, optimizer)
 
-    @on_jobs_gpu
     def end_step(self) -> None:
+        if self.lets_step_pass():
+            self._opened_after = self.count = self.count + 1
+            self._steps += 1
+        else:
+            self._end_step()
+
+    @on_jobs_gpu
+    def _end_step(self) -> None:
         if ending.has_ended():
             ending.end_at_once(self._record)
         if not self.begin():

@@ -7,7 +7,7 @@ from fp4audit import checks
 from fp4audit.attribution.from_run import audit_look
 from fp4audit.audit.model import JUST_RESUMED, SHARED_TABLES, Audit, Gap, Request, Run, add_new
 from fp4audit.audit.store import TABLES
-from fp4audit.checks import unused_waiver, weights_not_updated, wrong_result
+from fp4audit.checks import unused_waiver, weights_disagree, weights_not_updated, wrong_result
 from fp4audit.loading.merge import join
 from fp4audit.policy.settings import Settings
 from fp4audit.precision import is_low
@@ -182,6 +182,9 @@ class Judge:
             ranks = set(finding.where.ranks).intersection(campaign.ranks) or campaign.ranks
             is_judged = is_whole and not report.gaps and finding.rule not in report.unjudged
             where = finding.where
+            # That rule leaves such layers to the other, though their fault has not gone.
+            if finding.rule == weights_disagree.RULE and _are_stuck(where.modules, campaign):
+                return False
             # Some layers train only in some steps.
             passes = set(where.passes or ["wgrad"]) - {"recompute", "unknown"}
             has_run = not where.modules or any((m, p) in ran for m in where.modules for p in passes)
@@ -233,6 +236,12 @@ class Judge:
                 earlier[gemm.module, gemm.pass_, gemm.executed] = gemm, last_step(self.latest)
         campaign.earlier_gemms = [row for way, row in earlier.items() if way not in ran]
         self.latest = kept
+
+
+def _are_stuck(modules: tuple[str, ...], campaign: Campaign) -> bool:
+    standing = (each.finding for each in campaign.episodes if each.cleared_step is None)
+    stuck = (each.where.modules for each in standing if each.rule == weights_not_updated.RULE)
+    return any(set(modules).intersection(each) for each in stuck)
 
 
 def _unseen_layers(audit: Audit) -> list[Gap]:

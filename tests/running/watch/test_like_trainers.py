@@ -33,6 +33,13 @@ def test_weights_that_stop_moving_need_not_wait_for_the_next_usual_look(tmp_path
     assert course(result) == [("weights-not-updated", ["layers.1"], 12, 30, None)]
 
 
+def test_a_finding_that_another_rule_takes_over_has_not_cleared(tmp_path):
+    assert sorted(course(report_on("lagging", tmp_path, every=20))) == [
+        ("weights-disagree", ["layers.1"], 12, 21, None),
+        ("weights-not-updated", ["layers.1"], 12, 30, None),
+    ]
+
+
 @pytest.mark.parametrize(("every", "found_by"), [(100, 101 + 9 + 27), (10, 61)])
 def test_masters_that_move_slowly_are_given_more_steps(tmp_path, every, found_by):
     result = report_on("starved_at_a_low_rate", tmp_path, every)

@@ -25,6 +25,12 @@ def test_and_in_the_step_that_check_inspects(tmp_path):
     assert (result.stderr.count("copied with 0 hooks"), result.json["numbers_judged"]) == (2, 1)
 
 
+def test_a_step_between_looks_is_little_more_than_counted(tmp_path):
+    calls, hook_tables = map(int, watch(tmp_path, JOB, "counted", every=200).stdout.split())
+
+    assert (0 < calls <= 16, hook_tables) == (True, 0)
+
+
 @pytest.mark.parametrize("case", ["side_trainings", "idle_expert"])
 def test_what_is_healthy_stays_quiet(tmp_path, case):
     watched = watch(tmp_path, JOB, case, every=20)

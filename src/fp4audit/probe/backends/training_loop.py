@@ -10,7 +10,7 @@ from ..adapter import way_out
 from ..boundaries import BACKWARD, OPTIMIZER, is_capturing
 from ..core import Probe
 from ..events import UNTRACED
-from ..hooks import is_wrapper
+from ..hooks import hide_from_dynamo, is_wrapper
 from ..labels import label
 from ..layers.weights import local
 from ..patching import FAILED, After
@@ -20,7 +20,7 @@ from ..profilers import Kineto
 def attach(probe: Probe, _torch: Any) -> None:
     observe, partial = probe.step_hooks.observe, functools.partial
     _observe_optimizers(probe)
-    observe(torch.autograd, "_engine_run_backward", partial(_backward, probe))
+    probe.step_hooks.replace(torch.autograd, "_engine_run_backward", partial(_counting, probe))
     for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
         observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
     # For good: Python stops caching a class's attributes once that has been changed too often.
@@ -57,11 +57,12 @@ def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -
     # A closure runs the forward and backward passes inside `step`.
     has_closure = any(map(callable, (*args, *kwargs.values())))
     has_range = False
-    if is_outermost and not has_closure:
-        probe.schedule.before_update(optimizer)
-        if has_range := probe.schedule.window.is_traced and probe.schedule.begin():
-            probe.profiler.push(label("optimizer", 0))
-    probe.schedule.tell("before_optimizer", optimizer)
+    if probe.schedule.window.instruments:
+        if is_outermost and not has_closure:
+            probe.schedule.before_update(optimizer)
+            if has_range := probe.schedule.window.is_traced and probe.schedule.begin():
+                probe.profiler.push(label("optimizer", 0))
+        probe.schedule.tell("before_optimizer", optimizer)
 
     def after(result: Any) -> None:
         probe.optimizer_depth -= 1
@@ -77,6 +78,26 @@ def optimizer_step(probe: Probe, optimizer: Any, /, *args: Any, **kwargs: Any) -
     return after
 
 
+def _counting(probe: Probe, original: Any) -> Any:
+    """Observes backward passes, but only counts those that `watch` expects between its looks."""
+    observed = probe.step_hooks.wrap(original, functools.partial(_backward, probe))
+    is_traced = torch.compiler.is_dynamo_compiling
+
+    @functools.wraps(original)
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        if is_traced() or probe.backward_passes >= probe.expected_passes:
+            return observed(*args, **kwargs)
+        probe.backward_passes += not probe.backward_depth
+        probe.backward_depth += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            probe.backward_depth -= 1
+
+    hide_from_dynamo(counted)
+    return counted
+
+
 def _backward(probe: Probe, outputs: Any, *_: Any, **__: Any) -> After:
     parts = list(map(local, outputs))  # tensor parallelism leaves the loss a DTensor
     return backward_pass(probe, outputs, parts[0] if _is_loss(parts) else None)
@@ -85,8 +106,9 @@ def _backward(probe: Probe, outputs: Any, *_: Any, **__: Any) -> After:
 def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
     thread = probe.gemms.tape.thread
     is_training = probe.backward_depth == 0 and not probe.runs_on_samples()
-    is_readable = is_training and not is_capturing()
-    probe.schedule.tell("before_backward", outputs, loss if is_readable else None)
+    if probe.schedule.window.instruments:
+        is_readable = is_training and not is_capturing()
+        probe.schedule.tell("before_backward", outputs, loss if is_readable else None)
     probe.backward_depth += 1
     probe.backward_passes += is_training
     thread.nested_backwards += 1
@@ -97,7 +119,7 @@ def backward_pass(probe: Probe, outputs: Any, loss: Any) -> After:
         if is_training and result is not FAILED:
             if probe.boundaries.sign == BACKWARD:
                 probe.schedule.before_update()
-            probe.boundaries.happened(BACKWARD)
+                probe.boundaries.happened(BACKWARD)
             if probe.looks:
                 probe.looks.after_backward()
 

@@ -47,7 +47,7 @@ class Updates(Instrument):
         self._rates_of_copies: list[float] = []
         self._gradients: dict[int, str] = {}  # the state of each layer's, in the last step
         self._is_inspecting = False
-        self._may_have_stopped: list[Layer] = []
+        self.may_have_stopped: list[Layer] = []
         self._still: set[Layer] = set()
 
     def attach(self, window: Window, step: Step) -> None:
@@ -94,9 +94,9 @@ class Updates(Instrument):
 
         Those that are copied from a master show that only once another whole step has passed.
         """
-        if not self._may_have_stopped or step.number <= self._due - self._span + 1:
+        if not self.may_have_stopped or step.number <= self._due - self._span + 1:
             return False
-        layers, self._may_have_stopped = self._may_have_stopped, []
+        layers, self.may_have_stopped = self.may_have_stopped, []
         earlier, self._still = self._still, self._still.difference(layers)
         self._still |= {each for each in layers if self._changed_share(each) == 0}
         return not self._still <= earlier
@@ -141,7 +141,7 @@ class Updates(Instrument):
                 holder = "copy" if self._rates_of_copies else "none"
                 update = events.Update(layer.id, changed, holder, rate, moved[id(earlier.copies)])
                 if changed:
-                    self._may_have_stopped.append(layer)
+                    self.may_have_stopped.append(layer)
                 elif rate:
                     stuck[layer] = earlier
             self.record.write(update)

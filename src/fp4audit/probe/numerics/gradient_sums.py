@@ -24,7 +24,7 @@ from ..layers.shards import is_partitioned
 from ..layers.weights import local, matrices, weight_name, weight_of
 from ..operands.tap import Tap
 from ..operands.te import TeGemm, largest_groups
-from ..patching import After, Patches
+from ..patching import After, GradientHook, Patches
 from ..record import Record
 from .accounts import Account
 from .comparison import Figures, exact_product, finite_values
@@ -198,9 +198,7 @@ class GradientSums:
         sees_additions = not (weight._post_accumulate_grad_hooks or hasattr(weight, "main_grad"))
         followed = _Followed(account, weight, group, by_autograd, sees_additions)
         scratch.lasting(partial(_begin_pass, followed))
-        self._hooks.hold(
-            partial(weight.register_hook, partial(self._quietly, _handed_over, followed))
-        )
+        self._hooks.add(GradientHook(weight, partial(self._quietly, _handed_over, followed)))
         arrived = partial(self._quietly, _arrived, followed)
         self._hooks.hold(partial(weight.register_post_accumulate_grad_hook, arrived))
         return followed

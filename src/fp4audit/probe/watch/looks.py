@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from .. import events
-from ..boundaries import is_capturing
+from ..boundaries import BACKWARD, is_capturing
 from ..core import Probe
 from ..events import INSPECTED, RESUME, START, UNTRACED, Event, Look
 from ..instrument import Instrument, Step, Window
@@ -75,6 +75,7 @@ class Looks(Instrument):
         self._opened_after = self._false_starts = self._retakes = self._last_step = 0
         self._offset: int | None = None  # from the count to the job's own steps
         self._not_before = 0
+        self._nothing_before = 0  # the count of the first step that a look may be due in
         self._passes_before = 0  # backward ones, before this step
         self._passes: deque[int] = deque(maxlen=probe.plan.steps + 1)  # of each of the last steps
         self._is_paused = self._has_loaded = self._has_stalled = False
@@ -92,6 +93,7 @@ class Looks(Instrument):
         probe = self._probe
         self._pauses.observe(probe.frameworks)
         probe.tap.grafts.observe_captures(probe.step_hooks)
+        self._schedule.lets_step_pass = self._lets_step_pass
         yield self._first
         while True:
             self._window = probe.step_hooks.guarded(self._following) or _IDLE
@@ -140,18 +142,34 @@ class Looks(Instrument):
             self._schedule.cut()
         return self._window is not _IDLE
 
+    def _lets_step_pass(self) -> bool:
+        """Most steps end here. A job that waits for its host pays for every call."""
+        count = self._schedule.count + 1
+        if count + 1 >= self._nothing_before or self._pauses.seen:
+            return False
+        self._note_steps(1)
+        self._pacing.note_step((now := time.monotonic()) - self._opened_at)
+        self._opened_at, self._opened_after = now, count
+        if (probe := self._probe).boundaries.sign != BACKWARD:
+            probe.expected_passes = probe.backward_passes + self._passes[-1]
+        return True
+
+    def _note_steps(self, steps: int) -> None:
+        # A look that has lost one step to a pause gets the next, whatever comes.
+        self._step_began = None if self._is_paused else self._progress()
+        self._is_paused = False
+        self._pauses.end_step()
+        self._has_stalled = self._window is self._stall
+        passes, self._passes_before = self._passes_before, self._probe.backward_passes
+        if not self._has_stalled:
+            self._passes.append((self._passes_before - passes) // steps)
+
     def _following(self) -> Window:
         """Finish with the window that has closed, and choose the next."""
         steps = self._schedule.count - self._opened_after
+        self._nothing_before = self._probe.expected_passes = 0
         if steps > 0:
-            # A look that has lost one step to a pause gets the next, whatever comes.
-            self._step_began = None if self._is_paused else self._progress()
-            self._is_paused = False
-            self._pauses.end_step()
-            self._has_stalled = self._window is self._stall
-            passes, self._passes_before = self._passes_before, self._probe.backward_passes
-            if not self._has_stalled:
-                self._passes.append((self._passes_before - passes) // steps)
+            self._note_steps(steps)
             if self._updates.finds_newly_still(self._schedule.step):
                 self._again_at["weights"] = self._schedule.count - 1 + self._span
                 self._longer_spans = [*_longer(self._span, self._probe.plan.every)]
@@ -172,7 +190,10 @@ class Looks(Instrument):
         if wanted := self._wanted:
             self._wanted = self._step_began = None
             return wanted
-        if self._is_paused or not self._is_due():
+        if self._is_paused:
+            return _IDLE
+        if not self._is_due():
+            self._nothing_before = self._next_chance()
             return _IDLE
         self._known_kinds = self._quantized_kinds()
         self._optimizers.begin_look()
@@ -209,6 +230,15 @@ class Looks(Instrument):
         return (
             bool(self._reasons or self._pauses.seen) and not is_early and count >= self._not_before
         )
+
+    def _next_chance(self) -> int:
+        """The first count after the running step's at which `_is_due` may hold, but for a pause."""
+        count = self._schedule.count + 1
+        if self._reasons or self._updates.may_have_stopped:
+            return count + 1
+        on_grid = count + self._pacing.steps_to_grid(count + (self._offset or 0))
+        others = (self._probe.plan.total_steps, *self._again_at.values())
+        return min([on_grid, *(each for each in others if each > count)])
 
     @property
     def _is_resumed(self) -> bool:

@@ -43,6 +43,10 @@ class Pacing:
         """The grids begin at step 1, and so meet the steps that follow evaluations and saves."""
         return (step - 1) % self._every == 0
 
+    def steps_to_grid(self, step: int) -> int:
+        """From this step to the next that it may require or have time for."""
+        return self._interval - (step - 1) % self._interval
+
     def has_time_for(self, step: int) -> bool:
         is_on_grid = (step - 1) % self._interval == 0
         return is_on_grid and self._spent_s + self._cost_s <= _SHARE * self._elapsed_s
