@@ -23,6 +23,7 @@ from ..plan import TRAINER_VARIABLE
 from . import own_steps
 from .changes import Changes
 from .courier import Courier
+from .follow_ups import FollowUps
 from .models import Models
 from .optimizers import Optimizers
 from .pacing import Pacing
@@ -61,8 +62,8 @@ class Looks(Instrument):
         probe.descriptions.on_placed = self._models.learn
         self._placing = [BackwardPaths(record, gemms), gemms, probe.descriptions, self._models]
         # The limits on how little weights may move hold for as many steps as `check` gives them.
-        self._span = probe.plan.total_steps - probe.plan.warmup
-        self._updates = updates = Updates(record, layers, optimizers, self._span)
+        span = probe.plan.total_steps - probe.plan.warmup
+        self._updates = updates = Updates(record, layers, optimizers, span)
         usual = [*self._placing, probe.facts, Gradients(record, layers), probe.clock]
         self._first = Window(INSPECTED, 1, [self, *probe.setup(), updates, *usual])
         self._stall = Window(INSPECTED, 1, usual)
@@ -85,9 +86,7 @@ class Looks(Instrument):
         self._takes_two_steps = False
         self._known_kinds = 0
         self._changes = Changes()
-        # The counts of looks that are to show whether "weights" still move, or "scales" now fit.
-        self._again_at: dict[str, int] = {}
-        self._longer_spans: list[int] = []
+        self._follow_ups = FollowUps(span, probe.plan.every)
 
     def windows(self) -> Iterator[Window]:
         probe = self._probe
@@ -171,8 +170,7 @@ class Looks(Instrument):
         if steps > 0:
             self._note_steps(steps)
             if self._updates.finds_newly_still(self._schedule.step):
-                self._again_at["weights"] = self._schedule.count - 1 + self._span
-                self._longer_spans = [*_longer(self._span, self._probe.plan.every)]
+                self._follow_ups.of_still_weights(self._schedule.count - 1)
         if self._window is _IDLE and steps and not self._pauses.seen:
             self._pacing.note_step(time.monotonic() - self._opened_at)
         if self._courier is None and steps > 0:
@@ -222,8 +220,7 @@ class Looks(Instrument):
         has_time = pacing.has_time_for(step) and not (self._courier and self._courier.is_behind)
         if pacing.requires(step) or has_time or count == self._probe.plan.total_steps:
             self._reasons.add("schedule")
-        for purpose in [each for each, at in self._again_at.items() if at <= count]:
-            del self._again_at[purpose]
+        if self._follow_ups.take(count):
             self._reasons.add("again")
         if self._pauses.seen and not pacing.has_time_after_pause:
             self._pauses.seen.clear()
@@ -237,7 +234,7 @@ class Looks(Instrument):
         if self._reasons or self._updates.may_have_stopped:
             return count + 1
         on_grid = count + self._pacing.steps_to_grid(count + (self._offset or 0))
-        others = (self._probe.plan.total_steps, *self._again_at.values())
+        others = (self._probe.plan.total_steps, *self._follow_ups.steps)
         return min([on_grid, *(each for each in others if each > count)])
 
     @property
@@ -275,12 +272,11 @@ class Looks(Instrument):
         has_new_zeros = self._changes.add_earlier_zeros(found)
         has_new_layers = self._quantized_kinds() > self._known_kinds
         if has_new_layers and not reasons & {START, "again"}:
-            self._again_at["weights"] = count + self._span
-        elif self._longer_spans and "weights" not in self._again_at and _lag_masters(found):
-            self._again_at["weights"] = count + self._longer_spans.pop(0)
+            self._follow_ups.of_new_layers(count)
+        self._follow_ups.wait_for_masters(count, found)
         is_fresh = START in reasons and not self._is_resumed
         if self._changes.may_have_first_scales(found, RESUME in reasons) and not is_fresh:
-            self._again_at["scales"] = count + events.DELAYED_SCALING_STEPS
+            self._follow_ups.of_first_scales(count)
         # It takes one look to learn of a layer, and two to call a gradient dead.
         is_short = has_new_layers or has_new_zeros or START in reasons
         is_whole = not is_short or self._retakes == _MOST_RETAKES
@@ -341,16 +337,3 @@ class Looks(Instrument):
         probe = self._probe
         is_inside = probe.backward_depth or probe.optimizer_depth or is_capturing()
         return self._window is not self._first and not is_inside
-
-
-def _lag_masters(found: list[Event]) -> bool:
-    """Whether weights stand still. That is a fault only once their masters have moved enough."""
-    updates = (each for each in found if isinstance(each, events.Update))
-    return any(
-        each.holder == "copy" and each.learning_rate and not each.changed for each in updates
-    )
-
-
-def _longer(span: int, limit: int) -> Iterator[int]:
-    while (span := 3 * span) < limit:
-        yield span
