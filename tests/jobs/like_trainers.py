@@ -105,6 +105,10 @@ def thawed():
     with_masters(75, is_fed=lambda step: step > 30, thaws_in=31)
 
 
+def thawed_and_starved():
+    with_masters(45, is_fed=lambda step: False, thaws_in=25)
+
+
 def mastered():
     with_masters(75)
 

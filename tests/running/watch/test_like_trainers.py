@@ -33,6 +33,12 @@ def test_weights_that_stop_moving_need_not_wait_for_the_next_usual_look(tmp_path
     assert course(result) == [("weights-not-updated", ["layers.1"], 12, 30, None)]
 
 
+def test_nor_need_those_that_thaw_and_never_move(tmp_path):
+    result = report_on("thawed_and_starved", tmp_path, every=30)
+
+    assert course(result) == [("weights-not-updated", ["layers.1"], 12, 40, None)]
+
+
 def test_a_finding_that_another_rule_takes_over_has_not_cleared(tmp_path):
     assert sorted(course(report_on("lagging", tmp_path, every=20))) == [
         ("weights-disagree", ["layers.1"], 12, 21, None),

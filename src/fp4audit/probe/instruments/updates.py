@@ -84,7 +84,10 @@ class Updates(Instrument):
             stuck = self._write_updates()
             if self._span:
                 # A layer that is frozen now may have thawed only just before the next window.
-                self._remember([x for x in self._linear() if x.id in self._gradients])
+                training = [x for x in self._linear() if x.id in self._gradients]
+                if self._due:  # one that has thawed since the last may never move
+                    self.may_have_stopped += (x for x in training if x not in self._earlier)
+                self._remember(training)
                 # Masters may take many windows to move so far that their weights must follow.
                 self._earlier |= stuck
         self._rates, self._rates_of_copies, self._gradients = [], [], {}
