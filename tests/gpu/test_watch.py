@@ -118,7 +118,8 @@ def test_a_change_that_no_event_announces(change, tmp_path):
     if change in FAULTS:
         assert result.code == 1
         absent, step = min((each[2:4] for each in course(result)), key=lambda each: each[1])
-        assert absent < 130 < step < 330
+        # Only this fault must wait until the other layers' masters have moved far enough.
+        assert absent < 130 < step <= (210 + 27 if change == "not_updated" else 210)
     else:
         assert (result.code, course(result), result.gaps) == (0, [], "")
 
