@@ -28,6 +28,11 @@ def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
+def some_share(share: float) -> str:
+    """Of something that is there, and so must not read as none."""
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
 def give_or_take(figure: str, spread: float | None) -> str:
     """A figure with its spread, which is a share of it: "54.1 ms ±0.4%"."""
     return figure if spread is None else f"{figure} ±{spread:.1%}"

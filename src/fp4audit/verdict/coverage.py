@@ -12,7 +12,7 @@ from fp4audit.precision import is_low
 from fp4audit.probe.plan import Plan
 from fp4audit.verdict.finding import TOO_OLD, Unjudged
 from fp4audit.verdict.stack import Stack
-from fp4audit.wording import fold, some, spans
+from fp4audit.wording import fold, some, some_share, spans
 
 LEAST_SHARE = 0.95
 _MOST_OBSTACLES = 3
@@ -84,7 +84,7 @@ class Coverage:
             place = f"{' and '.join(map(str.title, passes))} in {place}"
         if len(ranks := {gemm.rank for gemm in gemms}) < len(self._audit.ranks):
             place = f"{place} on rank {spans(ranks, 4)}"
-        share = f"{obstacle.share:.0%}" if obstacle.share >= 0.01 else "under 1%"
+        share = some_share(obstacle.share)
         return f"of {place} ({share}): {obstacle.text}"
 
     def words(self, reason: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fp4audit.audit.model import JUST_RESUMED, Audit, Gemm, Numbers, Operand
 from fp4audit.policy.settings import Settings
 from fp4audit.verdict.finding import Where
+from fp4audit.wording import some_share
 
 RULE = "wrong-result"
 # Delayed scaling's scales are a step old, so healthy ones fit only about.
@@ -136,13 +137,9 @@ def describe_compiled(row: Numbers, rounding: float) -> str:
 def describe_scale(row: Numbers) -> str | None:
     if (operand := _misfit(row)) is None:
         return None
-    shares = f"{_share(operand.clipped)} clipped, {_share(operand.flushed)} flushed to zero"
+    clipped, flushed = (some_share(x) if x else "0%" for x in (operand.clipped, operand.flushed))
+    shares = f"{clipped} clipped, {flushed} flushed to zero"
     return f"its {operand.name}'s scale holds {operand.headroom:.3g} times its amax: {shares}"
-
-
-def _share(share: float | None) -> str:
-    """A few clipped values may be most of a tensor's size, so they must not read as none."""
-    return "under 1%" if share and share < 0.01 else f"{share or 0:.0%}"
 
 
 def _misfit(row: Numbers) -> Operand | None:

@@ -7,7 +7,7 @@ import torch
 
 from .. import events
 from ..instrument import Instrument, Step, Window
-from ..layers.owners import LINEAR, Layer, Layers
+from ..layers.owners import Layer, Layers
 from ..layers.shards import Part, parts_of
 from ..record import Record
 
@@ -48,7 +48,7 @@ class Gradients(Instrument):
 
     def _look(self, optimizer: Any, *, with_norm: bool = False) -> None:
         try:
-            states = states_of(layers := _updated_by(optimizer, self._layers.all))
+            states = states_of(layers := _updated_by(optimizer, self._layers.linear()))
             if not _has_overflowed(optimizer, states):
                 norm = _norm(layers) if with_norm else None
                 self._unwritten.append(events.Gradients(states, self._count, norm))
@@ -63,9 +63,8 @@ def _has_overflowed(optimizer: Any, states: dict[int, str]) -> bool:
     return will_skip or bool(getattr(optimizer, "found_inf", False))
 
 
-def _updated_by(optimizer: Any, layers: list[Layer]) -> list[Layer]:
+def _updated_by(optimizer: Any, linear: list[Layer]) -> list[Layer]:
     """The optimizer's layers, as another's gradients may be cleared. With master copies, all."""
-    linear = [layer for layer in layers if layer.kind == LINEAR and layer.owner() is not None]
     groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
     weights = {id(weight) for group in groups for weight in group["params"]}
     own = [x for x in linear if any(id(part.parameter) in weights for part in parts_of(x))]

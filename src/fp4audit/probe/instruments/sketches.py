@@ -15,7 +15,7 @@ import torch
 from .. import events
 from ..instrument import Instrument, Step, Window
 from ..layers.masters import find_masters
-from ..layers.owners import LINEAR, Layer, Layers
+from ..layers.owners import Layer, Layers
 from ..layers.weights import gradient_of, local, weights_of
 from ..numerics.samples import is_readable
 from ..record import Record
@@ -56,7 +56,7 @@ class Sketches(Instrument):
         is_chosen = rank % math.ceil(world_size / _MOST_RANKS) == 0 and not self.record.is_rehearsal
         if not (is_chosen and (self._is_inspecting or step.count == 1 <= self._warmup)):
             return
-        layers = [x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None]
+        layers = self._layers.linear()
         try:
             data = self._batches.digest(m for root in self._layers.roots() for m in root.modules())
             with torch.no_grad():

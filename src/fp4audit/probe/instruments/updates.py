@@ -9,7 +9,7 @@ import torch
 from .. import events
 from ..boundaries import is_capturing
 from ..instrument import Instrument, Step, Window
-from ..layers.owners import LINEAR, Layer, Layers
+from ..layers.owners import Layer, Layers
 from ..layers.shards import parts_of
 from ..layers.weights import local
 from ..numerics.samples import is_readable
@@ -58,10 +58,10 @@ class Updates(Instrument):
         # ZeRO 3 lends its master weights to the optimizer inside it only while that steps.
         self._lent = [*map(weakref.ref, getattr(optimizer, "fp32_partitioned_groups_flat", ()))]
         if self._is_inspecting:
-            waiting = [x for x in self._linear() if self._gradients.get(x.id) != "alive"]
+            waiting = [x for x in self._layers.linear() if self._gradients.get(x.id) != "alive"]
             self._gradients |= states_of(waiting)
         if step.ends_warmup and not self._earlier:
-            self._remember(self._linear())
+            self._remember(self._layers.linear())
 
     def before_optimizer(self, optimizer: Any) -> None:
         if (
@@ -84,7 +84,7 @@ class Updates(Instrument):
             stuck = self._write_updates()
             if self._span:
                 # A layer that is frozen now may have thawed only just before the next window.
-                training = [x for x in self._linear() if x.id in self._gradients]
+                training = [x for x in self._layers.linear() if x.id in self._gradients]
                 if self._due:  # one that has thawed since the last may never move
                     self.may_have_stopped += (x for x in training if x not in self._earlier)
                 self._remember(training)
@@ -103,9 +103,6 @@ class Updates(Instrument):
         earlier, self._still = self._still, self._still.difference(layers)
         self._still |= {each for each in layers if self._changed_share(each) == 0}
         return not self._still <= earlier
-
-    def _linear(self) -> list[Layer]:
-        return [x for x in self._layers.all if x.kind == LINEAR and x.owner() is not None]
 
     def _changed_share(self, layer: Layer) -> float | None:
         if layer not in self._earlier or layer.owner() is None:

@@ -68,6 +68,10 @@ class Layers:
     def roots(self) -> list[Any]:
         return list(self._roots.values())
 
+    def linear(self) -> list[Layer]:
+        """Those whose module is known, and still alive."""
+        return [each for each in self.all if each.kind == LINEAR and each.owner() is not None]
+
     def is_shard(self, tensor: Any) -> bool:
         """Whether this is a rank's part of a parameter that is a DTensor."""
         for root in self.roots():
