@@ -1,6 +1,7 @@
 """Loops that do more than train one model in every step: odd_campaign.py CASE."""
 
 import copy
+import gc
 import pickle
 import subprocess
 import sys
@@ -51,6 +52,26 @@ def copies():
             hooks = sum(len(x._forward_hooks) + len(x._forward_pre_hooks) for x in twin.modules())
             print("copied with", hooks, "hooks", flush=True)
             pickle.dumps([model, twin])
+
+
+def frozen_heap():
+    """As the fix for a slow collector says. No GEMM has the copy's root on its stack."""
+    whole = copy.deepcopy(torch.nn.ModuleDict({"decoder": model}))
+    gc.freeze()
+    train(22, whole["decoder"], torch.optim.AdamW(whole.parameters(), 1e-3))
+
+
+def module_built_in_compiled_code():
+    class Softened(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Softsign()
+            self.register_parameter("bias", model.lm_head.bias)
+
+    whole = torch.compile(lambda x: Softened().inner(x), backend="aot_eager", fullgraph=True)
+    train(1, lambda x: whole(model(x)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        train(21, lambda x: whole(model(x)))
 
 
 def side_trainings():

@@ -57,7 +57,7 @@ class Probe:
         packages = [package for framework in frameworks for package in framework.packages]
         installed = (each for each in frameworks if not each.is_edited)
         LIBRARIES.update(name.partition(".")[0] for each in installed for name in each.packages)
-        # Those that find a step's end and its loss. All other hooks are an instrument's.
+        # Those that find a step's end, its loss and new modules. All others are an instrument's.
         self.step_hooks = Hooks(record)
         self.step_hooks.apply()
         self.profiler = Untraced() if plan.every else make_profiler(plan)

@@ -31,7 +31,16 @@ def test_a_step_between_looks_is_little_more_than_counted(tmp_path):
     assert (0 < calls <= 16, hook_tables) == (True, 0)
 
 
-@pytest.mark.parametrize("case", ["side_trainings", "idle_expert"])
+def test_layers_keep_their_paths_where_the_collector_cannot_see_them(tmp_path):
+    watch(tmp_path, JOB, "frozen_heap")
+    checked = fp4audit(*CHECK, JOB, "frozen_heap", cwd=tmp_path)
+
+    for result in (report(tmp_path), checked):
+        paths = {row["module"] for row in result.json["numerics"]}
+        assert paths == {f"decoder.layers.{n}" for n in range(3)}
+
+
+@pytest.mark.parametrize("case", ["side_trainings", "idle_expert", "module_built_in_compiled_code"])
 def test_what_is_healthy_stays_quiet(tmp_path, case):
     watched = watch(tmp_path, JOB, case, every=20)
     result = report(tmp_path)

@@ -1,4 +1,4 @@
-"""PyTorch's part in the training loop: optimizers, backward passes, graphs and its profiler."""
+"""PyTorch's part in the training loop: modules, optimizers, backward passes, graphs, profiler."""
 
 import functools
 import weakref
@@ -25,10 +25,20 @@ def attach(probe: Probe, _torch: Any) -> None:
         observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
     # For good: Python stops caching a class's attributes once that has been changed too often.
     observe(torch.nn.Module, "__getstate__", lambda _module: _without_our_hooks)
+    _observe_modules(probe)
     observe(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
     observe(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
     if not (probe.plan.preview or probe.plan.every):
         observe(torch.autograd.profiler.profile, "_prepare_trace", partial(_second_profiler, probe))
+
+
+def _observe_modules(probe: Probe) -> None:
+    """Not `Module.__init__`, whose wrapper Dynamo could not trace. A copy registers nothing."""
+    hooks, note, library = probe.step_hooks, probe.layers.add_module, torch.nn.modules.module
+    hook = hooks.wrap(lambda *_: None, note)
+    hooks.hold(functools.partial(library.register_module_module_registration_hook, hook))
+    hooks.hold(functools.partial(library.register_module_parameter_registration_hook, hook))
+    hooks.observe(torch.nn.Module, "__setstate__", note)
 
 
 def _observe_optimizers(probe: Probe) -> None:

@@ -39,7 +39,7 @@ class Descriptions(Instrument):
         first, self._written = self._written, len(layers)
         if first == len(layers):
             return
-        placements = naming.place(layers)
+        placements = naming.place(layers, self._layers.modules())
         described = list(map(_described, layers))
         vocabularies: dict[int, list[int]] = {}
         for layer, placed in placements.items():

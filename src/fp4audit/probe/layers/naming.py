@@ -3,7 +3,6 @@
 Resolved late: when a CUDA graph is captured, the model that holds a layer has not run yet.
 """
 
-import gc
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,11 +35,8 @@ class Placement:
         return ".".join(names[:-2] if names[-2:-1] == ["basic_ops"] else names)
 
 
-def place(layers: list[Layer]) -> dict[Layer, Placement]:
+def place(layers: list[Layer], modules: list[Any]) -> dict[Layer, Placement]:
     """The placement of every layer whose module is still alive, under its largest root."""
-    # Only the collector knows a module's parents, short of patching torch.nn.Module.
-    kind = torch.nn.Module  # looked up once for a million objects
-    modules = [each for each in gc.get_objects() if issubclass(type(each), kind)]
     owners = {layer: layer.owner() for layer in layers if layer.owner() is not None}
     children = {id(child) for module in modules for _, child in _children(module)}
     roots = [module for module in modules if id(module) not in children]

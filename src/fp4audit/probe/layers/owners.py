@@ -55,15 +55,25 @@ class Layers:
         self._turns: dict[tuple[int, int, int], int] = {}
         self._addresses: dict[int, dict[int, tuple[Any, str]]] = {}
         self._roots: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stores_transposed = WeakIdKeyDictionary()  # by module
         self._copies: dict[tuple[str | None, Any], bool] = {}  # by line and the weight's shape
         self._regions = Regions()
         self.unpadded = self._regions.unpadded
         self._shards = WeakIdKeyDictionary()  # the addresses of each root's DTensors
 
+    def add_module(self, module: Any, /, *_: Any, **__: Any) -> None:
+        """Note one that has children or parameters, since no module knows its parents."""
+        self._modules[id(module)] = module
+
+    def modules(self) -> list[Any]:
+        """All that live in the process, and have their attributes. Any thread may add more."""
+        alive = (each() for each in self._modules.valuerefs())
+        return [each for each in alive if "_parameters" in getattr(each, "__dict__", ())]
+
     def add_root(self, root: Any) -> None:
         if root is not None:
-            self._roots[id(root)] = root
+            self._roots[id(root)] = self._modules[id(root)] = root
 
     def roots(self) -> list[Any]:
         return list(self._roots.values())

@@ -4,11 +4,9 @@ These are the device kernels of torch's c10d operators, so every caller ends her
 functional collectives, compiled code, and C++ such as DDP's reducer.
 """
 
-import gc
 import warnings
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -17,7 +15,7 @@ from ..boundaries import is_capturing
 from ..core import Probe
 from ..events import Stages
 from ..hooks import hide_from_dynamo
-from ..patching import lasting, substitute
+from ..patching import lasting
 from . import mirror, values
 from .mail import Mail
 from .refusals import refuse
@@ -37,8 +35,6 @@ class Peers:
         self._probe = probe
         self._mail = Mail(probe.plan.mail, probe.plan.rank or 0)
         self._last_sent: dict[object, Any] = {}
-        self._modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._follow_modules()
         answers: dict[str, Callable[..., None]] = {
             "allreduce_ allreduce_coalesced_": mirror.all_reduce,
             "reduce_": mirror.reduce,
@@ -62,22 +58,6 @@ class Peers:
         lasting.replace(dist.Work, "is_completed", lambda _original: lambda _work: True)
         lasting.replace(dist.Work, "wait", lambda _original: lambda *_, **__: True)
         lasting.replace(dist.Work, "_source_rank", lambda _original: lambda _work: 0)
-
-    def _follow_modules(self) -> None:
-        """Also those built before the process group, and copies, which register no parameter."""
-
-        def note(module: Any, *_: Any) -> None:
-            self._modules[id(module)] = module
-
-        def restore(original: Any, module: Any, state: Any) -> None:
-            original(module, state)
-            note(module)
-
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.nn.Module) and "_parameters" in vars(each):
-                note(each)
-        torch.nn.modules.module.register_module_parameter_registration_hook(note)
-        substitute("torch.nn.modules.module:Module.__setstate__", restore)
 
     def _register(self, operator: Any, answer: Callable[..., None]) -> None:
         results, guarded = len(operator._schema.returns), self._probe.step_hooks.guarded
@@ -109,7 +89,7 @@ class Peers:
 
     def _is_weight(self, tensor: Any) -> bool:
         """This rank's own will do for those."""
-        weights = (each for module in self._modules.values() for each in module.parameters(False))
+        weights = (x for module in self._probe.layers.modules() for x in module.parameters(False))
         plain = (each for each in weights if type(each) is torch.nn.Parameter)
         return _storage(tensor) in map(_storage, plain)
 
