@@ -103,7 +103,7 @@ class _Function:
         setattr(self._owner, self._name, new)
         if not self._everywhere:
             return
-        if self._modules_seen != len(sys.modules):  # reading them all takes milliseconds
+        if self._modules_seen != len(sys.modules):
             self._modules_seen, self._holders = len(sys.modules), _holders(self._name)
         _rebind(self._holders, self._name, old, new)
 
@@ -155,9 +155,15 @@ class GradientHook(_Handle):
 
 def _holders(name: str) -> list[dict[str, Any]]:
     """The globals of each module that has this name."""
+    return [own for own in _all_globals(tuple(sys.modules)) if name in own]
+
+
+@functools.lru_cache(1)
+def _all_globals(_module_names: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Listed once for the dozens of functions that a window replaces."""
     # Neither isinstance nor getattr, which would wake a lazy module.
     modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
-    return [own for each in modules if name in (own := object.__getattribute__(each, "__dict__"))]
+    return [object.__getattribute__(each, "__dict__") for each in modules]
 
 
 def _rebind(holders: list[dict[str, Any]], name: str, old: object, new: object) -> None:
