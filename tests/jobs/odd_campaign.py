@@ -25,19 +25,24 @@ def train(steps, forward=model, optimizer=optimizer):
         optimizer.zero_grad()
 
 
-def counted():
+def counted(forward=model):
     """Prints the probe's calls in a step between looks, and the hook tables that it has left."""
     calls = []
 
     def note(frame, event, _):
-        if event == "call" and frame.f_globals["__name__"].startswith("fp4audit_probe"):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("fp4audit_probe"):
             calls.append(frame.f_code.co_name)
 
-    train(16)
+    train(16, forward)
     sys.setprofile(note)
-    train(1)
+    train(1, forward)
     sys.setprofile(None)
     print(len(calls), sum(weight._backward_hooks is not None for weight in model.parameters()))
+
+
+def counted_with_three_regions():
+    region = torch.compile(lambda x: x.sin(), backend="aot_eager")
+    counted(lambda x: region(region(region(model(x)))))
 
 
 def copies():

@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.weak import WeakIdKeyDictionary  # noqa: E402
 
 from fp4audit.probe.graphs.aliases import alias  # noqa: E402
+from fp4audit.probe.numerics import samples  # noqa: E402
 from fp4audit.probe.numerics.decoding import first_rows  # noqa: E402
 from fp4audit.probe.numerics.emulation import RECIPES, quantize  # noqa: E402
 from fp4audit.probe.numerics.of_te import TeSampler  # noqa: E402
@@ -89,6 +90,21 @@ def test_graphs_know_an_offloaded_input_and_let_its_sample_go(tap):
     gc.collect()
 
     assert kept() is None
+
+
+@pytest.mark.parametrize(("piece_bytes", "rows"), [(1 << 23, 4096), (1 << 21, 1024), (1, 512)])
+def test_a_fused_result_is_sampled_alike_in_any_pieces(monkeypatch, piece_bytes, rows):
+    monkeypatch.setattr(samples, "_PIECE_BYTES", piece_bytes)
+    x, heights = torch.randn(4096, 256), []
+
+    def widened(piece):
+        heights.append(len(piece))
+        return piece.repeat(1, 2) * 3
+
+    found = samples.sample_of_result(widened, [x], INPUT)
+
+    assert max(heights) == rows
+    torch.testing.assert_close(found[:4], samples.sample_of(widened(x), INPUT)[:4])
 
 
 def grouped(data, sizes=SIZES, quantizer=None):

@@ -25,10 +25,11 @@ def test_and_in_the_step_that_check_inspects(tmp_path):
     assert (result.stderr.count("copied with 0 hooks"), result.json["numbers_judged"]) == (2, 1)
 
 
-def test_a_step_between_looks_is_little_more_than_counted(tmp_path):
-    calls, hook_tables = map(int, watch(tmp_path, JOB, "counted", every=200).stdout.split())
+@pytest.mark.parametrize(("case", "most"), [("counted", 16), ("counted_with_three_regions", 19)])
+def test_a_step_between_looks_is_little_more_than_counted(tmp_path, case, most):
+    calls, hook_tables = map(int, watch(tmp_path, JOB, case, every=200).stdout.split())
 
-    assert (0 < calls <= 16, hook_tables) == (True, 0)
+    assert (0 < calls <= most, hook_tables) == (True, 0)
 
 
 def test_layers_keep_their_paths_where_the_collector_cannot_see_them(tmp_path):

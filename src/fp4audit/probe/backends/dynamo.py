@@ -25,12 +25,13 @@ def _keeping(probe: Probe, compile_graph: Any) -> Any:
         compiled = compile_graph(output, graph, *args, **kwargs)
         if program is None:
             return compiled
+        observed = probe.step_hooks.wrap(compiled, functools.partial(_called, program))
 
         # Dynamo would unwrap a wrapper that had the attributes of `compiled`.
         def region(*inputs: Any) -> Any:
-            return compiled(*inputs)
+            return observed(*inputs) if listeners.on_call else compiled(*inputs)
 
-        return probe.step_hooks.wrap(region, functools.partial(_called, program))
+        return region
 
     return compile_and_keep
 

@@ -45,6 +45,8 @@ def find_masters(weights: list[Any], optimizers: Iterable[Any]) -> dict[int, Mas
             optimizer, tensor = copies[column]
             if (spare := local(weights[row]).numel() - local(tensor).numel()) >= 0:
                 found[id(weights[row])] = Master(optimizer, tensor, spare if end else 0)
+        if len(found) == len(weights):
+            break
     return found
 
 

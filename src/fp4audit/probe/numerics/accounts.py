@@ -90,16 +90,19 @@ class Account:
         if self._overwrites:
             figures["overwrites"] = size.new_ones(())
         if final is not None:
-            values = self.read(final)
-            figures["error"], figures["gain"] = fit(values, self._total)
-            figures["last_error"], _ = fit(values, self._last)
+            expected = torch.stack([self._total, self._last]).flatten(1)
+            errors, gains = fit(self.read(final).flatten(), expected)
+            figures |= {"error": errors[0], "gain": gains[0], "last_error": errors[1]}
         return figures
 
 
 def fit(values: Any, expected: Any) -> tuple[Any, Any]:
-    """The error that no factor explains, and that factor. It skips masked and clipped values."""
+    """The error that no factor explains, and that factor, for each row of `expected`.
+
+    It skips masked and clipped values.
+    """
     sizes = values.abs()
     counts = (sizes > 0) & (sizes < sizes.max())
     values, expected = values.double() * counts, expected.double() * counts
-    gain = (values * expected).sum() / expected.square().sum()
-    return (gain.clamp(min=0) * expected - values).norm() / values.norm(), gain
+    gain = (values * expected).sum(-1) / expected.square().sum(-1)
+    return (gain.clamp(min=0)[..., None] * expected - values).norm(dim=-1) / values.norm(), gain

@@ -12,7 +12,8 @@ from ..graphs import scratch
 SIZE = 128
 # Seeds. The operands of a GEMM need different ones, or a square product's diagonal weighs too much.
 INPUT, WEIGHT, GRADIENT = range(3)
-_PIECES = 8
+# A result is worked out in as few pieces as memory allows, since each takes its launches.
+_MOST_PIECES, _PIECE_BYTES = 8, 32 << 20
 # The most tokens that the first expert may have, as a multiple of its even share.
 _MOST_LOAD = 4
 
@@ -70,16 +71,15 @@ def masked(values: Any, mask: Any) -> Any:
 
 
 def sample_of_result(function: Callable[..., Any], inputs: Sequence[Any], seed: int) -> Sample:
-    """Of a function that treats each row by itself, without ever holding its whole result."""
+    """Of a function that treats each row by itself, without ever holding a large result whole."""
     matrices = [as_matrix(each) for each in inputs]
     count, device = len(matrices[0]), matrices[0].device
     rows = spread(count, seed, 1, device)
     sampled = function(*(matrix[rows] for matrix in matrices))
     columns = spread(sampled.shape[1], seed, 1, device)
-    parts, peaks = [], []
-    for piece in zip(
-        *(m.split(SIZE * -(-count // (SIZE * _PIECES))) for m in matrices), strict=True
-    ):
+    pieces = min(-(-count * sampled[0].nbytes // _PIECE_BYTES), _MOST_PIECES)
+    parts, peaks, length = [], [], SIZE * -(-count // (SIZE * pieces))
+    for piece in zip(*(matrix.split(length) for matrix in matrices), strict=True):
         result = function(*piece)
         parts.append(result.T[columns])
         peaks.append(_amax(result))
