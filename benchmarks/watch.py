@@ -2,6 +2,7 @@
 
     watch.py steps SCRIPT [ARG]...   a step between looks; the script must last 400 steps
     watch.py whole SCRIPT [ARG]...   a whole run under torchrun, which must end by itself and pass
+    watch.py start SCRIPT [ARG]...   the time to its second step, one job after the other
 
 Runs one after the other differ by more than the target, so a bare and a watched job take turns.
 `--pairs N`, before the mode, says how many of each. Run a job that compiles once beforehand, or
@@ -11,10 +12,12 @@ the first to need a kernel pays for both. The figures in the manual are those of
     LAUNCH="python benchmarks/watch.py whole" SIZE=wide examples/stock/megatron.sh \\
         --fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max \\
         --train-iters 800
+    python benchmarks/watch.py start tests/jobs/campaign.py 15
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,7 +40,7 @@ from turns import (
 
 MOST_SLOWDOWN = 0.01
 # Two host-bound processes differ for as long as they live, so it takes many pairs.
-PAIRS = {"steps": 8, "whole": 3}
+PAIRS = {"steps": 8, "whole": 3, "start": 15}
 SHORT_TURNS, SHORT_TURN, FIRST_LOOKS = 50, 5, 15
 LONG_TURN = 25
 FP4AUDIT = [sys.executable, "-m", "fp4audit"]
@@ -74,18 +77,36 @@ def of_steps(script: list[str], scratch: Path, pairs: int) -> list[float]:
     return ratios
 
 
+def started(before: list[str], script: list[str], log: Path) -> tuple[Job, list[float]]:
+    """The job, after its second step, and the seconds that it has taken."""
+    began = time.monotonic()
+    job = Job(before, script, log, log.parent)
+    if not job.arrives(began + PATIENCE_S):
+        sys.exit(logs_in(log.parent))
+    return job, [time.monotonic() - began]
+
+
+def launchers(folder: Path) -> dict[str, list[str]]:
+    return {"bare": TORCHRUN, "watched": [*watch(folder), *TORCHRUN]}
+
+
+def of_start(script: list[str], scratch: Path, pair: int) -> float:
+    """The seconds that it adds. Starting side by side, as in `of_whole_run`, hides some."""
+    seconds = {}
+    for kind, before in forth_and_back(launchers(scratch / f"watch-{pair}").items(), pair):
+        job, (seconds[kind],) = started(before, script, scratch / f"{kind}-{pair}.log")
+        job.process.terminate()
+        job.process.wait()
+    return seconds["watched"] - seconds["bare"]
+
+
 def of_whole_run(script: list[str], scratch: Path, pair: int) -> float:
     """Both start at once. Each is then charged with its own turns, and with its exit."""
 
     def start(kind: str) -> tuple[Job, list[float]]:
-        began = time.monotonic()
-        job = Job(befores[kind], script, scratch / f"{kind}-{pair}.log", scratch)
-        if not job.arrives(began + PATIENCE_S):
-            sys.exit(logs_in(scratch))
-        return job, [time.monotonic() - began]
+        return started(befores[kind], script, scratch / f"{kind}-{pair}.log")
 
-    folder = scratch / f"watch-{pair}"
-    befores = {"bare": TORCHRUN, "watched": [*watch(folder), *TORCHRUN]}
+    befores = launchers(folder := scratch / f"watch-{pair}")
     with ThreadPoolExecutor() as pool:
         runs = dict(zip(befores, pool.map(start, befores), strict=True))
     for turn in count(pair):
@@ -114,6 +135,11 @@ def main() -> None:
     script = [str(given.script.resolve()), *given.arguments]
     pairs = given.pairs or PAIRS[given.mode]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if given.mode == "start":
+            added = [of_start(script, Path(scratch), pair) for pair in range(pairs)]
+            print(f"added, median of {pairs}: {statistics.median(added):.2f} s")
+            print(*(f"{each:.2f}" for each in sorted(added)))
+            return
         if given.mode == "steps":
             ratios = of_steps(script, Path(scratch), pairs)
         else:
