@@ -77,13 +77,13 @@ def of_steps(script: list[str], scratch: Path, pairs: int) -> list[float]:
     return ratios
 
 
-def started(before: list[str], script: list[str], log: Path) -> tuple[Job, list[float]]:
+def started(before: list[str], script: list[str], log: Path) -> tuple[Job, float]:
     """The job, after its second step, and the seconds that it has taken."""
     began = time.monotonic()
     job = Job(before, script, log, log.parent)
     if not job.arrives(began + PATIENCE_S):
         sys.exit(logs_in(log.parent))
-    return job, [time.monotonic() - began]
+    return job, time.monotonic() - began
 
 
 def launchers(folder: Path) -> dict[str, list[str]]:
@@ -94,7 +94,7 @@ def of_start(script: list[str], scratch: Path, pair: int) -> float:
     """The seconds that it adds. Starting side by side, as in `of_whole_run`, hides some."""
     seconds = {}
     for kind, before in forth_and_back(launchers(scratch / f"watch-{pair}").items(), pair):
-        job, (seconds[kind],) = started(before, script, scratch / f"{kind}-{pair}.log")
+        job, seconds[kind] = started(before, script, scratch / f"{kind}-{pair}.log")
         job.process.terminate()
         job.process.wait()
     return seconds["watched"] - seconds["bare"]
@@ -104,7 +104,8 @@ def of_whole_run(script: list[str], scratch: Path, pair: int) -> float:
     """Both start at once. Each is then charged with its own turns, and with its exit."""
 
     def start(kind: str) -> tuple[Job, list[float]]:
-        return started(befores[kind], script, scratch / f"{kind}-{pair}.log")
+        job, seconds = started(befores[kind], script, scratch / f"{kind}-{pair}.log")
+        return job, [seconds]
 
     befores = launchers(folder := scratch / f"watch-{pair}")
     with ThreadPoolExecutor() as pool:

@@ -23,8 +23,6 @@ def attach(probe: Probe, _torch: Any) -> None:
     probe.step_hooks.replace(torch.autograd, "_engine_run_backward", partial(_counting, probe))
     for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
         observe(torch._C, name, probe.facts.before_peak_reset, optional=True)
-    # For good: Python stops caching a class's attributes once that has been changed too often.
-    observe(torch.nn.Module, "__getstate__", lambda _module: _without_our_hooks)
     _observe_modules(probe)
     observe(torch.cuda.CUDAGraph, "capture_begin", partial(_capture_begin, probe))
     observe(torch.cuda.CUDAGraph, "replay", partial(_replay, probe))
@@ -39,6 +37,8 @@ def _observe_modules(probe: Probe) -> None:
     hooks.hold(functools.partial(library.register_module_module_registration_hook, hook))
     hooks.hold(functools.partial(library.register_module_parameter_registration_hook, hook))
     hooks.observe(torch.nn.Module, "__setstate__", note)
+    # For good: Python stops caching a class's attributes once that has been changed too often.
+    hooks.observe(torch.nn.Module, "__getstate__", lambda _module: _without_our_hooks)
 
 
 def _observe_optimizers(probe: Probe) -> None:

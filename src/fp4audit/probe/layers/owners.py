@@ -67,13 +67,14 @@ class Layers:
         self._modules[id(module)] = module
 
     def modules(self) -> list[Any]:
-        """All that live in the process, and have their attributes. Any thread may add more."""
-        alive = (each() for each in self._modules.valuerefs())
-        return [each for each in alive if "_parameters" in getattr(each, "__dict__", ())]
+        """Those noted and the roots, if they have their attributes. Any thread may add more."""
+        noted = (each() for each in (*self._modules.valuerefs(), *self._roots.valuerefs()))
+        built = {id(x): x for x in noted if "_parameters" in getattr(x, "__dict__", ())}
+        return list(built.values())
 
     def add_root(self, root: Any) -> None:
         if root is not None:
-            self._roots[id(root)] = self._modules[id(root)] = root
+            self._roots[id(root)] = root
 
     def roots(self) -> list[Any]:
         return list(self._roots.values())

@@ -12,7 +12,7 @@ from ..graphs import scratch
 SIZE = 128
 # Seeds. The operands of a GEMM need different ones, or a square product's diagonal weighs too much.
 INPUT, WEIGHT, GRADIENT = range(3)
-# A result is worked out in as few pieces as memory allows, since each takes its launches.
+# A result is worked out in pieces to save memory, but in few, since each takes its launches.
 _MOST_PIECES, _PIECE_BYTES = 8, 32 << 20
 # The most tokens that the first expert may have, as a multiple of its even share.
 _MOST_LOAD = 4
