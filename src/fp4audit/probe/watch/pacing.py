@@ -8,8 +8,8 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 
-# Of the job's time. The rest of 1% is for the hook at each step's end.
-_SHARE = 0.008
+# Of the job's time. The rest of 1% is for the steps between looks.
+_SHARE = 0.006
 # About what it takes to start the watcher and the probe, which nothing here can time.
 _START_S = 1.0
 # A job that evaluates or saves every few steps cannot afford a look each time.
